@@ -1,0 +1,52 @@
+# Every target sets up what it needs: a virtual environment, the dependencies and the build.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+KERNELS := $(shell find kernels -type f)
+
+# With no GPU to build for, one architecture shows that the CUDA sources compile.
+ifeq ($(shell nvidia-smi -L 2>/dev/null | grep ^GPU),)
+export TORCH_CUDA_ARCH_LIST ?= 8.0
+endif
+
+.PHONY: demo test lint format build bench sanitize clean
+
+demo: build
+	$(BIN)/python examples/stereo.py $(ARGS)
+
+test: lint build
+	$(BIN)/python -m matchops
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/dependencies
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+
+format: .venv/dependencies
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(KERNELS)
+
+build: .venv/installed
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+bench: build
+	$(BIN)/python -m benchmarks $(ARGS)
+
+sanitize: build
+	PYTHON=$(BIN)/python tests/sanitize.sh
+
+clean:
+	rm -rf build dist out *.egg-info ops/*.so
+
+.venv/dependencies: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet '$(TORCH)' -r requirements-dev.txt
+	touch $@
+
+.venv/installed: .venv/dependencies pyproject.toml
+	@echo "Compiling matchops; the first time takes a few minutes"
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
+	touch $@

@@ -1,0 +1,39 @@
+// Where a call runs, and what tests can see and limit of it.
+#pragma once
+
+#include <atomic>
+#include <climits>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+
+namespace matchops {
+
+struct Context {
+  int device = -1;         // CUDA ordinal, or -1 for the CPU
+  void* stream = nullptr;  // cudaStream_t
+  int threads = 1;         // CPU threads to use
+  // Borrows uninitialised memory on the device, aligned to 64 bytes, from torch's allocator until
+  // the call returns. Only the calling thread may ask.
+  std::function<void*(int64_t bytes)> scratch;
+
+  bool on_cuda() const { return device >= 0; }
+};
+
+// Ceilings under what the hardware offers, with which one machine tests the paths of lesser ones.
+struct Limits {
+  std::atomic<int> shared_memory{INT_MAX};  // bytes a block
+  std::atomic<int> cuda_arch{INT_MAX};      // 75 for sm_75
+  std::atomic<int> cpu_vector{INT_MAX};     // bytes
+};
+
+Limits& limits();
+
+// Counts a run of the kernel strategy `name`, which must be a string literal.
+void record(const char* name);
+
+// How often each strategy has run in this process.
+std::map<std::string, int64_t> recorded();
+
+}  // namespace matchops

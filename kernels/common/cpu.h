@@ -1,0 +1,88 @@
+// Threads and vectors for CPU kernels.
+//
+// A kernel is a generic lambda over a vector width. `parallel_for` compiles it once for each
+// instruction set and picks one at run time, so the library needs no -march flag.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "common/context.h"
+
+namespace matchops::cpu {
+
+constexpr int kMaxVectorBytes = 64;
+
+// The widest vector that this processor has: 64 with AVX-512, 32 with AVX2, or else 16.
+inline int vector_bytes() {
+  int bytes = 16;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) bytes = 32;
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) bytes = 64;
+#endif
+  return std::clamp<int>(limits().cpu_vector, 16, bytes);
+}
+
+template <class T, int kBytes>
+struct Simd {
+  static constexpr int kLanes = kBytes / sizeof(T);
+  typedef T Vector __attribute__((vector_size(kBytes)));
+
+  static Vector load(const T* from) {
+    Vector vector;
+    memcpy(&vector, from, kBytes);
+    return vector;
+  }
+
+  static void store(T* to, const Vector& vector) { memcpy(to, &vector, kBytes); }
+};
+
+namespace detail {
+
+// `flatten` inlines all that the body calls, which is what compiles it for the target.
+#define MATCHOPS_RUN_WITH(bytes, ...)                                                     \
+  template <class Body>                                                                   \
+  __attribute__((__VA_ARGS__)) void run_##bytes(const Body& body, int64_t task, int id) { \
+    body(std::integral_constant<int, bytes>{}, task, id);                                 \
+  }
+
+MATCHOPS_RUN_WITH(16, flatten)
+#ifdef __x86_64__
+MATCHOPS_RUN_WITH(32, flatten, target("avx2,fma"))
+MATCHOPS_RUN_WITH(64, flatten, target("avx2,fma,avx512f,avx512bw,avx512vl"))
+#endif
+#undef MATCHOPS_RUN_WITH
+
+}  // namespace detail
+
+// How many threads `parallel_for` gives to so many tasks.
+inline int workers(const Context& context, int64_t tasks) {
+  return int(std::clamp<int64_t>(tasks, 1, context.threads));
+}
+
+// Calls body(vector_bytes, task, worker) for each task, where vector_bytes is an integral_constant
+// and worker is below workers(). The body must not throw.
+template <class Body>
+void parallel_for(const Context& context, int64_t tasks, const Body& body) {
+  auto run = detail::run_16<Body>;
+#ifdef __x86_64__
+  if (vector_bytes() >= 32) run = detail::run_32<Body>;
+  if (vector_bytes() >= 64) run = detail::run_64<Body>;
+#endif
+#ifdef _OPENMP
+  const int threads = workers(context, tasks);
+  const int64_t batch = std::max<int64_t>(1, tasks / (16 * threads));
+#pragma omp parallel for num_threads(threads) schedule(dynamic, batch)
+  for (int64_t task = 0; task < tasks; ++task) run(body, task, omp_get_thread_num());
+#else
+  for (int64_t task = 0; task < tasks; ++task) run(body, task, 0);
+#endif
+}
+
+}  // namespace matchops::cpu

@@ -1,0 +1,96 @@
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <set>
+#include <stdexcept>
+#include <string>
+
+#include "common/launch.cuh"
+
+namespace matchops::cuda {
+namespace {
+
+std::mutex cache_mutex;
+
+// Never launched: its attributes tell which of the compiled architectures a device runs.
+__global__ void probe() {}
+
+std::string advice(cudaError_t error) {
+  switch (error) {
+    case cudaErrorInsufficientDriver:
+    case cudaErrorCallRequiresNewerDriver:
+    case cudaErrorUnsupportedPtxVersion:
+      return ". The NVIDIA driver is older than CUDA " + std::to_string(CUDART_VERSION / 1000) +
+             "." + std::to_string(CUDART_VERSION % 1000 / 10) +
+             ", which matchops was built with: update the driver, or rebuild with an older toolkit";
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorInvalidDeviceFunction:
+      return ". This GPU's architecture was not compiled in: rebuild matchops on this machine, or "
+             "with its compute capability in TORCH_CUDA_ARCH_LIST";
+    default:
+      return "";
+  }
+}
+
+DeviceInfo query(int device) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, probe));
+  DeviceInfo info{attributes.ptxVersion, 0, 0};
+  check(cudaDeviceGetAttribute(&info.multiprocessors, cudaDevAttrMultiProcessorCount, device));
+  check(
+      cudaDeviceGetAttribute(&info.shared_memory, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  return info;
+}
+
+DeviceInfo hardware(int device) {
+  static std::map<int, DeviceInfo> known;
+  const std::lock_guard lock(cache_mutex);
+  const auto found = known.find(device);
+  return found != known.end() ? found->second : known[device] = query(device);
+}
+
+}  // namespace
+
+void check(cudaError_t error) {
+  if (error == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string("matchops: CUDA error: ") + cudaGetErrorString(error) +
+                           advice(error));
+}
+
+DeviceInfo device_info(int device) {
+  DeviceInfo info = hardware(device);
+  info.arch = std::min<int>(info.arch, limits().cuda_arch);
+  info.shared_memory = std::min<int>(info.shared_memory, limits().shared_memory);
+  return info;
+}
+
+void allow_all_shared_memory(const void* kernel, int device) {
+  static std::set<std::pair<const void*, int>> allowed;
+  const int bytes = hardware(device).shared_memory;
+  const std::lock_guard lock(cache_mutex);
+  if (allowed.count({kernel, device})) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  allowed.insert({kernel, device});
+}
+
+DeviceGuard::DeviceGuard(int device) {
+  if (device < 0) return;
+  int current;
+  check(cudaGetDevice(&current));
+  if (current == device) return;
+  check(cudaSetDevice(device));
+  previous_ = current;
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (previous_ >= 0) cudaSetDevice(previous_);
+}
+
+int runtime_version() { return CUDART_VERSION; }
+
+void zero(const Context& context, void* data, int64_t bytes) {
+  check(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(context.stream)));
+}
+
+}  // namespace matchops::cuda

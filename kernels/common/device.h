@@ -1,0 +1,38 @@
+// CUDA devices, for host code that is compiled without the CUDA headers.
+#pragma once
+
+#include <cstdint>
+
+#include "common/context.h"
+
+namespace matchops::cuda {
+
+// What a launcher may count on, after the test limits of context.h.
+struct DeviceInfo {
+  int arch;  // of the code that runs there, which may be older than the device: 80 for sm_80
+  int multiprocessors;
+  int shared_memory;  // the most that one block can have, in bytes
+};
+
+// `device` must be current. Throws, with advice, if the driver or the compiled code cannot serve
+// it.
+DeviceInfo device_info(int device);
+
+// Makes a device current for a scope. Does nothing for the CPU's -1.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device);
+  ~DeviceGuard();
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  int previous_ = -1;
+};
+
+// Of the statically linked runtime: 12080 for 12.8.
+int runtime_version();
+
+void zero(const Context& context, void* data, int64_t bytes);
+
+}  // namespace matchops::cuda

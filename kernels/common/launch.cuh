@@ -1,0 +1,56 @@
+// Launching kernels on a call's stream.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "common/context.h"
+#include "common/device.h"
+#include "common/integer.h"
+
+namespace matchops::cuda {
+
+// Throws std::runtime_error, with advice where the cause is the installation.
+void check(cudaError_t error);
+
+// Lifts the default limit of 48 KB for a kernel that has no static shared memory.
+void allow_all_shared_memory(const void* kernel, int device);
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_memory = 0;
+};
+
+// Launches kernel(args) and records it as the strategy `name`.
+template <class Args>
+void launch(const Context& context, const char* name, void (*kernel)(Args), Grid grid,
+            const Args& args) {
+  if (grid.shared_memory > 48 * 1024) {
+    allow_all_shared_memory(reinterpret_cast<const void*>(kernel), context.device);
+  }
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(unsigned(grid.blocks));
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_memory;
+  config.stream = static_cast<cudaStream_t>(context.stream);
+  check(cudaLaunchKernelEx(&config, kernel, args));
+  record(name);
+}
+
+// The grid for a kernel that goes over `items` with for_each_item.
+inline Grid grid_for(int64_t items, int threads = 256) {
+  return {std::min<int64_t>(ceil_div(items, threads), 1 << 22), threads};
+}
+
+template <class Body>
+__device__ __forceinline__ void for_each_item(int64_t items, Body&& body) {
+  const int64_t step = int64_t{gridDim.x} * blockDim.x;
+  for (int64_t item = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; item < items; item += step) {
+    body(item);
+  }
+}
+
+}  // namespace matchops::cuda

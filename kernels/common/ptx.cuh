@@ -1,0 +1,106 @@
+// One wrapper for each PTX instruction in use. All need sm_80: in code for older architectures
+// they are empty, and launchers must check DeviceInfo::arch.
+#pragma once
+
+#include <cstdint>
+
+#include "common/scalar.h"
+
+#if __CUDA_ARCH__ >= 800
+#define MATCHOPS_PTX(...) asm volatile(__VA_ARGS__)
+#else
+#define MATCHOPS_PTX(...)
+#endif
+
+namespace matchops::ptx {
+
+// The block's dynamic shared memory.
+__device__ __forceinline__ char* shared_memory() {
+  extern __shared__ __align__(128) char memory[];
+  return memory;
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+// Starts to fill kBytes of shared memory: `bytes` from global memory, then zeros.
+template <int kBytes>
+__device__ __forceinline__ void copy_async(void* to, const void* from, int bytes) {
+  if constexpr (kBytes == 16) {
+    MATCHOPS_PTX("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(bytes));
+  } else {
+    MATCHOPS_PTX("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
+                 "l"(from), "n"(kBytes), "r"(bytes));
+  }
+}
+
+// Closes a group of this thread's copies.
+__device__ __forceinline__ void commit_copies() { MATCHOPS_PTX("cp.async.commit_group;"); }
+
+// Waits until no more than the newest min(groups, kMost) groups are in flight.
+template <int kMost = 5>
+__device__ __forceinline__ void wait_copies(int groups) {
+  if constexpr (kMost > 0) {
+    if (groups < kMost) return wait_copies<kMost - 1>(groups);
+  }
+  MATCHOPS_PTX("cp.async.wait_group %0;" ::"n"(kMost) : "memory");
+}
+
+// Loads four 8x8 matrices of 16-bit elements. Lane l names row l % 8 of matrix l / 8, and gets
+// from each the elements (l / 4, 2 * (l % 4) + {0, 1}), of its transpose if so asked.
+template <bool kTranspose>
+__device__ __forceinline__ void load_matrices(uint32_t (&to)[4], const void* row) {
+  if constexpr (kTranspose) {
+    MATCHOPS_PTX(
+        "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(to[0]),
+        "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)));
+  } else {
+    MATCHOPS_PTX("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(to[0]),
+                 "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)));
+  }
+}
+
+// sum[16x8] += a[16xK] * b[Kx8], with K = 16 for half types and 8 for float, which is cut to TF32.
+template <class T>
+__device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0,
+                                    uint32_t b1) {
+#define MATCHOPS_MMA(kind)                                                                 \
+  MATCHOPS_PTX("mma.sync.aligned." kind                                                    \
+               " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "                                  \
+               "{%0,%1,%2,%3};" : "+f"(sum[0]),                                            \
+               "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), \
+               "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, Half>) {
+    MATCHOPS_MMA("m16n8k16.row.col.f32.f16.f16.f32");
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    MATCHOPS_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+  } else {
+    MATCHOPS_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
+  }
+#undef MATCHOPS_MMA
+}
+
+// Rounds two floats to a half type and packs them into one register.
+template <class T>
+__device__ __forceinline__ uint32_t pack(float low, float high) {
+  uint32_t pair = 0;
+  if constexpr (std::is_same_v<T, Half>) {
+    MATCHOPS_PTX("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    MATCHOPS_PTX("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// Hides a register's value from the optimiser, so that what is computed from it inside a loop
+// stays there and does not take registers for the whole loop.
+__device__ __forceinline__ uint32_t opaque(uint32_t value) {
+  MATCHOPS_PTX("" : "+r"(value));
+  return value;
+}
+
+}  // namespace matchops::ptx
+
+#undef MATCHOPS_PTX

@@ -1,0 +1,8 @@
+"""Differentiable CUDA and CPU operators for dense matching."""
+
+from . import compat, nn, reference
+from .functions._correlation import correlation, correlation_transpose
+
+__version__ = "0.1.0"
+
+__all__ = ["compat", "correlation", "correlation_transpose", "nn", "reference"]

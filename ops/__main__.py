@@ -1,0 +1,80 @@
+"""``python -m matchops``: says what is installed, and checks it on every device."""
+
+import sys
+
+import torch
+
+import matchops
+
+from . import _native
+
+# For each operator, the shapes of its tensors.
+_SAMPLES = {
+    "correlation": [(2, 24, 13, 20), (2, 24, 13, 20)],
+    "correlation_transpose": [(2, 81, 13, 20), (2, 24, 13, 20)],
+}
+_TOLERANCE = 1e-4
+_VECTORS = {16: "128-bit vectors", 32: "AVX2", 64: "AVX-512"}
+
+
+def _error(name: str, device: str) -> float:
+    """The largest relative error of an operator's value and gradients against its reference."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(shape, generator=generator) for shape in _SAMPLES[name]]
+    results = []
+    for module, place in (matchops, device), (matchops.reference, torch.float64):
+        leaves = [tensor.to(place).detach().requires_grad_() for tensor in inputs]
+        out = getattr(module, name)(*leaves)
+        results.append([out.detach(), *torch.autograd.grad(out.square().sum(), leaves)])
+    errors = [(a.cpu() - b).norm() / b.norm() for a, b in zip(*results, strict=True)]
+    return torch.stack(errors).max().item()
+
+
+def _describe(device: str) -> str:
+    if device == "cpu":
+        return f"{_VECTORS[_native.cpu_vector_bytes()]}, {torch.get_num_threads()} threads"
+    if _native.CUDA_VERSION is None:
+        raise RuntimeError(_native.NO_CUDA)
+    index = torch.device(device).index
+    major, minor = torch.cuda.get_device_capability(index)
+    name, arch = torch.cuda.get_device_name(index), _native.cuda_arch(index)
+    return f"{name}, sm_{major}{minor}, running code for sm_{arch}"
+
+
+def _check(device: str) -> bool:
+    try:
+        print(f"{device}: {_describe(device)}")
+        errors = {name: _error(name, device) for name in _SAMPLES}
+    except RuntimeError as error:
+        print(f"{device}: FAILED: {error}")
+        return False
+    for name, distance in errors.items():
+        verdict = "ok" if distance < _TOLERANCE else "WRONG: rebuild, and report it if it stays"
+        print(f"  {name:24} error {distance:.0e}  {verdict}")
+    return all(distance < _TOLERANCE for distance in errors.values())
+
+
+def _main() -> int:
+    print(f"matchops {matchops.__version__}, torch {torch.__version__}")
+    if (version := _native.CUDA_VERSION) is None:
+        print("compiled for the CPU only")
+    else:
+        toolkit = f"{version // 1000}.{version % 1000 // 10}"
+        print(f"compiled for the CPU, and with CUDA {toolkit} for {_native.CUDA_ARCHITECTURES}")
+    gpus = torch.cuda.device_count()
+    passed = [_check("cpu")]
+    if torch.cuda.is_available():
+        passed += [_check(f"cuda:{index}") for index in range(gpus)]
+    elif gpus:
+        passed.append(False)
+        print(
+            f"cuda: FAILED: there is a GPU, but torch cannot use it. Update the NVIDIA driver, or "
+            f"install a torch that was built for an older CUDA than {torch.version.cuda}"
+        )
+    else:
+        print("cuda: no GPU found" if torch.version.cuda else "cuda: this torch is CPU-only")
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

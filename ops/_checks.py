@@ -1,0 +1,87 @@
+"""Argument checks. Every error names the operator, the argument, what it must be and what it is."""
+
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ._native import DTYPES
+
+Size2: TypeAlias = int | Sequence[int]
+
+MAX_SIZE = 2**30  # of a size argument, so that the product of two fits the kernels' integers
+
+
+def tensor(op: str, name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{op}: {name} must be a tensor, got {type(value).__name__}")
+
+
+def number(op: str, name: str, value: Any) -> float:
+    """A real number. A tensor is refused, as it would get no gradient."""
+    if isinstance(value, (float, torch.SymFloat)):
+        return value  # type: ignore[return-value]
+    if isinstance(value, torch.SymInt):
+        return torch.sym_float(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    raise TypeError(f"{op}: {name} must be a number, got {type(value).__name__}")
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, (int, numbers.Integral, torch.SymInt)) and not isinstance(value, bool)
+
+
+def pair(op: str, name: str, value: Any) -> tuple[int, int]:
+    """An int or ``(height, width)`` as the latter."""
+    if type(value) is int and -MAX_SIZE <= value <= MAX_SIZE:
+        return value, value
+    both = value if isinstance(value, (tuple, list)) else (value, value)
+    if len(both) != 2 or not (_is_integer(both[0]) and _is_integer(both[1])):
+        raise TypeError(f"{op}: {name} must be an int or a pair of ints, got {value!r}")
+    height, width = operator.index(both[0]), operator.index(both[1])
+    if max(abs(height), abs(width)) > MAX_SIZE:
+        raise ValueError(f"{op}: {name} must be within ±{MAX_SIZE}, got {value!r}")
+    return height, width
+
+
+def size(op: str, name: str, value: Sequence[int], least: int = 1) -> None:
+    """A pair as an op receives it."""
+    if len(value) != 2:
+        raise ValueError(f"{op}: {name} must be (height, width), got {tuple(value)}")
+    if min(value) < least or max(value) > MAX_SIZE:
+        raise ValueError(f"{op}: {name} must be from {least} to {MAX_SIZE}, got {tuple(value)}")
+
+
+def features(op: str, name: str, value: Tensor, dims: Sequence[str]) -> None:
+    """A strided floating-point tensor with the named dimensions."""
+    if value.dtype not in DTYPES:
+        raise TypeError(
+            f"{op}: {name} must be float64, float32, float16 or bfloat16, got {value.dtype}"
+        )
+    if value.layout is not torch.strided:
+        raise TypeError(f"{op}: {name} must be a dense tensor, got {value.layout}")
+    if value.ndim != len(dims):
+        raise ValueError(
+            f"{op}: {name} must have shape [{', '.join(dims)}], got {tuple(value.shape)}"
+        )
+
+
+def like(
+    op: str, name: str, value: Tensor, other_name: str, other: Tensor, shape: Sequence[int] = ()
+) -> None:
+    """A tensor with another's dtype, device and shape, or with ``shape`` if that is given."""
+    if value.dtype != other.dtype:
+        raise TypeError(f"{op}: {name} must be {other.dtype} like {other_name}, got {value.dtype}")
+    if value.layout is not torch.strided:
+        raise TypeError(f"{op}: {name} must be a dense tensor, got {value.layout}")
+    if value.device != other.device:
+        raise ValueError(
+            f"{op}: {name} must be on {other.device} like {other_name}, got {value.device}"
+        )
+    if value.shape != (shape or other.shape):
+        expected = tuple(shape) if shape else f"{tuple(other.shape)} like {other_name}"
+        raise ValueError(f"{op}: {name} must have shape {expected}, got {tuple(value.shape)}")

@@ -1,0 +1,93 @@
+"""The only importer of ``_C``: turns tensors into pointers, sizes, a device and a stream."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch  # before _C, so that the two share torch's OpenMP runtime
+from torch import Tensor
+
+try:
+    from . import _C
+except ImportError as error:
+    raise ImportError(
+        "matchops: the compiled module is missing, or was built for another Python. "
+        "In a checkout run `make build`; otherwise reinstall matchops."
+    ) from error
+
+# In the order of DType in kernels/common/scalar.h.
+DTYPES = {torch.float64: 0, torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
+
+CUDA_VERSION = _C.cuda_version  # 12080 for 12.8; None in a CPU-only build
+CUDA_ARCHITECTURES = _C.cuda_architectures
+NO_CUDA = (
+    "this matchops was built without CUDA. Install the CUDA toolkit, put its nvcc on PATH or set "
+    "CUDA_HOME, and rebuild with `MATCHOPS_CUDA=1 pip install --no-cache-dir .` in the checkout"
+)
+
+_UNLIMITED = 2**31 - 1
+
+
+@cache
+def _allocator(index: int) -> Callable[[int], tuple[Tensor, int]]:
+    """How a kernel on a CUDA device, or on the CPU for -1, borrows scratch memory."""
+    device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
+
+    def allocate(size: int) -> tuple[Tensor, int]:
+        block = torch.empty(size, dtype=torch.uint8, device=device)
+        return block, block.data_ptr()
+
+    return allocate
+
+
+def run(kernel: str, like: Tensor, tensors: Sequence[Tensor | None], *options: Any) -> None:
+    """Run ``_C.<kernel>(*tensors, *options)`` on the device of ``like`` and its current stream.
+
+    Nothing is checked: the caller vouches for shapes, dtypes and devices, and for no empty tensor.
+    """
+    if like.is_cuda:
+        if CUDA_VERSION is None:
+            raise RuntimeError(f"{kernel}: got a CUDA tensor, but {NO_CUDA}")
+        index = like.get_device()
+        place = index, torch._C._cuda_getCurrentRawStream(index), 1, _allocator(index)
+    elif like.is_cpu:
+        place = -1, 0, torch.get_num_threads(), _allocator(-1)
+    else:
+        raise ValueError(f"{kernel}: tensors must be on the CPU or on CUDA, got {like.device}")
+    fields = [
+        None if t is None else (t.data_ptr(), DTYPES[t.dtype], t.shape, t.stride()) for t in tensors
+    ]
+    getattr(_C, kernel)(*place, *fields, *options)
+
+
+def cuda_arch(index: int) -> int:
+    """The architecture of the code that runs on a GPU. Raises, with advice, if there is none."""
+    return _C.cuda_arch(index)
+
+
+def cpu_vector_bytes() -> int:
+    """The width of the vectors that the CPU kernels use here."""
+    return _C.cpu_vector_bytes()
+
+
+@contextmanager
+def strategies() -> Iterator[set[str]]:
+    """Yield a set that afterwards names the kernel strategies that ran, in any thread."""
+    names: set[str] = set()
+    before = Counter(_C.recorded())
+    yield names
+    names.update(Counter(_C.recorded()) - before)
+
+
+@contextmanager
+def limits(
+    shared_memory: int = _UNLIMITED, cuda_arch: int = _UNLIMITED, cpu_vector: int = _UNLIMITED
+) -> Iterator[None]:
+    """Choose kernels as for lesser hardware. For tests; it holds for the whole process."""
+    _C.set_limits(shared_memory, cuda_arch, cpu_vector)
+    try:
+        yield
+    finally:
+        _C.set_limits(_UNLIMITED, _UNLIMITED, _UNLIMITED)

@@ -1,0 +1,8 @@
+"""Drop-in replacements: each module has the names and conventions of the package it replaces.
+
+Results are contiguous, as the originals' are, whatever the layout of the inputs.
+"""
+
+from . import dkm, flownet2, spatial_correlation_sampler
+
+__all__ = ["dkm", "flownet2", "spatial_correlation_sampler"]

@@ -1,0 +1,1 @@
+"""The operators, one private module each. Import their functions from ``matchops``."""

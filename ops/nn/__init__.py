@@ -1,0 +1,6 @@
+"""The operators as modules, and layers that are built on them."""
+
+from ._correlation import Correlation, CorrelationTranspose
+from ._local_corr import LocalCorr
+
+__all__ = ["Correlation", "CorrelationTranspose", "LocalCorr"]

@@ -1,0 +1,8 @@
+"""Each operator in plain PyTorch, with the same arguments: the definition that tests compare with.
+
+These are slow, do not check their tensors, and sum in the dtype that they are given.
+"""
+
+from ._correlation import correlation, correlation_transpose
+
+__all__ = ["correlation", "correlation_transpose"]

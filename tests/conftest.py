@@ -1,0 +1,49 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("MATCHOPS_EXAMPLES", "150")),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.helpers")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--large", action="store_true", help="run the tests that need 20 GB of RAM")
+
+
+def pytest_runtest_setup(item):
+    on_cuda = item.get_closest_marker("cuda")
+    if on_cuda and not torch.cuda.is_available():
+        if os.environ.get("MATCHOPS_REQUIRE_CUDA") == "1":
+            pytest.fail("MATCHOPS_REQUIRE_CUDA=1, but torch sees no GPU", pytrace=False)
+        pytest.skip("no GPU")
+    if item.get_closest_marker("large"):
+        if on_cuda and torch.cuda.mem_get_info()[0] < 30e9:
+            pytest.skip("needs 30 GB of free GPU memory")
+        if not on_cuda and not item.config.getoption("--large"):
+            pytest.skip("needs 20 GB of RAM: pass --large")
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = [report.longrepr[2] for report in terminalreporter.stats.get("skipped", [])]
+    for reason in sorted(set(reasons)):
+        terminalreporter.write_line(f"{reason} ({reasons.count(reason)} tests)", yellow=True)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], scope="session")
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

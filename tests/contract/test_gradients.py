@@ -1,0 +1,68 @@
+"""Every input gets its gradient, to any order, and none is computed for nothing."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
+
+from ..helpers import Calls, assert_all_close, assert_close, value_and_grads
+from ..specs import each_spec
+
+
+def tiny_leaves(spec, device):
+    return [t.requires_grad_() for t in spec.inputs(spec.tiny, device, torch.float64)]
+
+
+@each_spec
+def test_gradcheck(spec, device):
+    assert gradcheck(spec.bound(spec.tiny), tiny_leaves(spec, device))
+
+
+@each_spec
+def test_gradgradcheck(spec, device):
+    assert gradgradcheck(spec.bound(spec.tiny), tiny_leaves(spec, device))
+
+
+@each_spec
+def test_third_derivatives(spec, device):
+    leaves = tiny_leaves(spec, device)
+
+    def derivatives(function):
+        found = [function(*leaves, **spec.tiny.options)]
+        for _ in range(3):
+            loss = sum(t.sin().sum() for t in found)
+            found = torch.autograd.grad(loss, leaves, create_graph=True)
+        return found
+
+    assert_all_close(derivatives(spec.function), derivatives(spec.reference))
+
+
+@each_spec
+def test_only_needed_gradients_are_computed(spec, device):
+    function, inputs = spec.bound(spec.typical), spec.inputs(spec.typical, device)
+    grad = torch.randn_like(function(*inputs))
+    expected = value_and_grads(function, inputs, grad)[1:]
+    for index, leaf in enumerate(inputs):
+        out = function(*inputs[:index], leaf.requires_grad_(), *inputs[index + 1 :])
+        with Calls() as seen:
+            out.backward(grad)
+        assert [t.shape for t in seen.results if t.numel()] == [leaf.shape]
+        assert_close(leaf.requires_grad_(False).grad, expected[index])
+
+
+@each_spec
+def test_changing_an_input_before_backward_raises(spec, device):
+    inputs = [leaf.clone() for leaf in tiny_leaves(spec, device)]
+    out = spec.bound(spec.tiny)(*inputs)
+    inputs[-1].add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+@each_spec
+def test_forward_mode_and_torch_func_raise(spec, device):
+    function = spec.bound(spec.tiny)
+    first, *others = spec.inputs(spec.tiny, device)
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="jvp"):
+        function(forward_ad.make_dual(first, first.clone()), *others)
+    with pytest.raises(RuntimeError, match="functorch"):
+        torch.func.grad(lambda x: function(x, *others).sum())(first)

@@ -1,0 +1,83 @@
+"""Any tensor is accepted: any strides, any size."""
+
+import pytest
+import torch
+
+from ..helpers import (
+    DTYPES,
+    LAYOUTS,
+    assert_all_close,
+    check,
+    name_of,
+    value_and_grads,
+)
+from ..specs import each, each_spec
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=name_of)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@each_spec
+def test_layouts(spec, layout, dtype, device):
+    arrange, options = LAYOUTS[layout], spec.typical.options
+    inputs = spec.inputs(spec.typical, device, dtype)
+    check(spec, [arrange(tensor) for tensor in inputs], options, arrange)
+    for index, tensor in enumerate(inputs):
+        check(spec, [*inputs[:index], arrange(tensor), *inputs[index + 1 :]], options)
+
+
+@each_spec
+def test_gradient_of_a_sum(spec, device):
+    inputs = spec.inputs(spec.typical, device)
+    check(spec, inputs, spec.typical.options, lambda grad: grad.new_ones(()).expand_as(grad))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=name_of)
+@each_spec
+def test_results_keep_the_layout(spec, layout, device):
+    inputs = [t.contiguous(memory_format=layout) for t in spec.inputs(spec.typical, device)]
+    for result in value_and_grads(spec.bound(spec.typical), inputs):
+        assert result.is_contiguous(memory_format=layout)
+
+
+@pytest.mark.parametrize("value", [0, 1])
+@each_spec
+def test_empty_and_single_dimensions(spec, value, device):
+    for dim in range(len(spec.typical.size)):
+        case = spec.typical.with_size(dim, value)
+        check(spec, spec.inputs(case, device), case.options)
+
+
+@each_spec
+def test_many_samples(spec, device):
+    check(spec, spec.inputs(spec.many_samples, device), spec.many_samples.options)
+
+
+@pytest.mark.parametrize("dim", range(4))
+@each_spec
+def test_offsets_past_32_bits(spec, dim, device):
+    """One dimension is spread over a large allocation, most of which is never touched."""
+    inputs = spec.inputs(spec.typical, device, torch.float16)
+    memory = torch.empty(2**31 + 2**24, dtype=torch.float16, device=device)
+    for index, tensor in enumerate(inputs):
+        strides = list(tensor.stride())
+        strides[dim] = 8 * (2**28 // (tensor.shape[dim] - 1) + 1)
+        far = memory.as_strided(tensor.shape, strides).copy_(tensor)
+        check(spec, [*inputs[:index], far, *inputs[index + 1 :]], spec.typical.options)
+
+
+@pytest.mark.large
+@each("many_elements", "case")
+def test_many_elements(spec, case, device):
+    """The batch repeats three samples, so the last three must give what those do alone."""
+    three = spec.inputs(case.with_size(0, 3), device, torch.float16)
+    expected = value_and_grads(spec.bound(case), three, spec.bound(case)(*three))
+    inputs = [t.repeat(case.size[0] // 3, *[1] * (t.ndim - 1)) for t in three]
+    for index, leaf in enumerate(inputs):
+        leaf.requires_grad_()
+        out = spec.bound(case)(*inputs)
+        (grad,) = torch.autograd.grad(out, leaf, out.detach())
+        assert max(t.numel() for t in (*inputs, out)) > 2**31
+        for part in slice(3), slice(-3, None):
+            assert_all_close([out[part], grad[part]], [expected[0], expected[1 + index]])
+        leaf.requires_grad_(False)
+        del out, grad

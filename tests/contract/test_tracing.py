@@ -1,0 +1,80 @@
+"""torch.compile, torch.export and opcheck."""
+
+import io
+
+import pytest
+import torch
+
+from ..helpers import LAYOUTS, Calls, assert_all_close, value_and_grads
+from ..specs import each_spec
+
+pytestmark = pytest.mark.tracing
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch._dynamo.reset()
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *tensors):
+        return self.function(*tensors)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@each_spec
+def test_opcheck_forward_and_backward_ops(spec, layout, device):
+    inputs = [LAYOUTS[layout](tensor) for tensor in spec.inputs(spec.tiny, device)]
+    with Calls() as seen:
+        value_and_grads(spec.bound(spec.tiny), inputs)
+    assert len(seen.calls) > 1
+    for op, args in seen.calls:
+        args = [a.detach().requires_grad_() if torch.is_tensor(a) else a for a in args]
+        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@each_spec
+def test_compile_once_for_all_sizes(spec, layout, device):
+    function = spec.bound(spec.typical)
+
+    def model(*tensors):
+        return function(*(2 * tensor for tensor in tensors)).relu()
+
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    larger = type(spec.typical)(tuple(n + 3 for n in spec.typical.size), spec.typical.options)
+    for case, stance in (spec.typical, "default"), (larger, "fail_on_recompile"):
+        inputs = [LAYOUTS[layout](tensor) for tensor in spec.inputs(case, device)]
+        with torch.compiler.set_stance(stance):
+            actual = value_and_grads(compiled, inputs)
+        assert_all_close(actual, value_and_grads(model, inputs))
+
+
+@each_spec
+def test_compile_under_autocast(spec, device):
+    function, inputs = spec.bound(spec.tiny), spec.inputs(spec.tiny, device)
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    with torch.autocast(device, torch.bfloat16):
+        actual, expected = value_and_grads(compiled, inputs), value_and_grads(function, inputs)
+    assert actual[0].dtype == torch.bfloat16
+    assert_all_close(actual, expected)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@each_spec
+def test_export_saves_loads_and_trains(spec, strict, device):
+    function, inputs = spec.bound(spec.tiny), spec.inputs(spec.tiny, device)
+    batch = {0: torch.export.Dim("batch")}
+    program = torch.export.export(
+        Wrapper(function), tuple(inputs), dynamic_shapes=((batch,) * len(inputs),), strict=strict
+    )
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    loaded = torch.export.load(file).module()
+    inputs = spec.inputs(spec.tiny.with_size(0, 5), device)
+    assert_all_close(value_and_grads(loaded, inputs), value_and_grads(function, inputs))

@@ -1,0 +1,97 @@
+"""Values and gradients agree with the reference, in every dtype and through every kernel."""
+
+import re
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import matchops
+from matchops import _native
+
+from ..helpers import DTYPES, LAYOUTS, ROOT, assert_all_equal, check, name_of, value_and_grads
+from ..specs import SPECS, each, each_spec
+
+ROUTES = [
+    pytest.param(
+        spec, route, id=f"{spec}-{name}", marks=[pytest.mark.cuda] * (route.device != "cpu")
+    )
+    for spec in SPECS
+    for name, route in spec.routes.items()
+]
+
+
+def test_every_public_function_has_a_spec():
+    functions = {name for name in matchops.__all__ if callable(getattr(matchops, name))}
+    assert functions == {spec.name for spec in SPECS}
+
+
+def test_every_strategy_has_a_route():
+    source = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.c*"))
+    declared = set(re.findall(r'(?:launch\(\s*context,|record\()\s*"([\w.]+)"', source))
+    assert declared == {name for s in SPECS for r in s.routes.values() for name in r.strategies}
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@each("cases", "case")
+def test_matches_reference(spec, case, layout, dtype, device):
+    inputs = [LAYOUTS[layout](tensor) for tensor in spec.inputs(case, device, dtype)]
+    assert check(spec, inputs, case.options)[0].dtype == dtype
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=name_of)
+@pytest.mark.parametrize(("spec", "route"), ROUTES)
+def test_strategy(spec, route, dtype):
+    if route.needs_arch and _native.cuda_arch(0) < route.needs_arch:
+        pytest.skip(f"needs code for sm_{route.needs_arch}")
+    inputs = [LAYOUTS[route.layout](t) for t in spec.inputs(route.case, route.device, dtype)]
+    with _native.limits(**route.limits), _native.strategies() as ran:
+        check(spec, inputs, route.case.options)
+    assert ran == route.strategies
+
+
+@each_spec
+def test_random_cases(spec, device):
+    usual = st.sampled_from(["contiguous", "channels_last"])
+    layouts = usual | st.sampled_from(list(LAYOUTS))
+
+    @given(spec.random_cases, st.sampled_from(DTYPES), layouts, st.data())
+    def run(case, dtype, common, data):
+        def arrange(tensor):
+            return LAYOUTS[data.draw(st.just(common) | layouts)](tensor)
+
+        torch.manual_seed(0)
+        inputs = [arrange(tensor) for tensor in spec.inputs(case, device, dtype)]
+        check(spec, inputs, case.options, arrange)
+
+    run()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=name_of)
+@each_spec
+def test_autocast_casts_features_down(spec, dtype, device):
+    function, inputs = spec.bound(spec.typical), spec.inputs(spec.typical, device)
+    expected = value_and_grads(function, [tensor.to(dtype) for tensor in inputs])
+    with torch.autocast(device, dtype):
+        actual = value_and_grads(function, inputs)
+        mixed = function(inputs[0].to(dtype), *inputs[1:])
+        double = function(*(tensor.double() for tensor in inputs))
+    assert [t.dtype for t in actual] == [dtype] + [torch.float32] * len(inputs)
+    assert_all_equal([t.to(dtype) for t in actual], expected)
+    assert torch.equal(mixed, expected[0])
+    assert double.dtype == torch.float64
+
+
+@each_spec
+def test_backward_under_autocast_keeps_the_forward_dtype(spec, device):
+    function, inputs = spec.bound(spec.typical), spec.inputs(spec.typical, device)
+
+    def in_float32(*tensors):
+        with torch.autocast(device, enabled=False):
+            return function(*tensors)
+
+    with torch.autocast(device, torch.bfloat16):
+        actual = value_and_grads(in_float32, inputs)
+    assert_all_equal(actual, value_and_grads(function, inputs))

@@ -1,0 +1,144 @@
+"""Comparison with the reference, and tensors in awkward layouts."""
+
+import json
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+ROOT = Path(__file__).parent.parent
+TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+DTYPES = list(TOLERANCE)
+
+
+def name_of(value):
+    """A test id for a spec or a dtype."""
+    return str(value).removeprefix("torch.")
+
+
+def assert_close(actual, expected, tolerance=None, what="value"):
+    """‖actual - expected‖ <= tolerance · ‖expected‖, by default for the dtype of ``actual``."""
+    assert actual.shape == expected.shape, what
+    tolerance = tolerance or TOLERANCE[actual.dtype]
+    expected = expected.detach().to(actual.device, torch.float64)
+    error, norm = (actual.detach().double() - expected).norm().item(), expected.norm().item()
+    assert error <= tolerance * norm, f"{what} is off by {error:.2e} in {norm:.2e}"
+
+
+def value_and_grads(function, inputs, grad=None):
+    """``[out, *gradients]``. The upstream gradient defaults to a fixed random one."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    out = function(*leaves)
+    if grad is None:
+        grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
+        grad = torch.empty_like(out).copy_(grad)
+    return [out.detach(), *torch.autograd.grad(out, leaves, grad.to(out))]
+
+
+def assert_all_close(actual, expected, tolerance=None):
+    for index, (a, e) in enumerate(zip(actual, expected, strict=True)):
+        assert_close(a, e, tolerance, f"gradient {index - 1}" if index else "value")
+
+
+def assert_all_equal(actual, expected):
+    for a, e in zip(actual, expected, strict=True):
+        assert torch.equal(a, e)
+
+
+def check(spec, inputs, options, arrange_grad=None):
+    """Compare value and gradients with the reference in float64, and return them.
+
+    Memory that a kernel fails to write holds NaN, so it cannot pass by luck.
+    """
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    with deterministic():
+        out = spec.function(*leaves, **options)
+        grad = torch.randn_like(out)
+        grad = arrange_grad(grad) if arrange_grad else grad
+        actual = [out.detach(), *torch.autograd.grad(out, leaves, grad)]
+    exact = [tensor.double() for tensor in inputs]
+    expected = value_and_grads(lambda *args: spec.reference(*args, **options), exact, grad)
+    assert [t.dtype for t in actual[1:]] == [t.dtype for t in inputs]
+    assert_all_close(actual, expected)
+    return actual
+
+
+@contextmanager
+def deterministic():
+    """Deterministic mode, in which ``torch.empty`` also fills its result with NaN."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
+
+
+class Calls(TorchDispatchMode):
+    """Collects the calls of matchops' ops as ``(op, args)``, and the tensors that they return."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.results = [], []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        out = op(*args, **kwargs or {})
+        if op.namespace == "matchops":
+            self.calls.append((op, args))
+            self.results += [out] if torch.is_tensor(out) else out
+        return out
+
+
+def _reordered(tensor, order):
+    """The same values with the dimensions in memory in ``order``, slowest first."""
+    return tensor.permute(order).contiguous().permute(np.argsort(order).tolist())
+
+
+def _channels_last(tensor):
+    return _reordered(tensor, [0, *range(2, tensor.ndim), 1])
+
+
+def _inside(tensor, dim, start, step, extra, arrange=torch.Tensor.contiguous):
+    """The same values as a slice of a larger tensor that is NaN elsewhere."""
+    shape = list(tensor.shape)
+    stop = start + shape[dim] * step
+    shape[dim] = stop + extra
+    index = (slice(None),) * (dim % tensor.ndim) + (slice(start, stop, step),)
+    return arrange(tensor.new_full(shape, torch.nan))[index].copy_(tensor)
+
+
+def _misaligned(tensor):
+    return _inside(tensor.flatten(), 0, 1, 1, 0).view(tensor.shape)
+
+
+LAYOUTS = {
+    "contiguous": torch.Tensor.contiguous,
+    "channels_last": _channels_last,
+    "transposed": lambda t: t.mT.contiguous().mT,
+    "reversed": lambda t: _reordered(t, list(reversed(range(t.ndim)))),
+    "every_other_channel": lambda t: _inside(t, 1, 0, 2, 0),
+    "every_other_column": lambda t: _inside(t, -1, 1, 2, 0),
+    "cropped": lambda t: _inside(t, -1, 4, 1, 4),
+    "channels_last_slice": lambda t: _inside(t, 1, 8, 1, 8 - t.shape[1] % 8, _channels_last),
+    "channels_last_strided": lambda t: _inside(t, 1, 1, 2, 0, _channels_last),
+    "misaligned": _misaligned,
+    "expanded_batch": lambda t: t[:1].expand_as(t),
+    "expanded_channels": lambda t: t[:, :1].expand_as(t),
+    "expanded_columns": lambda t: t[..., :1].expand_as(t),
+}
+
+
+def golden(family):
+    """The records of one original in data/originals.npz, as ``{array name or "args": value}``."""
+    records = {}
+    with np.load(ROOT / "tests/data/originals.npz") as archive:
+        for key in archive:
+            record, name = key.split("/")
+            if record.rpartition(".")[0] == family:
+                array = archive[key]
+                value = json.loads(str(array)) if name == "args" else torch.from_numpy(array)
+                records.setdefault(record, {})[name] = value
+    assert records
+    return list(records.values())

@@ -1,0 +1,19 @@
+"""The table of operators that tests/contract holds to the contract."""
+
+import pytest
+
+from . import correlation
+
+SPECS = [correlation.CORRELATION, correlation.TRANSPOSE]
+
+each_spec = pytest.mark.parametrize("spec", SPECS, ids=str)
+
+
+def each(table, argument):
+    """Parametrise a test over every spec and every entry in its dict ``table``."""
+    rows = [
+        pytest.param(spec, entry, id=f"{spec}-{name}")
+        for spec in SPECS
+        for name, entry in getattr(spec, table).items()
+    ]
+    return pytest.mark.parametrize(("spec", argument), rows)
