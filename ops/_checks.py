@@ -16,7 +16,7 @@ MAX_SIZE = 2**30  # of a size argument, so that the product of two fits the kern
 
 
 def tensor(op: str, name: str, value: Any) -> None:
-    if not isinstance(value, Tensor):
+    if not isinstance(value, (Tensor, torch.fx.Proxy)):
         raise TypeError(f"{op}: {name} must be a tensor, got {type(value).__name__}")
 
 

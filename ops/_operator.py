@@ -6,15 +6,16 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
+from torch._C import DispatchKeySet
 from torch.autograd import forward_ad
 
+from . import _dispatch
+
 _LIBRARY = torch.library.Library("matchops", "DEF")
-_AUTOCAST_KEYS = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
 
 
 class Operator(torch.autograd.Function):
-    """Subclass this to define ``torch.ops.matchops.<name>``, which is then its ``op``.
+    """Subclass this to define ``torch.ops.matchops.<name>``, and run it with ``call(*args)``.
 
     A subclass gives ``schema``, whose tensors come first, and three static methods:
 
@@ -22,10 +23,10 @@ class Operator(torch.autograd.Function):
       fake implementation, so it must work on symbolic sizes.
     - ``compute(outputs, *args)`` fills them.
     - ``gradients(needed, grads, *args)`` returns one gradient or None for each tensor argument. It
-      is made of ops, so that it can be differentiated in turn. A gradient in ``grads`` is None if
-      its output was not used; at least one is not.
+      is made of operators, so that it can be differentiated in turn. An entry of ``grads`` is None
+      if its output was not used; at least one is not.
 
-    Always call ``op``, never ``apply``: a traced ``apply`` loses gradients under export.
+    Never use ``apply``: traced, it loses gradients.
     """
 
     schema: ClassVar[str]
@@ -33,13 +34,15 @@ class Operator(torch.autograd.Function):
     allocate: ClassVar[Callable[..., Any]]
     compute: ClassVar[Callable[..., None]]
     gradients: ClassVar[Callable[..., tuple[Tensor | None, ...]]]
-    op: ClassVar[Any]
+    call: ClassVar[Callable[..., Any]]
 
     def __init_subclass__(cls) -> None:
         name = _LIBRARY.define(cls.schema, tags=[torch.Tag.needs_fixed_stride_order])
-        cls.op = op = getattr(torch.ops.matchops, name).default
-        tensors = sum("Tensor" in str(argument.type) for argument in op._schema.arguments)
+        op = getattr(torch.ops.matchops, name).default
+        count = sum("Tensor" in str(argument.type) for argument in op._schema.arguments)
         allocate, compute, gradients = cls.allocate, cls.compute, cls.gradients
+        # Without the wrapper that serves torch.func, which never comes this way.
+        bare_apply = super(torch.autograd.Function, cls).apply  # type: ignore[misc]
 
         def kernel(*args: Any) -> Any:
             outputs = allocate(*args)
@@ -51,42 +54,59 @@ class Operator(torch.autograd.Function):
                 return op(*args)
 
         def forward(ctx: Any, *args: Any) -> Any:
+            """Takes the op's arguments and then what runs it."""
             ctx.set_materialize_grads(False)
-            ctx.save_for_backward(*args[:tensors])
-            ctx.options = args[tensors:]
-            return below_autograd(*args)
+            ctx.save_for_backward(*args[:count])
+            ctx.options = args[count:-1]
+            return args[-1](*args[:-1])
 
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-            if all(grad is None for grad in grads):
-                return (None,) * len(ctx.needs_input_grad)
-            needed = list(ctx.needs_input_grad[:tensors])
-            with torch._C._DisableAutocast():
-                found = gradients(needed, grads, *ctx.saved_tensors, *ctx.options)
-            return (*found, *[None] * len(ctx.options))
+            needed, found = ctx.needs_input_grad, ()
+            if any(grad is not None for grad in grads):
+                with torch._C._DisableAutocast():
+                    found = gradients(needed[:count], grads, *ctx.saved_tensors, *ctx.options)
+            return found + (None,) * (len(needed) - len(found))
 
         def autograd(*args: Any) -> Any:
-            recording = torch.is_grad_enabled() and torch._C._any_requires_grad(*args[:tensors])
-            # Forward-mode tangents go to `apply` too, which refuses them instead of dropping them.
-            if recording or forward_ad._current_level >= 0:
-                return cls.apply(*args)
+            if _differentiating(args[:count]):
+                return cls.apply(*args, below_autograd)
             return below_autograd(*args)
+
+        def call(*args: Any) -> Any:
+            """The op, without the dispatcher's cost where that would only come straight back."""
+            if torch.compiler.is_compiling():
+                return op(*args)
+            tensors = args[:count]
+            layers = _dispatch.active_layers(tensors)
+            if layers & _dispatch.OTHERS or (layers & _dispatch.AUTOCAST and cls.autocast):
+                return op(*args)
+            if layers & _dispatch.AUTOGRAD and _differentiating(tensors):
+                return bare_apply(*args, kernel)
+            return kernel(*args)
 
         cls.forward = staticmethod(forward)  # type: ignore[method-assign]
         cls.backward = staticmethod(backward)  # type: ignore[method-assign]
+        cls.call = staticmethod(call)
         _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
         _LIBRARY.impl(name, autograd, "Autograd")
         torch.library.register_fake(op, allocate, lib=_LIBRARY)
         if cls.autocast:
-            for device, key in _AUTOCAST_KEYS.items():
-                _LIBRARY.impl(name, partial(_autocast, op, cls.autocast, device), key.name)
+            for device, key in _dispatch.AUTOCAST_KEYS.items():
+                _LIBRARY.impl(name, partial(_autocast, cls, device), key.name)
 
 
-def _autocast(op: Any, positions: tuple[int, ...], device: str, *args: Any) -> Any:
-    """Call ``op`` with some arguments in autocast's dtype. As in torch, float64 stays."""
-    cast = list(args)
-    for position in positions:
+def _differentiating(tensors: tuple[Tensor | None, ...]) -> bool:
+    """Forward mode counts too, so that ``apply`` refuses a tangent instead of its being dropped."""
+    recording = torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    return recording or forward_ad._current_level >= 0
+
+
+def _autocast(operator: type[Operator], device: str, *args: Any) -> Any:
+    """Call an operator with its features in autocast's dtype. As in torch, float64 stays."""
+    cast, dtype = list(args), torch.get_autocast_dtype(device)
+    for position in operator.autocast:
         value = cast[position]
-        if value.is_floating_point() and value.dtype != torch.float64:
-            cast[position] = value.to(torch.get_autocast_dtype(device))
-    with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(_AUTOCAST_KEYS[device])):
-        return op(*cast)
+        if value.dtype not in (dtype, torch.float64) and value.is_floating_point():
+            cast[position] = value.to(dtype)
+    with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(_dispatch.AUTOCAST_KEYS[device])):
+        return operator.call(*cast)

@@ -42,7 +42,11 @@ struct Divisor {
   }
 
   MATCHOPS_INLINE int divide(int n) const {
-    return int((uint32_t(uint64_t{uint32_t(n)} * magic >> 32) + uint32_t(n)) >> shift);
+    #ifdef __CUDA_ARCH__
+    return int((__umulhi(n, magic) + n) >> shift);
+#else
+    return n / value;
+#endif
   }
 
   // Returns n % value and leaves n / value in n: takes the fastest coordinate off a flat index.

@@ -9,6 +9,7 @@
 #include "common/context.h"
 #include "common/device.h"
 #include "common/integer.h"
+#include "common/ptx.cuh"
 
 namespace matchops::cuda {
 
@@ -24,7 +25,8 @@ struct Grid {
   int shared_memory = 0;
 };
 
-// Launches kernel(args) and records it as the strategy `name`.
+// Launches kernel(args) and records it as the strategy `name`. The kernel must call
+// ptx::await_previous_kernel, as for_each_item does.
 template <class Args>
 void launch(const Context& context, const char* name, void (*kernel)(Args), Grid grid,
             const Args& args) {
@@ -36,6 +38,11 @@ void launch(const Context& context, const char* name, void (*kernel)(Args), Grid
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_memory;
   config.stream = static_cast<cudaStream_t>(context.stream);
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  config.attrs = &overlap;
+  config.numAttrs = device_info(context.device).arch >= 90 && !getenv("NO_PDL");
   check(cudaLaunchKernelEx(&config, kernel, args));
   record(name);
 }
@@ -47,6 +54,7 @@ inline Grid grid_for(int64_t items, int threads = 256) {
 
 template <class Body>
 __device__ __forceinline__ void for_each_item(int64_t items, Body&& body) {
+  ptx::await_previous_kernel();
   const int64_t step = int64_t{gridDim.x} * blockDim.x;
   for (int64_t item = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; item < items; item += step) {
     body(item);

@@ -24,23 +24,75 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
-// Starts to fill kBytes of shared memory: `bytes` from global memory, then zeros.
+// Starts to fill kBytes of shared memory from global memory, or with zeros if not `valid`.
 template <int kBytes>
-__device__ __forceinline__ void copy_async(void* to, const void* from, int bytes) {
+__device__ __forceinline__ void copy_async(void* to, const void* from, bool valid) {
+#define MATCHOPS_COPY(cache)                                                                 \
+  MATCHOPS_PTX("{ .reg .pred zeros; setp.eq.u32 zeros, %3, 0; cp.async." cache               \
+               ".shared.global.L2::128B [%0], [%1], %2, zeros; }" ::"r"(shared_address(to)), \
+               "l"(from), "n"(kBytes), "r"(int{valid}))
   if constexpr (kBytes == 16) {
-    MATCHOPS_PTX("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(bytes));
+    MATCHOPS_COPY("cg");
   } else {
-    MATCHOPS_PTX("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
-                 "l"(from), "n"(kBytes), "r"(bytes));
+    MATCHOPS_COPY("ca");
   }
+#undef MATCHOPS_COPY
+}
+
+// The bits of a T in global memory, or zero if not `wanted`. Written in C++, a run of these becomes
+// a run of branches.
+template <class T>
+__device__ __forceinline__ uint32_t load_if(bool wanted, const void* from) {
+  uint32_t bits = 0;
+#define MATCHOPS_LOAD(type)                                                                    \
+  MATCHOPS_PTX("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global." type " %0, [%1]; }" \
+               : "+r"(bits)                                                                    \
+               : "l"(from), "r"(int{wanted}))
+  if constexpr (sizeof(T) == 2) {
+    MATCHOPS_LOAD("u16");
+  } else {
+    MATCHOPS_LOAD("u32");
+  }
+#undef MATCHOPS_LOAD
+  return bits;
+}
+
+// The same from shared memory.
+template <class T>
+__device__ __forceinline__ uint32_t load_shared_if(bool wanted, const void* from) {
+  uint32_t bits = 0;
+#define MATCHOPS_LOAD(type)                                                                    \
+  MATCHOPS_PTX("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.shared." type " %0, [%1]; }" \
+               : "+r"(bits)                                                                    \
+               : "r"(shared_address(from)), "r"(int{wanted}))
+  if constexpr (sizeof(T) == 2) {
+    MATCHOPS_LOAD("u16");
+  } else {
+    MATCHOPS_LOAD("u32");
+  }
+#undef MATCHOPS_LOAD
+  return bits;
+}
+
+// Stores the low bits of a register as a T in shared memory, if `wanted`.
+template <class T>
+__device__ __forceinline__ void store_shared_if(bool wanted, void* to, uint32_t bits) {
+#define MATCHOPS_STORE(type)                                                                   \
+  MATCHOPS_PTX("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.shared." type " [%0], %1; }" :: \
+               "r"(shared_address(to)), "r"(bits), "r"(int{wanted}))
+  if constexpr (sizeof(T) == 2) {
+    MATCHOPS_STORE("u16");
+  } else {
+    MATCHOPS_STORE("u32");
+  }
+#undef MATCHOPS_STORE
 }
 
 // Closes a group of this thread's copies.
 __device__ __forceinline__ void commit_copies() { MATCHOPS_PTX("cp.async.commit_group;"); }
 
 // Waits until no more than the newest min(groups, kMost) groups are in flight.
-template <int kMost = 5>
+template <int kMost = 3>
 __device__ __forceinline__ void wait_copies(int groups) {
   if constexpr (kMost > 0) {
     if (groups < kMost) return wait_copies<kMost - 1>(groups);
@@ -92,6 +144,15 @@ __device__ __forceinline__ uint32_t pack(float low, float high) {
     MATCHOPS_PTX("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
+}
+
+// From sm_90 on, cuda::launch lets a kernel start while the one before it in the stream still
+// runs. Every kernel must therefore call this before it touches global memory.
+__device__ __forceinline__ void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
 // Hides a register's value from the optimiser, so that what is computed from it inside a loop

@@ -31,6 +31,7 @@ __global__ void __launch_bounds__(kThreads) repack_kernel(const __grid_constant_
   const int map = args.maps.peel(b);
   const Map &from = args.from[map], &to = args.to[map];
 
+  ptx::await_previous_kernel();
   const int pixel = threadIdx.x % kPixels, first_vector = threadIdx.x / kPixels * kPerThread;
   if (int y = first_pixel + pixel; y < args.pixels) {
     const int x = args.width.peel(y), channel = first_channel + first_vector * kSize;

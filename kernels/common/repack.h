@@ -9,7 +9,7 @@
 namespace matchops::cuda {
 
 // Points up to two [batch, channels, height, width] maps of one dtype, which is not float64, at
-// channels-last copies in scratch memory. Each pixel there starts on a 16-byte boundary.
+// channels-last copies in scratch memory. Each pixel there is padded with zeros to 16-byte vectors.
 void repack_channels_last(const Context& context, const std::vector<Map*>& maps, int64_t batch,
                           int64_t channels, int64_t height, int64_t width);
 

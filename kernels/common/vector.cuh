@@ -30,38 +30,52 @@ __device__ __forceinline__ void dispatch_width(bool wide, Function&& function) {
   }
 }
 
+// Rounds floats to T.
+template <class T, int kSize>
+__device__ __forceinline__ Vector<T, kSize> narrow(const float (&values)[kSize]) {
+  Vector<T, kSize> vector;
+  if constexpr (sizeof(T) == 2 && kSize % 2 == 0) {
+    uint32_t pairs[kSize / 2];
+#pragma unroll
+    for (int i = 0; i < kSize / 2; ++i) pairs[i] = ptx::pack<T>(values[2 * i], values[2 * i + 1]);
+    memcpy(&vector, pairs, sizeof(vector));
+  } else {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) vector.value[i] = narrow<T>(values[i]);
+  }
+  return vector;
+}
+
 // One copy from global to shared memory: of zeros if not `valid`, and none at all if not `wanted`.
-template <class T>
 struct Copy {
-  T* to;
-  const T* from;
+  char* to;
+  const char* from;
   bool valid;
   bool wanted = true;
 };
 
-// Starts the copies describe(0) .. describe(kCount - 1), of kSize elements each. They are complete
-// after ptx::wait_copies. There is no asynchronous copy of two bytes, so those go through
-// registers, with all loads ahead of the first store so that their latencies overlap.
-template <class T, int kSize, int kCount, class Describe>
+// Starts the copies describe(0) .. describe(kCount - 1), of kBytes each. They are complete after
+// ptx::wait_copies. There is no asynchronous copy of two bytes, so those go through registers,
+// with all loads ahead of the first store so that their latencies overlap.
+template <int kBytes, int kCount, class Describe>
 __device__ __forceinline__ void start_copies(Describe&& describe) {
-  constexpr int kBytes = sizeof(T) * kSize;
   if constexpr (kBytes >= 4) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const Copy<T> copy = describe(i);
-      if (copy.wanted) ptx::copy_async<kBytes>(copy.to, copy.from, copy.valid ? kBytes : 0);
+      const Copy copy = describe(i);
+      if (copy.wanted) ptx::copy_async<kBytes>(copy.to, copy.from, copy.valid);
     }
   } else {
-    uint16_t held[kCount];
+    uint32_t held[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const Copy<T> copy = describe(i);
-      held[i] = copy.wanted && copy.valid ? __ldg(&copy.from->bits) : 0;
+      const Copy copy = describe(i);
+      held[i] = ptx::load_if<uint16_t>(copy.wanted & copy.valid, copy.from);
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const Copy<T> copy = describe(i);
-      if (copy.wanted) copy.to->bits = held[i];
+      const Copy copy = describe(i);
+      if (copy.wanted) *reinterpret_cast<uint16_t*>(copy.to) = held[i];
     }
   }
 }

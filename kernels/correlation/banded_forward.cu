@@ -1,16 +1,14 @@
-// Correlation on tensor cores: volume[(i, j), p] = scale * sum_c first[c, p] * second[c, p + (i,
-// j)].
+// Correlation on tensor cores: volume[d, p] = scale * sum_c first[c, p] * second[c, p + d].
 //
-// Tiling: see tiling.h. A warp multiplies its quad of `first` by its share of the window of
-// `second` and keeps all those sums in registers while the channels stream by. It then puts the
-// band into shared memory in the volume's own layout, from where the block writes whole rows.
+// Tiling: see tiling.h. A warp multiplies its quad of `first` by its strips of `second` and keeps
+// all those sums in registers while the channels stream by. It then puts the band into shared
+// memory in the volume's own layout, from where the block writes whole rows.
 // Why: every input is read once a block, however large the patch, and each output has one writer.
-#include "common/launch.cuh"
 #include "common/mma.cuh"
 #include "correlation/direct.cuh"
 #include "correlation/stage.cuh"
 #include "correlation/strategies.h"
-#include "correlation/tile.cuh"
+#include "correlation/volume_tile.cuh"
 
 namespace matchops::correlation {
 namespace {
@@ -18,168 +16,164 @@ namespace {
 struct Args {
   Plan plan;
   Problem problem;
-  float scale;
-  bool volume_runs;
 };
 
-using Sums = float[kWarpQuads][2][4];
+using StripSums = float[kStrip][2][4];  // [quad][octet][the tensor cores' four sums]
 
-// Writes the staged volume tile. `cells` has the offset of each of its pixels in row-major order.
-// Returns whether all that this thread wrote is finite, for float features only.
-template <class T, class Out, int kWidth>
-__device__ __forceinline__ bool write_rows(const Args& args, const Block& block, const int* cells,
-                                           const Out* staged) {
-  const Tiling& t = block.t;
-  const Map& volume = args.problem.volume;
-  Out* sample = volume.at<Out>(block.sample, 0, 0, 0);
-  float poison = 0;
-  const auto move = [&](Out* to, const Out* from) {
-    const auto run = load<kWidth>(from);
-    store(to, run);
-    if constexpr (std::is_same_v<T, float>) {
+template <class F>
+__device__ __forceinline__ void multiply(StripSums& sums, const mma::Left<typename F::T> (&a)[2],
+                                         const char* strip) {
+  constexpr bool kFloat = std::is_same_v<typename F::T, float>;
 #pragma unroll
-      for (const float value : run.value) poison += 0 * value;
+  for (int quad = 0; quad < kStrip; ++quad) {
+    uint32_t b[2][4];
+    Stage<F>::right(b[0], strip + quad * F::kQuadBytes);
+    Stage<F>::right(b[1], strip + quad * F::kQuadBytes + F::kOctetBytes);
+    // Tensor cores truncate as they add, a bias that would grow with the channels until float
+    // could see it. So a float chunk starts from zero and is added outside them.
+    float chunk[2][4] = {};
+    auto& sum = kFloat ? chunk : sums[quad];
+#pragma unroll
+    for (int step = 0; step < 2; ++step) {
+#pragma unroll
+      for (int n = 0; n < 2; ++n) a[step].multiply(sum[n], b[n][2 * step], b[n][2 * step + 1]);
+#pragma unroll
+      for (int n = 0; n < 2; ++n) a[step].correct(sum[n], b[n][2 * step], b[n][2 * step + 1]);
     }
-  };
-  if (volume.channels_last()) {
-    // A warp takes a run of pixels, whose planes are all adjacent.
-    for (int pixel = threadIdx.x / 32 * kWidth; pixel < t.tile.pixels();
-         pixel += blockDim.x / 32 * kWidth) {
-      const int cell = cells[pixel];
-      if (cell < 0) continue;
-#pragma unroll 3
-      for (int i = threadIdx.x % 32 * kWidth; i < t.planes * kWidth; i += 32 * kWidth) {
-        move(sample + cell + i, staged + pixel * t.planes + i);
-      }
-    }
-  } else {
-    // A thread takes a run of pixels in every so many planes.
-    constexpr int kRuns = kQuad / kWidth;
-    int plane = threadIdx.x / kRuns;
-    const int pixel = t.tile_quads.peel(plane) * kQuad + threadIdx.x % kRuns * kWidth;
-    const int cell = cells[pixel], step = 32 / kRuns * t.parts;
-    Out* to = sample + cell + plane * volume.channel;
-#pragma unroll 4
-    for (; cell >= 0 && plane < t.planes; plane += step, to += step * volume.channel) {
-      move(to, staged + plane * t.volume_pitch + pixel);
+    if constexpr (kFloat) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sums[quad][i / 4][i % 4] += chunk[i / 4][i % 4];
     }
   }
+}
+
+template <class F, class Out>
+__device__ __forceinline__ void put_band(char* staged, const Plan& plan, const Warp<F>& warp,
+                                         const StripSums (&sums)[kWarpStrips]) {
+  const TileStrides<Out> strides(warp.t, plan.volume.channels_last, warp.t.tile.width);
+  const Band<F> band(warp, plan.source[0].origin.slack, strides.by_pixel, strides.by_displacement);
+#pragma unroll
+  for (int n = 0; n < kWarpStrips; ++n) {
+    if (!warp.has_strip(n)) break;
+    band.for_each(n, [&](int quad, int half, int k, int offset, Point, bool in_patch) {
+      const float value = sums[n][quad][half][k] * plan.scale;
+      const uint32_t bits = sizeof(Out) == 4 ? bit_cast<uint32_t>(value) : ptx::pack<Out>(value, 0);
+      ptx::store_shared_if<Out>(in_patch, staged + offset, bits);
+    });
+  }
+}
+
+// Returns whether all that this thread wrote is finite, for float features only.
+template <class F, class Out, int kWidth>
+__device__ __forceinline__ bool write_rows(const char* staged, const Operand& volume,
+                                           const Block& block) {
+  using Word = std::conditional_t<sizeof(Out) * kWidth == 2, uint16_t, float>;
+  using Run = Vector<Word, sizeof(Out) * kWidth / sizeof(Word)>;
+  float poison = 0;
+  for_each_share<F, Out, kWidth>(block, volume, [&](const Share& share) {
+    if (share.cell < 0) return;
+    char* cell = volume.at(block.sample) + share.cell;
+#pragma unroll 4
+    for (int n = share.first; n < block.t.planes; n += share.step) {
+      const Run run = *reinterpret_cast<const Run*>(staged + share.staged + n * share.staged_pitch);
+      *reinterpret_cast<Run*>(cell + int64_t{n} * share.pitch) = run;
+      if constexpr (std::is_same_v<typename F::T, float>) {
+#pragma unroll
+        for (const float value : run.value) poison += 0 * value;
+      }
+    }
+  });
   return poison == 0;
 }
 
-template <class T, class Out>
-__device__ __forceinline__ bool write_volume(const Args& args, const Block& block, const Warp& warp,
-                                             const Sums& sums, const int* cells, Out* staged) {
-  const Tiling& t = block.t;
-  const bool channels_last = args.problem.volume.channels_last();
-  const int pixel_pitch = channels_last ? t.planes : 1;
-  const int plane_pitch = channels_last ? 1 : t.volume_pitch;
-  const Band band(warp, args.plan.origin[0]);
-#pragma unroll
-  for (int n = 0; n < kWarpQuads; ++n) {
-    if (n >= warp.count) break;
-    band.for_each(n, [&](int half, int k, Point pixel, Point d, bool in_patch) {
-      const int index = (pixel.y * t.x.tile + pixel.x) * pixel_pitch +
-                        (d.y * t.x.patch.value + d.x) * plane_pitch;
-      if (in_patch) staged[index] = narrow<Out>(sums[n][half][k] * args.scale);
-    });
-  }
-  __syncthreads();
-  if (args.volume_runs) return write_rows<T, Out, kRun>(args, block, cells, staged);
-  return write_rows<T, Out, 1>(args, block, cells, staged);
-}
-
 // Splitting a float for the tensor cores turns infinity into NaN: computes the tile again without.
-__device__ __forceinline__ void recompute_tile(const Problem& p, const Block& block,
-                                               const int* cells) {
+template <class F>
+__device__ __forceinline__ void recompute_tile(const Args& args, const Block& block) {
   const Tiling& t = block.t;
-  for (int item = threadIdx.x; item < t.tile.pixels() * t.planes; item += blockDim.x) {
-    const int pixel = item % t.tile.pixels(), plane = item / t.tile.pixels();
-    if (cells[pixel] < 0) continue;
-    const Point at = block.pixel({pixel / t.x.tile, pixel % t.x.tile});
+#pragma unroll 1
+  for (int item = threadIdx.x; item < t.tile.quads * kQuad * t.planes; item += blockDim.x) {
+    int plane = item / kQuad;
+    const Point steps = F::corner(t.tile, t.tile_quads.peel(plane)) + F::pixel(item % kQuad);
+    const int cell = block.cell_offset(steps, args.plan.volume);
+    if (cell < 0) continue;
+    const Point at = block.pixel(steps);
     int i = plane;
     const int j = t.x.patch.peel(i);
     float sum[1] = {};
-    add_products<float>(sum, p, block.sample, at.y, at.x, i, j);
-    p.volume.at<float>(block.sample, plane, 0, 0)[cells[pixel]] = sum[0] * float(p.scale);
+    add_products<float>(sum, args.problem, block.sample, at.y, at.x, i, j);
+    *reinterpret_cast<float*>(args.plan.volume.at(block.sample, plane) + cell) =
+        sum[0] * args.plan.scale;
   }
 }
 
-template <class T, Layout kLayout>
+template <class F>
 __global__ void __launch_bounds__(kMaxWarps * 32)
     banded_forward_kernel(const __grid_constant__ Args args) {
-  using S = Stage<T, kLayout>;
-  const Tiling& t = args.plan.tiling;
-  const Operand &second = args.plan.input[0], &first = args.plan.input[1];
+  using T = typename F::T;
+  using S = Stage<F>;
+  const Plan& plan = args.plan;
+  const Tiling& t = plan.tiling;
+  const Source &second = plan.source[0], &first = plan.source[1];
   const Block block(t, blockIdx.x);
+  const Warp<F> warp(t);
 
-  int* halo_table = reinterpret_cast<int*>(ptx::shared_memory());
-  int* tile_table = halo_table + t.halo.pixels();
-  int* cells = tile_table + t.tile.pixels();
+  auto* halo_table = reinterpret_cast<typename S::Entry*>(ptx::shared_memory());
+  auto* tile_table = halo_table + t.halo.quads * kQuad;
   char* stages = ptx::shared_memory() + t.table_bytes;
-  const int tile_start = t.halo.pixels() / kOctet * S::kOctetBytes;  // in a stage
+  const int tile_start = t.halo.quads * F::kQuadBytes;  // in a stage
+  S::fill_table(halo_table, block, t.halo, second);
+  S::fill_table(tile_table, block, t.tile, first);
 
-  block.fill_table(halo_table, t.halo, args.plan.origin[0], second.map);
-  block.fill_table(tile_table, t.tile, {}, first.map);
+  int strips[kWarpStrips];
+#pragma unroll
+  for (int n = 0; n < kWarpStrips; ++n) strips[n] = warp.strip_offset(n, block, second.origin);
+  StripSums sums[kWarpStrips] = {};
+  ptx::await_previous_kernel();
   __syncthreads();
 
-  int fetched = 0, fetch_stage = 0;
-  const auto fetch = [&] {
-    if (fetched < t.chunks) {
-      const int c = fetched * kChunk<T>;
-      char* stage = stages + fetch_stage * t.stage_bytes;
-      S::copy(stage, halo_table, t.halo.pixels(), second, second.map.at<T>(block.sample, c, 0, 0),
-              t.channels - c, fetched < t.stages);
-      S::copy(stage + tile_start, tile_table, t.tile.pixels(), first,
-              first.map.at<T>(block.sample, c, 0, 0), t.channels - c, fetched < t.stages);
+  // Each turn fetches one chunk and multiplies the one that was fetched `ahead` turns before.
+#pragma unroll 1
+  for (int turn = 0, writing = 0, reading = 0; turn < t.chunks + t.ahead; ++turn) {
+    if (turn >= t.ahead) {
+      ptx::wait_copies(t.ahead - 1);
+      __syncthreads();
+    }
+    if (turn < t.chunks) {
+      const int c = turn * F::kChunk;
+      char* stage = stages + writing * t.stage_bytes;
+      if (++writing == t.stages) writing = 0;
+      S::copy(stage, halo_table, t.halo, second.map, second.map.at(block.sample, c), t.channels - c,
+              warp.index, t.warps, turn < t.stages);
+      S::copy(stage + tile_start, tile_table, t.tile, first.map, first.map.at(block.sample, c),
+              t.channels - c, t.warps - 1 - warp.index, t.warps, turn < t.stages);
     }
     ptx::commit_copies();
-    ++fetched;
-    if (++fetch_stage == t.stages) fetch_stage = 0;
-  };
-#pragma unroll 1
-  while (fetched < t.ahead) fetch();
+    if (turn < t.ahead) continue;
 
-  for (int pixel = threadIdx.x; pixel < t.tile.pixels(); pixel += blockDim.x) {
-    int row = pixel >> t.quad_shift;
-    const int column = t.tile.columns.peel(row) * t.x.quad + (pixel & (t.x.quad - 1));
-    cells[pixel] = block.cell_offset(block.pixel({row, column}), args.problem.volume);
-  }
-  const Warp warp(block, args.plan.origin[0]);
-  const int own = tile_start + octet_of(t, t.tile, warp.quad) * S::kOctetBytes;
-
-  Sums sums = {};
-#pragma unroll 1
-  for (int chunk = 0, read_stage = 0; chunk < t.chunks; ++chunk) {
-    ptx::wait_copies(t.ahead - 1);
-    __syncthreads();
-    fetch();
-    const char* stage = stages + read_stage * t.stage_bytes;
-    if (++read_stage == t.stages) read_stage = 0;
-
-    uint32_t upper[4], lower[4];
-    S::by_pixel(upper, stage + own);
-    S::by_pixel(lower, stage + own + octet_gap(t, t.tile) * S::kOctetBytes);
-    const mma::Left<T> a0(upper[0], lower[0], upper[1], lower[1]);
-    const mma::Left<T> a1(upper[2], lower[2], upper[3], lower[3]);
-    warp.for_each_live([&](int n) {
+    const char* stage = stages + reading * t.stage_bytes;
+    if (++reading == t.stages) reading = 0;
+    uint32_t own[2][4];
+    S::left(own[0], stage + tile_start + warp.quad * F::kQuadBytes, 0);
+    S::left(own[1], stage + tile_start + warp.quad * F::kQuadBytes, 1);
+    const mma::Left<T> a[2] = {mma::Left<T>(own[0]), mma::Left<T>(own[1])};
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        uint32_t b[4];
-        S::by_pixel(b, stage + (warp.octet[n] + half * octet_gap(t, t.halo)) * S::kOctetBytes);
-        mma::multiply(sums[n][half], a0, a1, b);
-      }
-    });
+    for (int n = 0; n < kWarpStrips; ++n) {
+      if (strips[n] >= 0) multiply<F>(sums[n], a, stage + strips[n]);
+    }
   }
   __syncthreads();
 
   bool finite;
   dispatch_same_or_wide<T>(args.problem.volume.dtype, [&](auto type) {
-    finite =
-        write_volume<T>(args, block, warp, sums, cells, reinterpret_cast<decltype(type)*>(stages));
+    using Out = decltype(type);
+    put_band<F, Out>(stages, plan, warp, sums);
+    __syncthreads();
+    dispatch_width<kRun>(plan.volume.runs, [&](auto width) {
+      finite = write_rows<F, Out, width>(stages, plan.volume, block);
+    });
   });
   if constexpr (std::is_same_v<T, float>) {
-    if (__syncthreads_or(!finite)) recompute_tile(args.problem, block, cells);
+    if (__syncthreads_or(!finite)) recompute_tile<F>(args, block);
   }
 }
 
@@ -189,17 +183,11 @@ bool banded_forward(const Context& context, const Problem& problem) {
   const std::optional<Plan> plan = plan_forward(context, problem);
   if (!plan) return false;
   const Tiling& t = plan->tiling;
-  const Args args{*plan, problem, float(problem.scale), volume_has_runs(problem, t.x)};
-  const cuda::Grid grid{t.blocks, t.threads(), t.shared_memory};
-  dispatch_up_to_float32(problem.second.dtype, [&](auto type) {
-    using T = decltype(type);
-    if (plan->layout == Layout::planar) {
-      cuda::launch(context, "correlation.banded_forward.planar",
-                   banded_forward_kernel<T, Layout::planar>, grid, args);
-    } else {
-      cuda::launch(context, "correlation.banded_forward.channels_last",
-                   banded_forward_kernel<T, Layout::channels_last>, grid, args);
-    }
+  const char* name = plan->layout == Layout::planar ? "correlation.banded_forward.planar"
+                                                    : "correlation.banded_forward.channels_last";
+  dispatch_form(problem.second.dtype, *plan, [&](auto form) {
+    cuda::launch(context, name, banded_forward_kernel<decltype(form)>,
+                 {t.blocks, t.warps * 32, t.shared_memory}, Args{*plan, problem});
   });
   return true;
 }

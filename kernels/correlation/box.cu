@@ -11,100 +11,145 @@ namespace matchops::correlation {
 namespace {
 
 constexpr int kRows = 8;
-constexpr int kTaps = 5;  // rows of the box that are summed in one go
+constexpr int kThreads = 128;
 
-struct Args {
-  Box box;
-  int64_t bands, items;  // bands of kRows rows
+// A box of stride 1, in 32 bits.
+struct SlidingArgs {
+  Map in, out;
+  Divisor inner, columns, bands, outer;  // the planes are `inner` or `outer`, by the layout
+  int items;
+  int in_height, in_width, out_height;
+  int top, left, taps_y, taps_x, step_x;
+  int in_y, in_x, out_y;  // strides in bytes
 };
 
-template <class In>
-__device__ void add_sliding(Wide<In> (&sum)[kRows], const Box& box, const In* plane, int64_t y,
-                            int64_t x) {
-  for (int64_t tap = 0; tap < box.y.taps; tap += kTaps) {
-    const int taps = int(min(box.y.taps - tap, int64_t{kTaps}));
-    const int64_t top = y + box.y.offset + tap;
-    const int begin = int(min(max(-top, int64_t{0}), int64_t{kRows + kTaps}));
-    const int end = int(max(min(box.y.in_size - top, int64_t{kRows + taps - 1}), int64_t{0}));
-    Wide<In> rows[kRows + kTaps - 1] = {};
-    for (int64_t v = 0; v < box.x.taps; ++v) {
-      const int64_t column = box.x.source(x, v);
-      if (column < 0) continue;
-      const In* in = plane + top * box.in.y + column * box.in.x;
-      In held[kRows + kTaps - 1];
+// Sums the box's rows kTaps at a time.
+template <class In, class Out, int kTaps>
+__global__ void __launch_bounds__(kThreads) sliding_kernel(const __grid_constant__ SlidingArgs a) {
+  constexpr int kSpan = kRows + kTaps - 1;
+  int b = blockIdx.x * kThreads + threadIdx.x;
+  const bool idle = b >= a.items;
+  int plane = a.inner.peel(b);
+  const int x = a.columns.peel(b), y = a.bands.peel(b) * kRows;
+  plane += a.outer.peel(b);
+  const char* in = reinterpret_cast<const char*>(a.in.at<In>(b, plane, 0, 0));
+  ptx::await_previous_kernel();
+  if (idle) return;
+
+  Wide<In> sum[kRows] = {};
+#pragma unroll 1
+  for (int tap = 0; tap < a.taps_y; tap += kTaps) {
+    const int top = y + a.top + tap;
+    // Rows outside are read from the nearest one inside and then dropped, so no load has a test.
+    const char* rows[kSpan];
+    Wide<In> totals[kSpan] = {};
 #pragma unroll
-      for (int row = 0; row < kRows + kTaps - 1; ++row, in += box.in.y) {
-        held[row] = row >= begin && row < end ? *in : In{};
-      }
+    for (int n = 0; n < kSpan; ++n) rows[n] = in + min(max(top + n, 0), a.in_height - 1) * a.in_y;
+#pragma unroll 1
+    for (int v = 0, column = x + a.left; v < a.taps_x; ++v, column += a.step_x) {
+      if (!inside(column, a.in_width)) continue;
+      const unsigned offset = column * a.in_x;
 #pragma unroll
-      for (int row = 0; row < kRows + kTaps - 1; ++row) rows[row] += widen(held[row]);
+      for (int n = 0; n < kSpan; ++n) totals[n] += widen(*reinterpret_cast<const In*>(rows[n] + offset));
     }
+#pragma unroll
+    for (int n = 0; n < kSpan; ++n) totals[n] = inside(top + n, a.in_height) ? totals[n] : 0;
 #pragma unroll
     for (int u = 0; u < kTaps; ++u) {
-      if (u >= taps) break;
+      if (tap + u >= a.taps_y) break;
 #pragma unroll
-      for (int row = 0; row < kRows; ++row) sum[row] += rows[row + u];
+      for (int row = 0; row < kRows; ++row) sum[row] += totals[row + u];
     }
+  }
+  char* out = reinterpret_cast<char*>(a.out.at<Out>(b, plane, y, x));
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    if (y + row < a.out_height) *reinterpret_cast<Out*>(out + unsigned(row * a.out_y)) = narrow<Out>(sum[row]);
   }
 }
 
-template <class In>
-__device__ void add_strided(Wide<In> (&sum)[kRows], const Box& box, const In* plane, int64_t y,
-                            int64_t x) {
-  for (int64_t u = 0; u < box.y.taps; ++u) {
-    int64_t rows[kRows];
+struct GeneralArgs {
+  Box box;
+  int64_t bands, items;
+};
+
+template <class In, class Out>
+__global__ void general_kernel(const __grid_constant__ GeneralArgs args) {
+  const Box& box = args.box;
+  cuda::for_each_item(args.items, [&](int64_t b) {
+    int64_t plane = box.out.channels_last() ? peel(b, box.planes) : 0;
+    const int64_t x = peel(b, box.x.out_size), y = peel(b, args.bands) * kRows;
+    if (!box.out.channels_last()) plane = peel(b, box.planes);
+    Wide<In> sum[kRows] = {};
+    for (int64_t u = 0; u < box.y.taps; ++u) {
+      int64_t rows[kRows];
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) rows[row] = box.y.source(y + row, u);
-    for (int64_t v = 0; v < box.x.taps; ++v) {
-      const int64_t column = box.x.source(x, v);
-      if (column < 0) continue;
+      for (int n = 0; n < kRows; ++n) rows[n] = box.y.source(y + n, u);
+      for (int64_t v = 0; v < box.x.taps; ++v) {
+        const int64_t column = box.x.source(x, v);
+        if (column < 0) continue;
+        const In* in = box.in.at<In>(b, plane, 0, column);
 #pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        if (rows[row] >= 0) sum[row] += widen(plane[rows[row] * box.in.y + column * box.in.x]);
+        for (int n = 0; n < kRows; ++n) sum[n] += widen(rows[n] >= 0 ? in[rows[n] * box.in.y] : In{});
       }
     }
-  }
-}
-
-template <class In, class Out, bool kSliding>
-__global__ void box_kernel(const __grid_constant__ Args args) {
-  const Box& box = args.box;
-  cuda::for_each_item(args.items, [&](int64_t item) {
-    int64_t plane = box.out.channels_last() ? peel(item, box.planes) : 0;
-    const int64_t x = peel(item, box.x.out_size), y = peel(item, args.bands) * kRows;
-    if (!box.out.channels_last()) plane = peel(item, box.planes);
-    Wide<In> sum[kRows] = {};
-    if constexpr (kSliding) {
-      add_sliding(sum, box, box.in.at<In>(item, plane, 0, 0), y, x);
-    } else {
-      add_strided(sum, box, box.in.at<In>(item, plane, 0, 0), y, x);
-    }
-    Out* out = box.out.at<Out>(item, plane, y, x);
-    const int rows = int(min(box.y.out_size - y, int64_t{kRows}));
 #pragma unroll
-    for (int row = 0; row < kRows; ++row, out += box.out.y) {
-      if (row < rows) *out = narrow<Out>(sum[row]);
+    for (int n = 0; n < kRows; ++n) {
+      if (y + n < box.y.out_size) *box.out.at<Out>(b, plane, y + n, x) = narrow<Out>(sum[n]);
     }
   });
 }
 
-template <class In, class Out>
-void launch_box(const Context& context, const Box& box) {
-  const int64_t bands = ceil_div(box.y.out_size, kRows);
-  const Args args{box, bands, box.batch * box.planes * bands * box.x.out_size};
-  const cuda::Grid grid = cuda::grid_for(args.items, 128);
-  if (box.y.stride == 1 && box.y.divisor == 1 && box.y.tap_step == 1) {
-    cuda::launch(context, "correlation.box_sliding", box_kernel<In, Out, true>, grid, args);
-  } else {
-    cuda::launch(context, "correlation.box_strided", box_kernel<In, Out, false>, grid, args);
+bool slides(const Box& box, int64_t items) {
+  constexpr int64_t kLimit = int64_t{1} << 30;
+  for (const BoxAxis& a : {box.y, box.x}) {
+    if (a.stride != 1 || a.divisor != 1) return false;
+    if (a.in_size + a.out_size + std::abs(a.offset) + a.taps * a.tap_step >= kLimit) return false;
   }
+  const int64_t in = box.y.in_size * box.in.y + box.x.in_size * box.in.x;
+  return box.y.tap_step == 1 && items < kLimit && in * size_of(box.in.dtype) < kLimit &&
+         kRows * box.out.y * size_of(box.out.dtype) < kLimit;
+}
+
+SlidingArgs sliding_args(const Box& box, int64_t bands, int64_t items) {
+  SlidingArgs a;
+  a.in = box.in;
+  a.out = box.out;
+  (box.out.channels_last() ? a.inner : a.outer) = Divisor(box.planes);
+  a.columns = Divisor(box.x.out_size);
+  a.bands = Divisor(bands);
+  a.items = int(items);
+  a.in_height = int(box.y.in_size);
+  a.in_width = int(box.x.in_size);
+  a.out_height = int(box.y.out_size);
+  a.top = int(box.y.offset);
+  a.left = int(box.x.offset);
+  a.taps_y = int(box.y.taps);
+  a.taps_x = int(box.x.taps);
+  a.step_x = int(box.x.tap_step);
+  a.in_y = int(box.in.y * size_of(box.in.dtype));
+  a.in_x = int(box.in.x * size_of(box.in.dtype));
+  a.out_y = int(box.out.y * size_of(box.out.dtype));
+  return a;
 }
 
 }  // namespace
 
 void box_sum(const Context& context, const Box& box) {
-  dispatch_box(box,
-               [&](auto in, auto out) { launch_box<decltype(in), decltype(out)>(context, box); });
+  const int64_t bands = ceil_div(box.y.out_size, kRows);
+  const int64_t items = box.batch * box.planes * bands * box.x.out_size;
+  dispatch_box(box, [&](auto in, auto out) {
+    using In = decltype(in);
+    using Out = decltype(out);
+    if (slides(box, items)) {
+      cuda::launch(context, "correlation.box_sliding",
+                   box.y.taps <= 3 ? sliding_kernel<In, Out, 3> : sliding_kernel<In, Out, 5>,
+                   {ceil_div(items, kThreads), kThreads}, sliding_args(box, bands, items));
+    } else {
+      cuda::launch(context, "correlation.box_general", general_kernel<In, Out>,
+                   cuda::grid_for(items), GeneralArgs{box, bands, items});
+    }
+  });
 }
 
 }  // namespace matchops::correlation

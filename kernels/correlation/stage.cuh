@@ -2,29 +2,28 @@
 // tensor-core operands. Either layout is kept as it comes, so that copies are asynchronous and
 // only the operand loads differ. Neither copies nor loads have bank conflicts.
 //
-//   copy(stage, table, slots, operand, from, channels, fresh)
+//   fill_table(table, block, region, source)
+//       Notes where each pixel is in global memory, or that it is outside. This is all that the
+//       copies know of borders, lattices and strides.
+//   copy(stage, table, region, map, from, channels, warp, warps, fresh)
 //       Starts to copy the chunk at `from`, of which `channels` exist, with zeros for the rest.
-//       Slots outside the image are zeroed only if the stage is `fresh`, and stay so after.
-//   by_pixel(to, octet)
-//       For sums over channels: to[m] is word lane % 4 of the mth 16 bytes of pixel lane / 4.
-//   by_channel(to, octet, gap, pair)
+//       Pixels outside are zeroed only if the stage is `fresh`, and stay so after.
+//   left(to, quad, step), right(to, octet)
+//       For sums over channels: a quad's left operand for one half of the chunk, and an octet's
+//       right operands for both halves.
+//   across(to, quad, pair)
 //       For sums over a quad's pixels: to[n] is the right operand for channel 8 * (2 * pair + n) +
-//       lane / 4. It holds pixels 2 * (lane % 4) + {0, 1} of the octet, then of the one `gap` on.
+//       lane / 4. It holds pixels 2 * (lane % 4) + {0, 1} of the first octet, then of the second.
 #pragma once
 
 #include "common/vector.cuh"
-#include "correlation/tiling.h"
+#include "correlation/tile.cuh"
 
 namespace matchops::correlation {
 
+// Four elements in registers.
 template <class T>
-constexpr int kChunk = kChunkBytes / sizeof(T);  // channels
-
-template <class T>
-constexpr int kPairWords = sizeof(T) / 2;  // registers that two elements take
-
-template <class T>
-using QuadWords = uint32_t[2 * kPairWords<T>];
+using Quartet = uint32_t[sizeof(T)];
 
 __device__ __forceinline__ uint32_t word_at(const char* address) {
   return *reinterpret_cast<const uint32_t*>(address);
@@ -38,108 +37,172 @@ __device__ __forceinline__ void load_operand_pair(uint32_t (&to)[2][2], const ch
   for (int i = 0; i < 4; ++i) to[i / 2][i % 2] = words[i];
 }
 
-template <class T, Layout kLayout>
+template <class F>
+__device__ __forceinline__ int source_offset(const Block& block, const Region& region,
+                                             const Source& source, int slot) {
+  const Point at = F::position(region, slot);
+  const int offset = block.pixel_offset(at + Point{source.origin.y, source.origin.x}, source.map);
+  return (at.y < region.height) & (at.x < region.width) ? offset : -1;
+}
+
+template <class F, Layout kLayout = F::kLayout>
 struct Stage;
 
-// [octet][channel][8 pixels]
-template <class T>
-struct Stage<T, Layout::planar> {
-  static constexpr int kOctetBytes = octet_bytes(Layout::planar, sizeof(T));
+// [quad][octet][channel][8 pixels]
+template <class F>
+struct Stage<F, Layout::planar> {
+  using T = typename F::T;
+  static constexpr int kRowBytes = kOctet * sizeof(T);
 
-  __device__ static void copy(char* stage, const int* table, int slots, const Operand& operand,
-                              const T* from, int channels, bool fresh) {
-    dispatch_width<kRun>(operand.runs, [&](auto width) {
-      // A thread takes a run of pixels, or one, in several channels.
-      constexpr int kWidth = width, kGroups = kWidth == 1 ? 1 : 4, kCount = kChunk<T> / kGroups;
-      constexpr int kLanes = 32 / kGroups;
-      const int first = threadIdx.x % 32 / kLanes * kCount;
-      const int64_t pitch = operand.map.channel;
-      for (int slot = (threadIdx.x / 32 * kLanes + threadIdx.x % kLanes) * kWidth; slot < slots;
-           slot += blockDim.x) {
-        const int offset = table[slot];
-        if (offset < 0 && !fresh) continue;
-        const int valid = offset < 0 ? 0 : channels - first;
-        T* to = reinterpret_cast<T*>(stage + slot / kOctet * kOctetBytes) + first * kOctet +
-                slot % kOctet;
-        const T* source = from + first * pitch + offset;
-        start_copies<T, kWidth, kCount>(
-            [&](int c) { return Copy<T>{to + c * kOctet, source + c * pitch, c < valid}; });
+  // For a run of pixels, or one.
+  struct alignas(8) Entry {
+    int from, to;
+  };
+
+  __device__ static void fill_table(Entry* table, const Block& block, const Region& region,
+                                    const Source& source) {
+    const int shift = source.map.runs ? 2 : 0;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < region.quads * kQuad >> shift; i += blockDim.x) {
+      const unsigned slot = F::slot_along_rows(region, i << shift);
+      const int to = slot / kQuad * F::kQuadBytes + slot / kOctet % 2 * F::kOctetBytes +
+                     slot % kOctet * sizeof(T);
+      table[i] = {source_offset<F>(block, region, source, slot), to};
+    }
+  }
+
+  __device__ static void copy(char* stage, const Entry* table, const Region& region,
+                              const Operand& map, const char* from, int channels, int warp,
+                              int warps, bool fresh) {
+    dispatch_width<kRun>(map.runs, [&](auto width) {
+      // A warp takes 32 entries in one group of channels.
+      constexpr int kGroups = width == 1 ? 1 : 4, kCount = F::kChunk / kGroups;
+      const int entries = region.quads * (kQuad / width);
+#pragma unroll 1
+      for (unsigned item = warp;; item += warps) {
+        const int index = item / kGroups * 32 + threadIdx.x % 32, first = item % kGroups * kCount;
+        if (index >= entries) break;
+        const Entry entry = table[index];
+        if (entry.from < (fresh ? -1 : 0)) continue;
+        const int valid = entry.from < 0 ? 0 : channels - first;
+        char* to = stage + entry.to + first * kRowBytes;
+        const char* source = from + int64_t{first} * map.channel + unsigned(entry.from);
+        start_copies<sizeof(T) * width, kCount>([&](int c) {
+          return Copy{to + c * kRowBytes, source + int64_t{c} * map.channel, c < valid};
+        });
       }
     });
   }
 
-  __device__ static void by_pixel(uint32_t (&to)[4], const char* octet) {
-    const int lane = threadIdx.x % 32;
+  __device__ static void left(uint32_t (&to)[4], const char* quad, int step) {
     if constexpr (sizeof(T) == 2) {
-      ptx::load_matrices<true>(to, octet + lane * 16);
-    } else {
-#pragma unroll
-      for (int m = 0; m < 4; ++m) to[m] = word_at(octet + lane % 4 * 32 + lane / 4 * 4 + m * 128);
-    }
-  }
-
-  __device__ static void by_channel(QuadWords<T> (&to)[2], const char* octet, int gap, int pair) {
-    const int lane = threadIdx.x % 32;
-    if constexpr (sizeof(T) == 2) {
-      const int row = lane / 8 % 2 * gap * kOctetBytes + (lane / 16 * 8 + lane % 8) * 16;
-      load_operand_pair<false>(to, octet + row + pair * 256);
+      ptx::load_matrices<true>(to, quad + two_octets() + step * 256);
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const char* at = octet + i % 2 * gap * kOctetBytes + lane * 8 + i / 2 * 256;
+        to[i] = word_at(quad + by_pixel() + i % 2 * F::kOctetBytes + (2 * step + i / 2) * 128);
+      }
+    }
+  }
+
+  __device__ static void right(uint32_t (&to)[4], const char* octet) {
+    if constexpr (sizeof(T) == 2) {
+      ptx::load_matrices<true>(to, octet + threadIdx.x % 32 * 16);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) to[i] = word_at(octet + by_pixel() + i * 128);
+    }
+  }
+
+  __device__ static void across(Quartet<T> (&to)[2], const char* quad, int pair) {
+    if constexpr (sizeof(T) == 2) {
+      load_operand_pair<false>(to, quad + two_octets() + pair * 256);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const char* at = quad + threadIdx.x % 32 * 8 + i % 2 * F::kOctetBytes + i / 2 * 256;
         const auto words = load<2>(reinterpret_cast<const uint32_t*>(at));
         to[i / 2][i % 2 * 2] = words.value[0];
         to[i / 2][i % 2 * 2 + 1] = words.value[1];
       }
     }
   }
+
+ private:
+  // The lane's row among matrices that alternate between the octets, over 16 channels.
+  __device__ static int two_octets() {
+    return threadIdx.x / 8 % 2 * F::kOctetBytes + (threadIdx.x / 16 % 2 * 8 + threadIdx.x % 8) * 16;
+  }
+
+  // The float of pixel lane / 4 in channel lane % 4.
+  __device__ static int by_pixel() { return threadIdx.x % 4 * 32 + threadIdx.x / 4 % 8 * 4; }
 };
 
-// [octet][pixel][channel], with the 16-byte pieces of each two pixels permuted.
-template <class T>
-struct Stage<T, Layout::channels_last> {
-  static constexpr int kOctetBytes = octet_bytes(Layout::channels_last, sizeof(T));
+// [quad][pixel][channel], with the 16-byte pieces of each two pixels permuted.
+template <class F>
+struct Stage<F, Layout::channels_last> {
+  using T = typename F::T;
+  using Entry = int;  // a quad's are ordered by pixel of an octet, then by octet
 
-  // The masks 0, 3, 5, 6 differ both in their low two bits and in their high two, as loads of one
-  // piece of eight pixels, and of two pieces of every other pixel, need.
-  __device__ static int piece_offset(int pixel, int piece) {
-    return ((pixel * 4 + piece) ^ (0x6530 >> pixel / 2 * 4 & 7)) * 16;
-  }
-
-  __device__ static void copy(char* stage, const int* table, int slots, const Operand&,
-                              const T* from, int channels, bool fresh) {
-    constexpr int kPiece = 16 / sizeof(T);
-    const int piece = threadIdx.x % 4;
-    const int bytes = min(max(channels - piece * kPiece, 0), kPiece) * sizeof(T);
-    char* to = stage + threadIdx.x / 32 * kOctetBytes + piece_offset(threadIdx.x % 32 / 4, piece);
-    from += piece * kPiece;
-#pragma unroll 2
-    for (int slot = threadIdx.x / 4; slot < slots; slot += blockDim.x / 4, to += blockDim.x * 16) {
-      const int offset = table[slot];
-      if (offset >= 0 || fresh)
-        ptx::copy_async<16>(to, from + max(offset, 0), offset < 0 ? 0 : bytes);
+  __device__ static void fill_table(Entry* table, const Block& block, const Region& region,
+                                    const Source& source) {
+#pragma unroll 1
+    for (unsigned slot = threadIdx.x; slot < region.quads * kQuad; slot += blockDim.x) {
+      table[slot / kQuad * kQuad + slot % kOctet * 2 + slot / kOctet % 2] =
+          source_offset<F>(block, region, source, slot);
     }
   }
 
-  __device__ static void by_pixel(uint32_t (&to)[4], const char* octet) {
-    const int lane = threadIdx.x % 32;
-    ptx::load_matrices<false>(to, octet + piece_offset(lane % 8, lane / 8));
+  __device__ static void copy(char* stage, const Entry* table, const Region& region, const Operand&,
+                              const char* from, int channels, int warp, int warps, bool fresh) {
+    const int pixel = threadIdx.x / 4 % kOctet, piece = threadIdx.x % 4;
+    const bool exists = piece * int(16 / sizeof(T)) < channels;
+    const int least = fresh ? -1 : 0;
+    stage += piece_offset(pixel, piece);
+    from += piece * 16;
+#pragma unroll 1
+    for (int quad = warp; quad < region.quads; quad += warps) {
+      const auto offsets = load<2>(table + quad * kQuad + pixel * 2);
+      start_copies<16, 2>([&](int octet) {
+        const int offset = offsets.value[octet];
+        return Copy{stage + quad * F::kQuadBytes + octet * F::kOctetBytes, from + unsigned(offset),
+                    bool(exists & (offset >= 0)), offset >= least};
+      });
+    }
   }
 
-  __device__ static void by_channel(QuadWords<T> (&to)[2], const char* octet, int gap, int pair) {
-    const int lane = threadIdx.x % 32;
+  __device__ static void left(uint32_t (&to)[4], const char* quad, int step) {
+    ptx::load_matrices<false>(to, quad + two_octets(step));
+  }
+
+  __device__ static void right(uint32_t (&to)[4], const char* octet) {
+    ptx::load_matrices<false>(to, octet + piece_offset(threadIdx.x % 8, threadIdx.x / 8 % 4));
+  }
+
+  __device__ static void across(Quartet<T> (&to)[2], const char* quad, int pair) {
     if constexpr (sizeof(T) == 2) {
-      const int row =
-          lane / 8 % 2 * gap * kOctetBytes + piece_offset(lane % 8, 2 * pair + lane / 16);
-      load_operand_pair<true>(to, octet + row);
+      load_operand_pair<true>(to, quad + two_octets(pair));
     } else {
+      const int first = piece_offset(threadIdx.x % 4 * 2, threadIdx.x / 16 % 2) + threadIdx.x / 4 % 4 * 4;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const int within =
-            piece_offset(lane % 4 * 2 + i % 2, i / 4 * 2 + lane / 16) + lane / 4 % 4 * 4;
-        to[i / 4][i % 4] = word_at(octet + i / 2 % 2 * gap * kOctetBytes + within);
+        to[i / 4][i % 4] =
+            word_at(quad + (first ^ (i % 2 * 64 + i / 4 * 32)) + i / 2 % 2 * F::kOctetBytes);
       }
     }
+  }
+
+ private:
+  // The masks 0, 3, 5, 6 differ both in their low two bits and in their high two, as loads of one
+  // piece of eight pixels, and of two pieces of every other pixel, need.
+  __device__ static int piece_offset(unsigned pixel, unsigned piece) {
+    return ((pixel * 4 + piece) ^ (0x6530u >> pixel / 2 * 4 & 7)) * 16;
+  }
+
+  // The lane's row among matrices that alternate between the octets, over half a chunk.
+  __device__ static int two_octets(int half) {
+    return threadIdx.x / 8 % 2 * F::kOctetBytes +
+           (piece_offset(threadIdx.x % 8, threadIdx.x / 16 % 2) ^ half * 32);
   }
 };
 

@@ -1,40 +1,68 @@
-// A block's and a warp's place in a Tiling.
+// A block's, a warp's and a lane's place in a Tiling.
 //
-// Shared memory holds a region's pixels in `slots`: octet after octet in row-major order, where an
-// octet is 2x4 pixels (1x8 with flat quads). A table gives each slot's offset in global memory, or
-// -1 outside the image, and is all that the copies know of borders, lattices and strides.
+// With few channels these kernels are bound by the instructions that find addresses, so all that
+// can be is a compile-time constant, or one addition to a value that is computed once.
 #pragma once
 
+#include "common/launch.cuh"
 #include "correlation/tiling.h"
 
 namespace matchops::correlation {
 
 struct Point {
   int y, x;
+
+  __device__ Point operator+(Point other) const { return {y + other.y, x + other.x}; }
+  __device__ Point operator-(Point other) const { return {y - other.y, x - other.x}; }
+  __device__ int dot(Point strides) const { return y * strides.y + x * strides.x; }
 };
 
-__device__ __forceinline__ bool is_flat(const Tiling& t) { return t.quad_shift == 4; }
+// What a banded kernel is compiled for.
+template <class Element, Layout kFeatureLayout, bool kFlat>
+struct Form {
+  using T = Element;
+  static constexpr Layout kLayout = kFeatureLayout;
+  static constexpr int kChunk = kChunkBytes / sizeof(T);  // channels
+  static constexpr int kHeight = kFlat ? 1 : 4, kWidth = kQuad / kHeight;  // of a quad
+  static constexpr int kOctetBytes = octet_bytes(kLayout, kFlat, sizeof(T));
+  static constexpr int kQuadBytes = quad_bytes(kLayout, kFlat, sizeof(T));
 
-// Pixel n of a quad.
-__device__ __forceinline__ Point in_quad(const Tiling& t, int n) {
-  return {n >> t.quad_shift, n & (t.x.quad - 1)};
-}
+  // Pixel n of a quad.
+  __device__ static Point pixel(unsigned n) { return {int(n / kWidth), int(n % kWidth)}; }
 
-// The first octet of a region's quad, and how many octets further on its second lies.
-__device__ __forceinline__ int octet_of(const Tiling& t, const Region& region, Point quad) {
-  return 2 * quad.y * region.columns.value + (is_flat(t) ? 2 * quad.x : quad.x);
-}
+  // The first pixel of a region's quad.
+  __device__ static Point corner(const Region& region, int quad) {
+    const int column = region.columns.peel(quad);
+    return {quad * kHeight, column * kWidth};
+  }
 
-__device__ __forceinline__ int octet_gap(const Tiling& t, const Region& region) {
-  return is_flat(t) ? 1 : region.columns.value;
-}
+  // The slot, 16 * quad + n, of a region's nth pixel in an order that suits planar maps: octet
+  // after octet along the rows.
+  __device__ static int slot_along_rows(const Region& region, unsigned n) {
+    if (kFlat) return n;
+    int row = n / kOctet;
+    const int column = region.columns.peel(row);
+    return ((row >> 1) * region.columns.value + column) * kQuad + (row & 1) * kOctet + n % kOctet;
+  }
 
-// A slot's position in its region.
-__device__ __forceinline__ Point position_of(const Tiling& t, const Region& region, int slot) {
-  int row = slot >> (is_flat(t) ? 4 : 3);
-  const int column = region.columns.peel(row);
-  if (is_flat(t)) return {row, 16 * column + (slot & 15)};
-  return {2 * row + (slot >> 2 & 1), 4 * column + (slot & 3)};
+  __device__ static Point position(const Region& region, unsigned slot) {
+    return corner(region, slot / kQuad) + pixel(slot % kQuad);
+  }
+};
+
+// Calls function(Form{}) with the form that a plan needs.
+template <class Function>
+void dispatch_form(DType dtype, const Plan& plan, Function&& function) {
+  dispatch_up_to_float32(dtype, [&](auto type) {
+    using T = decltype(type);
+    if (plan.layout == Layout::planar) {
+      plan.tiling.flat ? function(Form<T, Layout::planar, true>{})
+                       : function(Form<T, Layout::planar, false>{});
+    } else {
+      plan.tiling.flat ? function(Form<T, Layout::channels_last, true>{})
+                       : function(Form<T, Layout::channels_last, false>{});
+    }
+  });
 }
 
 struct Block {
@@ -53,113 +81,112 @@ struct Block {
     return {corner.y + steps.y * t.y.step, corner.x + steps.x * t.x.step};
   }
 
-  __device__ void fill_table(int* table, const Region& region, Origin origin,
-                             const Map& map) const {
-    for (int slot = threadIdx.x; slot < region.pixels(); slot += blockDim.x) {
-      const Point position = position_of(t, region, slot);
-      const Point p = pixel({position.y + origin.y, position.x + origin.x});
-      const bool valid = inside(p.y, t.y.size) && inside(p.x, t.x.size);
-      table[slot] = valid ? p.y * int(map.y) + p.x * int(map.x) : -1;
-    }
+  // The offset of that pixel in a feature map, or -1.
+  __device__ int pixel_offset(Point steps, const Operand& map) const {
+    const Point p = pixel(steps);
+    return inside(p.y, t.y.size) & inside(p.x, t.x.size) ? p.dot({map.y, map.x}) : -1;
   }
 
-  // The offset in a volume of the cell at a pixel, or -1.
-  __device__ int cell_offset(Point p, const Map& volume) const {
-    const int y = t.y.cell(p.y), x = t.x.cell(p.x);
-    return (y | x) >= 0 ? y * int(volume.y) + x * int(volume.x) : -1;
+  // The offset of its cell in a volume, or -1.
+  __device__ int cell_offset(Point steps, const Operand& volume) const {
+    const Point p = pixel(steps), cell{t.y.cell(p.y), t.x.cell(p.x)};
+    return (cell.y | cell.x) >= 0 ? cell.dot({volume.y, volume.x}) : -1;
   }
 
  private:
   __device__ static int peel_corner(const Lattice& axis, int& index) {
     const int phase = axis.phases.peel(index);
-    return axis.begin + phase + axis.tiles.peel(index) * axis.tile * axis.step;
+    return axis.begin + phase + axis.tiles.peel(index) * axis.tile_step;
   }
 };
 
-// A warp's quad of the tile and its share of that quad's window.
+// The warp's number, in a way that tells the compiler that all lanes agree on it.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// A warp's quad of the tile and its strips of that quad's window.
+template <class F>
 struct Warp {
   const Tiling& t;
-  int part;
-  Point quad;
-  int count;              // quads in its share
-  unsigned live;          // bit n: whether quad n of the share touches the image
-  int octet[kWarpQuads];  // in the halo; past `count`, any valid one
+  int index, part, quad;
+  Point corner;  // of its quad, in the tile
 
-  __device__ Warp(const Block& block, Origin origin) : t(block.t) {
-    part = __shfl_sync(~0u, threadIdx.x / 32, 0);
-    quad.y = t.tile_quads.peel(part);
-    quad.x = t.tile.columns.peel(quad.y);
-    count = min(t.part_quads, t.window.quads() - part * t.part_quads);
-
-    const int lane = threadIdx.x % 32;
-    const Point in_window = window_quad(lane < count ? lane : -part * t.part_quads);
-    const Point in_halo{quad.y + in_window.y, quad.x + in_window.x};
-    const Point own = block.pixel(steps(quad)), from = steps(in_halo);
-    const Point low = block.pixel({from.y + origin.y, from.x + origin.x});
-    live = __ballot_sync(~0u, lane < count && own.y < t.y.end && own.x < t.x.end &&
-                                  touches(t.y, low.y) && touches(t.x, low.x));
-    const int own_octet = octet_of(t, t.halo, in_halo);
-#pragma unroll
-    for (int n = 0; n < kWarpQuads; ++n) octet[n] = __shfl_sync(~0u, own_octet, n);
+  __device__ explicit Warp(const Tiling& tiling) : t(tiling), index(warp_index()), part(index) {
+    quad = t.tile_quads.peel(part);
+    corner = F::corner(t.tile, quad);
   }
 
-  // Where quad n of the share lies in the window.
-  __device__ Point window_quad(int n) const {
-    int row = part * t.part_quads + n;
-    const int column = t.window.columns.peel(row);
-    return {row, column};
+  __device__ bool has_strip(int n) const {
+    return (n < t.part_strips) & (part * t.part_strips + n < t.strips);
   }
 
-  __device__ Point steps(Point quads) const { return {quads.y * t.y.quad, quads.x * t.x.quad}; }
+  // Where strip n begins in the window.
+  __device__ Point strip(int n) const {
+    int row = part * t.part_strips + n;
+    const int column = t.strip_columns.peel(row);
+    return {row * F::kHeight, column * kStrip * F::kWidth};
+  }
 
-  // Calls body(n) for the quads of each group that has a live one. Skipping them singly would put
-  // a branch between products that should overlap.
-  template <class Body>
-  __device__ __forceinline__ void for_each_live(Body&& body) const {
-#pragma unroll
-    for (int group = 0; group < kWarpQuads; group += kQuadGroup) {
-      if (!(live >> group & ((1 << kQuadGroup) - 1))) continue;
-#pragma unroll
-      for (int n = group; n < group + kQuadGroup; ++n) body(n);
-    }
+  // Where it begins in a stage, or -1 if it or the warp's quad is wholly outside the image.
+  __device__ int strip_offset(int n, const Block& block, Origin origin) const {
+    const Point in_halo = corner + strip(n), own = block.pixel(corner);
+    const Point low = block.pixel(in_halo + Point{origin.y, origin.x});
+    const bool live = has_strip(n) & (own.y < t.y.end) & (own.x < t.x.end) &
+                      touches(t.y, low.y, F::kHeight) & touches(t.x, low.x, kStrip * F::kWidth);
+    const int quads = unsigned(in_halo.y) / F::kHeight * t.halo.columns.value +
+                      unsigned(in_halo.x) / F::kWidth;
+    return live ? quads * F::kQuadBytes : -1;
   }
 
  private:
-  __device__ static bool touches(const Lattice& axis, int low) {
-    return low < axis.size && low + (axis.quad - 1) * axis.step >= 0;
+  __device__ static bool touches(const Lattice& axis, int low, int steps) {
+    return (low < axis.size) & (low + (steps - 1) * axis.step >= 0);
   }
 };
 
-// A lane's eight elements of the 16x16 matrix of a warp's quad against a quad of its window.
+// A lane's eight elements of the 16x16 matrix of the warp's quad against a quad of its window.
 // Element (half, k), for k < 4, pairs pixel lane / 4 + 8 * (k / 2) of the first with pixel
 // 2 * (lane % 4) + k % 2 + 8 * half of the second, as the tensor cores lay out their sums.
+template <class F>
 struct Band {
-  const Warp& warp;
-  Point own;    // of element (0, 0), in the tile
-  Point shift;  // its displacement, in the window's first quad
-  Point gap;    // from a quad's first octet to its second
+  const Warp<F>& warp;
+  Point own[2];       // by k / 2: the pixel, in the tile
+  Point shift[2][4];  // the displacement, in the window's first quad
+  int offset[2][4];   // of that pixel and displacement
 
-  __device__ Band(const Warp& w, Origin origin) : warp(w), gap(in_quad(w.t, kOctet)) {
-    const int lane = threadIdx.x % 32;
-    const Point mine = in_quad(w.t, lane / 4), other = in_quad(w.t, lane % 4 * 2);
-    const Point corner = w.steps(w.quad);
-    own = {corner.y + mine.y, corner.x + mine.x};
-    shift = {other.y - mine.y, other.x - mine.x - origin.slack};
+  // An element lies at pixel.dot(by_pixel) + displacement.dot(by_displacement).
+  Point by_displacement;
+
+  __device__ Band(const Warp<F>& w, int slack, Point by_pixel, Point by_displacement)
+      : warp(w), by_displacement(by_displacement) {
+    const unsigned lane = threadIdx.x % 32;
+    const Point mine = F::pixel(lane / 4), gap = F::pixel(kOctet);
+    own[0] = w.corner + mine;
+    own[1] = own[0] + gap;
+    shift[0][0] = F::pixel(lane % 4 * 2) - mine - Point{0, slack};
+    offset[0][0] = own[0].dot(by_pixel) + shift[0][0].dot(by_displacement);
+#pragma unroll
+    for (int i = 1; i < 8; ++i) {
+      const int half = i / 4, k = i % 4, gaps = half - k / 2;
+      const Point more{gaps * gap.y, gaps * gap.x + k % 2};
+      shift[half][k] = shift[0][0] + more;
+      offset[half][k] = offset[0][0] + k / 2 * gap.dot(by_pixel) + more.dot(by_displacement);
+    }
   }
 
-  // Calls body(half, k, pixel of the tile, displacement, whether the patch has it) for quad n.
+  // Calls body(quad, half, k, offset, displacement, whether the patch has it) for strip n.
   template <class Body>
   __device__ __forceinline__ void for_each(int n, Body&& body) const {
-    const Point base = warp.steps(warp.window_quad(n));
+    const Point strip = warp.strip(n);
+    const int start = strip.dot(by_displacement);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int quad = 0; quad < kStrip; ++quad) {
+      const int base = ptx::opaque(start + quad * F::kWidth * by_displacement.x);
 #pragma unroll
-      for (int k = 0; k < 4; ++k) {
-        const int gaps = half - k / 2;
-        const Point pixel{own.y + k / 2 * gap.y, own.x + k / 2 * gap.x};
-        const Point d{base.y + shift.y + gaps * gap.y, base.x + shift.x + gaps * gap.x + k % 2};
-        body(half, k, pixel, d,
-             inside(d.y, warp.t.y.patch.value) && inside(d.x, warp.t.x.patch.value));
+      for (int i = 0; i < 8; ++i) {
+        const int half = i / 4, k = i % 4;
+        const Point d = strip + shift[half][k] + Point{0, quad * F::kWidth};
+        const bool in_patch = inside(d.y, warp.t.y.patch.value) & inside(d.x, warp.t.x.patch.value);
+        body(quad, half, k, base + offset[half][k], d, in_patch);
       }
     }
   }

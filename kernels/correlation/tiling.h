@@ -7,8 +7,9 @@
 // together are the `halo`. A quad against a quad of its window is a 16x16 matrix, of which a band
 // belongs to the volume: 56% of a 9x9 patch's window, and 77% of a 21x21 patch's.
 //
-// A warp takes one quad of the tile and up to kWarpQuads of its window; `parts` warps share a
-// larger window. Channels pass through shared memory in chunks of 64 bytes a pixel.
+// A window is made of `strips` of three quads side by side. A warp takes one quad of the tile and
+// up to three strips of its window; `parts` warps share a larger window. Channels pass through
+// shared memory in chunks of 64 bytes a pixel.
 #pragma once
 
 #include <optional>
@@ -20,27 +21,37 @@ namespace matchops::correlation {
 
 constexpr int kQuad = 16;        // pixels
 constexpr int kOctet = 8;        // pixels: half a quad, the width of a tensor-core product
-constexpr int kRun = 4;          // elements that are copied at once where alignment allows
-constexpr int kWarpQuads = 9;    // what the registers hold
-constexpr int kQuadGroup = 3;    // quads that are multiplied, or skipped, together
+constexpr int kStrip = 3;        // quads
+constexpr int kWarpStrips = 3;   // what a warp's registers hold
 constexpr int kMaxWarps = 16;    // of 128 registers a thread
 constexpr int kChunkBytes = 64;  // of a pixel's channels
+constexpr int kRun = 4;          // pixels that are copied at once where alignment allows
+constexpr int kMaxAhead = 4;     // chunks in flight
 
 // How features lie in global memory, and so in shared memory.
 enum class Layout { planar, channels_last };
 
-// An octet's chunk in shared memory. Planar ones are padded to spread a channel over the banks.
-MATCHOPS_INLINE constexpr int octet_bytes(Layout layout, int element) {
-  return kOctet * (kChunkBytes + (layout == Layout::planar ? element : 0));
+// One quad's chunk in shared memory. Planar ones are padded, so that octets which are side by side
+// in the image lie in different banks.
+MATCHOPS_INLINE constexpr int octet_bytes(Layout layout, bool flat, int element) {
+  return kOctet * (kChunkBytes + (layout == Layout::planar && flat ? element : 0));
+}
+
+MATCHOPS_INLINE constexpr int quad_bytes(Layout layout, bool flat, int element) {
+  return 2 * octet_bytes(layout, flat, element) +
+         (layout == Layout::planar && !flat ? kOctet * element : 0);
+}
+
+// One warp's float sums for a chunk of a gather in shared memory, with their padding.
+MATCHOPS_INLINE constexpr int sums_bytes(int element) {
+  return (kChunkBytes / element * (kQuad + 4) + 72) * 4;
 }
 
 // A rectangle of quads.
 struct Region {
-  int rows;
   Divisor columns;
-
-  MATCHOPS_INLINE int quads() const { return rows * columns.value; }
-  MATCHOPS_INLINE int pixels() const { return quads() * kQuad; }
+  int quads;
+  int height, width;  // in lattice steps, of the part that is of any use
 };
 
 // An Axis in 32 bits, with its division among blocks.
@@ -48,47 +59,53 @@ struct Lattice {
   int size, step, start, cells;
   Divisor patch, stride;
   int begin, end;  // the pixels that tiles cover
-  int quad;        // a quad's extent
-  int tile;        // a tile's extent
+  int tile_step;   // pixels from one tile to the next
   Divisor phases, tiles;
 
   MATCHOPS_INLINE int cell(int pixel) const {
     int index = pixel - start;
-    if (index < 0 || stride.peel(index) != 0) return -1;
-    return index < cells ? index : -1;
+    const bool after = index >= 0, on_grid = stride.peel(index) == 0;
+    return after & on_grid & (index < cells) ? index : -1;
   }
 };
 
 struct Tiling {
   Lattice y, x;
   int channels, planes;
-  int quad_shift;  // log2 of a quad's width
-  Region tile, window, halo;
+  bool flat;
+  Region tile, halo;
   Divisor tile_quads;
-  int parts, part_quads;
-  int chunks;         // of channels, for one block
-  Divisor splits;     // blocks that share a tile's channels; backward only
-  int ahead;          // chunks in flight
-  int early;          // backward: how many of them fit beside the weights
-  int stages;         // chunks that shared memory holds
-  int table_bytes;    // at the start of shared memory; the stages follow
-  int stage_bytes;    //
-  int volume_pitch;   // elements between the planes of a planar volume tile in shared memory
-  int shared_memory;  // bytes in all
+  Divisor strip_columns;  // of a window
+  int strips;             // of a window
+  int parts, part_strips;
+  int warps;
+  int chunks;      // of channels, for one block
+  Divisor splits;  // backward: blocks that share a tile's channels
   int64_t blocks;
 
-  MATCHOPS_INLINE int threads() const { return tile.quads() * parts * 32; }
+  // Shared memory begins with the tables. The stages follow, and the volume's tile overlays them.
+  int table_bytes, stage_bytes;
+  int stages;
+  int ahead;         // chunks in flight
+  int early;         // backward: the stages that the volume's tile leaves free
+  int volume_pitch;  // bytes between the planes of a planar volume's tile
+  int shared_memory;
 };
 
-// Backward collects each part's sums for a chunk in shared memory, in rows of this many floats.
-MATCHOPS_INLINE constexpr int sums_pitch(Layout out, int tile_pixels, int chunk_channels) {
-  return out == Layout::planar ? tile_pixels + 4 : chunk_channels + 8;
-}
-
-// A feature map that a banded kernel reads or writes.
+// A Map with strides in bytes, which within a sample fit 32 bits.
 struct Operand {
-  Map map;
-  bool runs;  // whether it can be accessed kRun elements at a time
+  char* data;
+  int64_t batch;
+  int channel, y, x;
+  bool channels_last;
+  bool runs;  // whether it can be accessed in aligned vectors along its fastest dimension
+
+  Operand() = default;
+  Operand(const Map& map, bool runs);
+
+  MATCHOPS_INLINE char* at(int sample, int c = 0) const {
+    return data + sample * batch + int64_t{c} * channel;
+  }
 };
 
 // Where the halo starts, in lattice steps from the tile. Planar runs must start at a multiple of
@@ -97,28 +114,24 @@ struct Origin {
   int y, x, slack;
 };
 
-// A feature map whose halo is read, and the shift of the first displacement in patch steps.
+// A feature map that passes through shared memory.
 struct Source {
-  Map map;
-  int64_t origin_y, origin_x;
+  Operand map;
+  Origin origin;
 };
 
 struct Plan {
   Tiling tiling;
   Layout layout;
-  Operand input[2];  // forward: second and first; backward: each gather's source
-  Origin origin[2];
+  Source source[2];  // forward: second, then first; backward: each gather's
+  Operand volume;
+  Operand out[2];  // backward: each gather's
+  float scale;
 };
 
 // Nothing, if the banded kernels cannot run the problem or would waste too much. May launch a copy
 // of the inputs into a better layout.
 std::optional<Plan> plan_forward(const Context& context, const Problem& problem);
 std::optional<Plan> plan_backward(const Context& context, const Problem& problem);
-
-// Whether the cells of a volume come in aligned runs of kRun along x, in either layout.
-bool volume_has_runs(const Problem& problem, const Lattice& x);
-
-// Whether the pixels of a planar feature map do.
-bool has_pixel_runs(const Map& map, const Axis& x, int64_t begin);
 
 }  // namespace matchops::correlation

@@ -1,125 +1,173 @@
 // The weights of a gather as tensor-core operands: the band of each quad's matrix, and zero off it.
 //
-// A planar volume scatters a quad's band over as many planes as it has elements, so its rows go
-// through shared memory first. In a channels-last volume the band lies close together, and lanes
-// read it from global memory.
+// They go through shared memory, since a planar volume scatters a quad's band over as many planes
+// as it has elements. A mirrored gather takes each plane from its own place, and in a channels-last
+// volume those places do not make rows; but there a band lies close together, so lanes read it
+// straight from global memory.
 #pragma once
 
-#include "correlation/stage.cuh"
-#include "correlation/tile.cuh"
+#include "correlation/volume_tile.cuh"
 
 namespace matchops::correlation {
 
-// [quad][octet of the window's quad][pixels 0 to 7 or 8 to 15 of the warp's][two adjacent weights]
+// The left operands of a strip: [quad][16 pixels of half types, or 8 floats][register].
 template <class T>
-using Weights = uint32_t[kWarpQuads][2][2][kPairWords<T>];
+using StripWeights = uint32_t[kStrip][sizeof(T) / 2][4];
 
-// Reads a volume of W for features of T.
-template <class T, class W>
+// Reads a volume of W.
+template <class F, class W>
 struct WeightReader {
+  using T = typename F::T;
+
   const Block& block;
-  const Map& volume;
+  const Operand& volume;
   Origin origin;
   bool mirrored;
-  bool runs;  // whether a planar volume has them
-  W* staged;  // [displacement][row of the tile][column]
-
-  __device__ bool direct() const {
-    return volume.channels_last() && block.t.y.stride.value == 1 && block.t.x.stride.value == 1;
-  }
+  char* staged;
 
   // Starts the copies that `read` needs.
   __device__ __forceinline__ void prefetch() const {
-    if (!direct()) dispatch_width<kRun>(runs, [&](auto width) { copy_rows<width>(); });
+    if (direct()) return;
+    dispatch_width<kRun>(has_runs(), [&](auto width) {
+      mirrored ? copy_mirrored<width>() : copy_own<width>();
+    });
   }
 
-  __device__ __forceinline__ void read(Weights<T>& weights, const Warp& warp) const {
+  __device__ __forceinline__ void read(StripWeights<T> (&weights)[kWarpStrips],
+                                       const Warp<F>& warp) const {
+    direct() ? read_direct(weights, warp) : read_staged(weights, warp);
+  }
+
+ private:
+  template <int kWidth>
+  static constexpr int kBatch = sizeof(W) * kWidth < 4 ? 14 : 2;  // copies that start together
+
+  __device__ bool strided() const { return block.t.y.stride.value * block.t.x.stride.value > 1; }
+  __device__ bool direct() const {
+    return volume.channels_last && !strided() && (mirrored || !volume.runs);
+  }
+  __device__ bool has_runs() const { return volume.runs && !(mirrored && volume.channels_last); }
+
+  // Mirrored rows start anywhere, so the aligned runs that cover one are a run longer.
+  __device__ bool padded() const { return mirrored && has_runs(); }
+  __device__ int columns() const { return block.t.tile.width + (padded() ? kRun : 0); }
+
+  // Of the first displacement.
+  __device__ Point first_shift() const { return {origin.y, origin.x + origin.slack}; }
+
+  template <int kWidth>
+  __device__ __forceinline__ void copy_own() const {
+    const int planes = block.t.planes;
+    for_each_share<F, W, kWidth>(block, volume, [&](const Share& share) {
+      const char* cell = volume.at(block.sample) + share.cell;
+#pragma unroll 1
+      for (int first = share.first; first < planes; first += kBatch<kWidth> * share.step) {
+        start_copies<sizeof(W) * kWidth, kBatch<kWidth>>([&](int i) {
+          const int n = first + i * share.step;
+          return Copy{staged + share.staged + n * share.staged_pitch,
+                      cell + int64_t{n} * share.pitch, share.cell >= 0, n < planes};
+        });
+      }
+    });
+  }
+
+  // Into a planar tile, with the planes reversed. A thread takes one run, in every so many planes.
+  template <int kWidth>
+  __device__ __forceinline__ void copy_mirrored() const {
     const Tiling& t = block.t;
-    if (direct()) {
-      const W* sample = volume.at<W>(block.sample, mirrored ? t.planes - 1 : 0, 0, 0);
-      const int sign = mirrored ? -1 : 1;
-      fill(weights, warp, [&](Point pixel, Point d, bool in_patch) {
-        const Point p = block.pixel(cell_steps(pixel, d));
-        const int y = p.y - t.y.start, x = p.x - t.x.start;
-        const int index =
-            y * int(volume.y) + x * int(volume.x) + sign * (d.y * t.x.patch.value + d.x);
-        return in_patch && inside(y, t.y.cells) && inside(x, t.x.cells) ? sample[index] : W{};
+    const unsigned row_runs = columns() / kWidth, plane_runs = row_runs * t.tile.height;
+    const int step = blockDim.x / plane_runs, start = threadIdx.x / plane_runs;
+    const unsigned run = threadIdx.x - start * plane_runs;
+    if (start >= step) return;
+    const Point base = first_shift() + Point{int(run / row_runs), int(run % row_runs * kWidth)};
+    const char* last_plane = volume.at(block.sample, t.planes - 1);
+    const auto copy_planes = [&](auto batch, auto&& locate) {
+#pragma unroll 1
+      for (int first = start; first < t.planes; first += batch * step) {
+        start_copies<sizeof(W) * kWidth, batch>([&](int i) {
+          const int plane = first + i * step;
+          Point d{plane, 0};
+          d.x = t.x.patch.peel(d.y);
+          int cell;
+          const bool valid = locate(Point{base.y + d.y, (base.x + d.x) & -kWidth}, cell);
+          return Copy{staged + run * kWidth * sizeof(W) + plane * t.volume_pitch,
+                      last_plane + (int64_t{plane} * -volume.channel + cell), valid,
+                      plane < t.planes};
+        });
+      }
+    };
+    if (kWidth == 1 && strided()) {
+      copy_planes(std::integral_constant<int, 4>{}, [&](Point steps, int& cell) {
+        return (cell = block.cell_offset(steps, volume)) >= 0;
       });
     } else {
-      const int columns = staged_columns(), skip = padded() ? kRun - 1 : 0;
-      fill(weights, warp, [&](Point pixel, Point d, bool in_patch) {
-        const int index = (d.y * t.x.patch.value + d.x) * t.volume_pitch + pixel.y * columns +
-                          pixel.x + ((d.x + origin.x + origin.slack) & skip);
-        return in_patch ? staged[index] : W{};
+      const Point corner = block.corner - Point{t.y.start, t.x.start};
+      copy_planes(std::integral_constant<int, kBatch<kWidth>>{}, [&](Point steps, int& cell) {
+        const Point at = corner + Point{steps.y * t.y.step, steps.x * t.x.step};
+        cell = at.dot({volume.y, volume.x});
+        return inside(at.y, t.y.cells) & inside(at.x, t.x.cells);
       });
     }
   }
 
- private:
-  // Mirrored rows start anywhere, so the aligned runs that cover one are a run longer.
-  __device__ bool padded() const { return mirrored && runs; }
-  __device__ int staged_columns() const { return block.t.x.tile + (padded() ? kRun : 0); }
-
-  // The pixel whose cell holds the weight for a pixel of the tile and a displacement.
-  __device__ Point cell_steps(Point pixel, Point d) const {
-    if (!mirrored) return pixel;
-    return {pixel.y + d.y + origin.y, pixel.x + d.x + origin.x + origin.slack};
-  }
-
-  // A thread takes a run of cells, or one, in every so many planes.
-  template <int kWidth>
-  __device__ __forceinline__ void copy_rows() const {
-    constexpr int kBatch = sizeof(W) * kWidth < 4 ? 14 : 2;
-    const Tiling& t = block.t;
-    const unsigned row_runs = staged_columns() / kWidth, plane_runs = row_runs * t.y.tile;
-    const int step = blockDim.x / plane_runs, first = threadIdx.x / plane_runs;
-    const unsigned run = threadIdx.x - first * plane_runs;
-    if (first >= step) return;
-    const Point pixel{int(run / row_runs), int(run % row_runs * kWidth)};
-    const W* sample = volume.at<W>(block.sample, mirrored ? t.planes - 1 : 0, 0, 0);
-    const int64_t pitch = mirrored ? -volume.channel : volume.channel;
-    const int own_cell = block.cell_offset(block.pixel(pixel), volume);
-    const auto copy_planes = [&](auto cell_of) {
-#pragma unroll 1
-      for (int begin = first; begin < t.planes; begin += kBatch * step) {
-        start_copies<W, kWidth, kBatch>([&](int n) {
-          const int plane = begin + n * step, cell = cell_of(plane);
-          return Copy<W>{staged + plane * t.volume_pitch + run * kWidth,
-                         sample + plane * pitch + cell, cell >= 0, plane < t.planes};
-        });
-      }
-    };
-    if (!mirrored) return copy_planes([&](int) { return own_cell; });
-    copy_planes([&](int plane) {
-      const int column = t.x.patch.peel(plane);
-      const Point steps = cell_steps(pixel, {plane, column});
-      return block.cell_offset(block.pixel({steps.y, steps.x & -kWidth}), volume);
+  __device__ __forceinline__ void read_staged(StripWeights<T> (&weights)[kWarpStrips],
+                                              const Warp<F>& warp) const {
+    const TileStrides<W> strides(block.t, volume.channels_last && !mirrored, columns());
+    Band<F> band(warp, origin.slack, strides.by_pixel, strides.by_displacement);
+    const int skip = padded() ? kRun - 1 : 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      band.offset[i / 4][i % 4] += ((band.shift[0][i % 2].x + first_shift().x) & skip) * sizeof(W);
+    }
+    fill(weights, band, [&](int, int offset, Point, bool in_patch) {
+      return ptx::load_shared_if<W>(in_patch, staged + offset);
     });
   }
 
-  template <class Weight>
-  __device__ __forceinline__ void fill(Weights<T>& weights, const Warp& warp,
-                                       Weight&& weight) const {
-    const Band band(warp, origin);
+  __device__ __forceinline__ void read_direct(StripWeights<T> (&weights)[kWarpStrips],
+                                              const Warp<F>& warp) const {
+    // The cell moves with the pixel and, if mirrored, with the displacement.
+    const Tiling& t = block.t;
+    const Point moves{mirrored ? t.y.step : 0, mirrored ? t.x.step : 0};
+    const Point corner = block.pixel(mirrored ? first_shift() : Point{0, 0}) - Point{t.y.start, t.x.start};
+    const int plane = mirrored ? -int(sizeof(W)) : int(sizeof(W));
+    Band<F> band(warp, origin.slack, {t.y.step * volume.y, t.x.step * volume.x},
+                 {moves.y * volume.y + t.x.patch.value * plane, moves.x * volume.x + plane});
+    const int start = corner.dot({volume.y, volume.x}) + (mirrored ? (1 - t.planes) * plane : 0);
 #pragma unroll
-    for (int n = 0; n < kWarpQuads; ++n) {
-      const bool live = warp.live >> n & 1;
-      W values[2][4];
-      band.for_each(n, [&](int half, int k, Point pixel, Point d, bool in_patch) {
-        values[half][k] = weight(pixel, d, live && in_patch);
+    for (int i = 0; i < 8; ++i) band.offset[i / 4][i % 4] += start;
+    const char* sample = volume.at(block.sample);
+    fill(weights, band, [&](int k, int offset, Point d, bool in_patch) {
+      const int y = corner.y + band.own[k / 2].y * t.y.step + d.y * moves.y;
+      const int x = corner.x + band.own[k / 2].x * t.x.step + d.x * moves.x;
+      return ptx::load_if<W>(in_patch & inside(y, t.y.cells) & inside(x, t.x.cells),
+                             sample + unsigned(offset));
+    });
+  }
+
+  // `load(k, offset, displacement, in_patch)` gives the bits of a weight.
+  template <class Load>
+  __device__ __forceinline__ void fill(StripWeights<T> (&weights)[kWarpStrips], const Band<F>& band,
+                                       Load&& load) const {
+    uint32_t bits[kWarpStrips][kStrip][2][4];
+#pragma unroll
+    for (int n = 0; n < kWarpStrips; ++n) {
+      if (!band.warp.has_strip(n)) break;
+      band.for_each(n, [&](int quad, int half, int k, int offset, Point d, bool in_patch) {
+        bits[n][quad][half][k] = load(k, offset, d, in_patch);
       });
+    }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const W low = values[i / 2][i % 2 * 2], high = values[i / 2][i % 2 * 2 + 1];
-        auto& words = weights[n][i / 2][i % 2];
-        if constexpr (sizeof(T) == 4) {
-          words[0] = bit_cast<uint32_t>(low);
-          words[1] = bit_cast<uint32_t>(high);
-        } else if constexpr (sizeof(W) == 4) {
-          words[0] = ptx::pack<T>(low, high);
-        } else {
-          words[0] = low.bits | uint32_t{high.bits} << 16;
-        }
+    for (int i = 0; i < kWarpStrips * kStrip * 4; ++i) {
+      const int n = i / 4 / kStrip, quad = i / 4 % kStrip, half = i / 2 % 2, row = i % 2;
+      const uint32_t low = bits[n][quad][half][2 * row], high = bits[n][quad][half][2 * row + 1];
+      if constexpr (sizeof(T) == 4) {
+        weights[n][quad][half][row] = low;
+        weights[n][quad][half][row + 2] = high;
+      } else if constexpr (sizeof(W) == 4) {
+        weights[n][quad][0][2 * half + row] = ptx::pack<T>(bit_cast<float>(low), bit_cast<float>(high));
+      } else {
+        weights[n][quad][0][2 * half + row] = low + (high << 16);
       }
     }
   }

@@ -64,7 +64,7 @@ def _backward(
     """The gradients of ``first`` and ``second``, or None for each that is not needed."""
     if not any(needed):
         return None, None
-    grads = _CorrelationBackward.op(volume, first, second, *options, needed)
+    grads = _CorrelationBackward.call(volume, first, second, *options, needed)
     return tuple(grad if wanted else None for grad, wanted in zip(grads, needed, strict=True))
 
 
@@ -86,7 +86,7 @@ class _Correlation(Operator):
 
     @staticmethod
     def gradients(
-        needed: list[bool], grads: tuple[Tensor], first: Tensor, second: Tensor, *options: Any
+        needed: Sequence[bool], grads: tuple[Tensor], first: Tensor, second: Tensor, *options: Any
     ) -> _Grads:
         return _backward(grads[0], first, second, options, needed)
 
@@ -125,7 +125,12 @@ class _CorrelationBackward(Operator):
 
     @staticmethod
     def gradients(
-        needed: list[bool], grads: _Grads, grad: Tensor, first: Tensor, second: Tensor, *rest: Any
+        needed: Sequence[bool],
+        grads: _Grads,
+        grad: Tensor,
+        first: Tensor,
+        second: Tensor,
+        *rest: Any,
     ) -> _Grads:
         options, mask = rest[:7], rest[7]
         # What comes back for each output takes the place of the tensor that it is the gradient of.
@@ -133,7 +138,7 @@ class _CorrelationBackward(Operator):
         grad_grad = None
         for a, b in (for_first, second), (first, for_second):
             if needed[0] and a is not None and b is not None:
-                term = _Correlation.op(a, b, *options)
+                term = _Correlation.call(a, b, *options)
                 grad_grad = term if grad_grad is None else grad_grad + term
         return grad_grad, *_backward(
             grad,
@@ -167,16 +172,17 @@ class _CorrelationTranspose(Operator):
 
     @staticmethod
     def gradients(
-        needed: list[bool], grads: tuple[Tensor], weight: Tensor, second: Tensor, *rest: Any
+        needed: Sequence[bool], grads: tuple[Tensor], weight: Tensor, second: Tensor, *rest: Any
     ) -> _Grads:
         options = *_single_tap(*rest[:2]), rest[2]
         return (
-            _Correlation.op(grads[0], second, *options) if needed[0] else None,
+            _Correlation.call(grads[0], second, *options) if needed[0] else None,
             _backward(weight, grads[0], second, options, [False, needed[1]])[1],
         )
 
 
-_correlation_op, _transpose_op = _Correlation.op, _CorrelationTranspose.op
+# torch.compile can follow a plain function, but no attribute of an autograd.Function.
+_correlation_op, _transpose_op = _Correlation.call, _CorrelationTranspose.call
 
 
 def correlation(

@@ -96,7 +96,7 @@ WINDOW_ROUTES = {
     "strided": planar(WINDOWS["strided"]),
     "box": planar(BLOCKS, "box_sliding"),
     "box_channels_last": banded("channels_last", BLOCKS, "box_sliding"),
-    "box_strided": planar(WINDOWS["kernel_strided"], "box_strided"),
+    "box_general": planar(WINDOWS["kernel_strided"], "box_general"),
     "box_sm75": general(BLOCKS, "box_sliding", cuda_arch=75),
     "cpu_box": cpu(BLOCKS, "cpu_box"),
 }

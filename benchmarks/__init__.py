@@ -1,0 +1,1 @@
+"""Times matchops beside plain PyTorch and the installed peers: ``python -m benchmarks``."""

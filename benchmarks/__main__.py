@@ -1,0 +1,84 @@
+"""Time matchops beside plain PyTorch and whichever peers are installed."""
+
+import argparse
+import platform
+import re
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+
+import matchops
+
+from . import correlation, report
+from .race import race
+
+GROUPS = {"correlation": correlation.workloads}
+
+
+def _hardware(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("groups", nargs="*", help=f"of {', '.join(GROUPS)}; default: all")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default=default)
+    parser.add_argument("--only", default="", metavar="TEXT", help="workloads with it in the name")
+    parser.add_argument("--alone", action="store_true", help="skip the peers")
+    parser.add_argument("--compile", action="store_true", help="add torch.compile; takes minutes")
+    parser.add_argument("--write", action="store_true", help="save the run and update the docs")
+    parser.add_argument(
+        "--render", action="store_true", help="only update the docs from saved runs"
+    )
+    args = parser.parse_args()
+    if unknown := set(args.groups) - set(GROUPS):
+        parser.error(f"no group is named {', '.join(sorted(unknown))}")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda, but torch sees no GPU")
+    if args.write and (args.only or args.alone):
+        parser.error("--write replaces whole tables, so it cannot go with --only or --alone")
+    return args
+
+
+def main() -> None:
+    args = _arguments()
+    if args.render:
+        return report.write()
+    warnings.simplefilter("ignore")
+    on_gpu, hardware = args.device == "cuda", _hardware(args.device)
+    software = f"matchops {matchops.__version__}, torch {torch.__version__}"
+    print(f"{hardware}; {software}\nforward µs, forward + backward µs, distance from matchops")
+
+    def wanted(peer: str) -> bool:
+        return not args.alone and (args.compile or not peer.startswith("compile"))
+
+    for group in args.groups or GROUPS:
+        rows = [
+            race(workload, args.device, wanted)
+            for workload in GROUPS[group]()
+            if args.only in workload.label
+            and (on_gpu or (workload.headline and workload.dtype == torch.float32))
+        ]
+        if args.write:
+            command = " ".join(["python -m benchmarks", *sys.argv[1:]])
+            run = report.Run(
+                group=group,
+                device=args.device,
+                hardware=hardware,
+                software=software,
+                command=command,
+                rows=rows,
+            )
+            report.save(run)
+            report.write()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""The workloads of local correlation, and its peers."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+import matchops
+
+from .race import Function, Workload
+
+_DTYPES = {"f32": torch.float32, "f16": torch.float16}
+
+
+@dataclass(frozen=True)
+class _Case:
+    shape: tuple[int, int, int, int]
+    patch: int | tuple[int, int] = 9
+    patch_dilation: int = 1
+    kernel: int = 1
+    stride: int = 1
+
+    def __str__(self) -> str:
+        patch = self.patch if isinstance(self.patch, int) else "{}x{}".format(*self.patch)
+        stride = f"s{self.stride}" if self.stride > 1 else ""
+        size = "x".join(map(str, self.shape))
+        return f"{size} p{patch}d{self.patch_dilation}k{self.kernel}{stride}"
+
+    def bind(self, function: Function) -> Function:
+        return partial(
+            function,
+            patch_size=self.patch,
+            kernel_size=self.kernel,
+            stride=self.stride,
+            padding=self.kernel // 2,
+            patch_dilation=self.patch_dilation,
+            scale=1 / self.shape[1],
+        )
+
+
+_HEADLINE = [
+    _Case((8, 32, 96, 112)),
+    _Case((8, 96, 24, 28)),
+    _Case((8, 256, 64, 64)),
+    _Case((8, 256, 48, 64), 21, 2),
+    _Case((4, 64, 96, 96), kernel=3),
+]
+
+_AROUND = [
+    _Case((8, 32, 95, 111)),
+    _Case((8, 196, 47, 78)),
+    _Case((1, 64, 96, 112)),
+    _Case((8, 64, 96, 128), 3),
+    _Case((8, 128, 48, 64), 7),
+    _Case((4, 128, 48, 64), 13),
+    _Case((8, 128, 64, 64), 9, 2),
+    _Case((8, 64, 96, 128), 7, 2, stride=2),
+    _Case((8, 64, 96, 128), 9, stride=2),
+    _Case((4, 64, 96, 192), (1, 81)),
+    _Case((1, 25, 500, 741), (1, 65), kernel=5),
+]
+
+
+def _sampler(case: _Case) -> Function:
+    sample = import_module("spatial_correlation_sampler").spatial_correlation_sample
+    options = case.kernel, case.patch, case.stride, case.kernel // 2, 1, case.patch_dilation
+    return lambda a, b: sample(a, b, *options).flatten(1, 2) / case.shape[1]
+
+
+def _localcorr(case: _Case) -> Function:
+    sample = import_module("localcorr").get_localcorr_sampler(
+        patch_size=case.patch, dilation_patch=case.patch_dilation, corr_mode="localcorr_triton"
+    )
+    return lambda a, b: sample(a, b).flatten(1, 2) / case.shape[1]
+
+
+def _unfolded(first: Tensor, second: Tensor, patch: int, step: int) -> Tensor:
+    """One broadcast product, which the compiler fuses into a single reduction."""
+    height, width = first.shape[2:]
+    windows = pad(second, [patch // 2 * step] * 4).unfold(2, height, step).unfold(3, width, step)
+    return (first[:, :, None, None] * windows).mean(1).flatten(1, 2)
+
+
+def _compiled(function: Function) -> Function:
+    torch._dynamo.reset()
+    return torch.compile(function)
+
+
+def _peers(case: _Case) -> dict[str, Callable[[], Function]]:
+    plain = case.bind(matchops.reference.correlation)
+    peers: dict[str, Callable[[], Function]] = {
+        "PyTorch": lambda: plain,
+        "sampler": partial(_sampler, case),
+    }
+    if isinstance(case.patch, int) and case.kernel == case.stride == 1:
+        peers["localcorr"] = partial(_localcorr, case)
+        if case in _HEADLINE:
+            unfolded = partial(_unfolded, patch=case.patch, step=case.patch_dilation)
+            peers["compile"] = partial(_compiled, unfolded)
+    return peers
+
+
+def _transpose(case: _Case, name: str) -> Workload:
+    batch, channels, height, width = case.shape
+    assert isinstance(case.patch, int)
+    options: dict[str, Any] = {
+        "patch_size": case.patch,
+        "patch_dilation": case.patch_dilation,
+        "scale": 1 / channels,
+    }
+    return Workload(
+        f"{case} {name} transpose",
+        [(batch, case.patch**2, height, width), case.shape],
+        _DTYPES[name],
+        partial(matchops.correlation_transpose, **options),
+        {"PyTorch": lambda: partial(matchops.reference.correlation_transpose, **options)},
+        headline=False,
+    )
+
+
+def workloads() -> Iterator[Workload]:
+    for case in _HEADLINE + _AROUND:
+        for name, dtype in _DTYPES.items():
+            function, shapes = case.bind(matchops.correlation), [case.shape] * 2
+            yield Workload(
+                f"{case} {name}", shapes, dtype, function, _peers(case), case in _HEADLINE
+            )
+    for case in _HEADLINE:
+        if case.kernel == 1:
+            yield from (_transpose(case, name) for name in _DTYPES)

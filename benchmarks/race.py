@@ -1,0 +1,125 @@
+"""Runs the contenders of one workload on the same inputs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+from . import timing
+
+Function = Callable[..., Tensor]
+
+OURS = "matchops"
+
+
+@dataclass(frozen=True)
+class Workload:
+    label: str
+    shapes: Sequence[Sequence[int]]  # of its inputs, which are standard normal
+    dtype: torch.dtype
+    function: Function
+    # Each makes a peer's function, and raises ImportError if the peer is not installed.
+    peers: dict[str, Callable[[], Function]] = field(default_factory=dict)
+    headline: bool = True  # in the README's chart, and run on the CPU too
+
+
+class Figures(TypedDict, total=False):
+    forward: float  # microseconds
+    both: float  # forward and backward
+    peak: float  # MiB in a training step
+    results: float  # MiB of its output and gradients
+    error: float  # relative distance from matchops' output
+    host: float  # microseconds of a forward call that records a graph
+
+
+class Row(TypedDict):
+    label: str
+    headline: bool
+    ours: dict[str, Figures]  # matchops, and its variants
+    peers: dict[str, Figures]
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _variants(
+    inputs: list[Tensor],
+) -> Iterator[tuple[str, list[Tensor], AbstractContextManager[None]]]:
+    yield OURS, inputs, nullcontext()
+    channels_last = [tensor.contiguous(memory_format=torch.channels_last) for tensor in inputs]
+    yield "channels-last", channels_last, nullcontext()
+    if inputs[0].dtype == torch.float16:
+        yield "bfloat16", [tensor.bfloat16() for tensor in inputs], nullcontext()
+    if inputs[0].is_cuda:
+        yield "deterministic", inputs, _deterministic()
+    else:
+        yield "1 thread", inputs, _one_thread()
+
+
+def _measure(function: Function, inputs: list[Tensor], expected: Tensor) -> Figures:
+    clock = timing.gpu_time if expected.is_cuda else timing.cpu_time
+    with torch.no_grad():
+        out = function(*inputs)
+        forward = clock(partial(function, *inputs))
+    leaves, grad = [tensor.detach().requires_grad_() for tensor in inputs], torch.randn_like(out)
+
+    def step() -> None:
+        torch.autograd.grad(function(*leaves), leaves, grad)
+
+    error = ((out.float().reshape(expected.shape) - expected).norm() / expected.norm()).item()
+    figures = Figures(forward=forward, both=clock(step), error=error)
+    if expected.is_cuda:
+        figures["peak"] = timing.peak_mib(step)
+        figures["results"] = sum(tensor.nbytes for tensor in (out, *inputs)) / 2**20
+    return figures
+
+
+def _show(label: str, name: str, figures: Figures) -> None:
+    times = f"{figures['forward']:11.1f} {figures['both']:11.1f}"
+    memory = f"{figures['peak']:7.0f} MiB" if "peak" in figures else ""
+    print(f"{label:36} {name:14} {times} {figures['error']:7.0e} {memory}", flush=True)
+
+
+def race(workload: Workload, device: str, wanted: Callable[[str], bool]) -> Row:
+    """Time matchops and each peer whose name is ``wanted``, printing as it goes."""
+    torch.manual_seed(0)
+    inputs = [torch.randn(*shape, device=device).to(workload.dtype) for shape in workload.shapes]
+    expected = workload.function(*inputs).float()
+    row = Row(label=workload.label, headline=workload.headline, ours={}, peers={})
+    for name, arranged, context in _variants(inputs):
+        with context:
+            row["ours"][name] = _measure(workload.function, arranged, expected)
+        _show(workload.label, name, row["ours"][name])
+    if expected.is_cuda:
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        row["ours"][OURS]["host"] = timing.host_time(partial(workload.function, *leaves))
+    for name in filter(wanted, workload.peers):
+        try:
+            row["peers"][name] = _measure(workload.peers[name](), inputs, expected)
+        except Exception as failure:  # a peer that is missing or fails must not end the run
+            reason = str(failure).partition("\n")[0][:80]
+            print(f"{workload.label:36} {name:14} {type(failure).__name__}: {reason}", flush=True)
+        else:
+            _show(workload.label, name, row["peers"][name])
+    return row

@@ -1,0 +1,68 @@
+"""Clocks. All times are in microseconds."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+Step = Callable[[], object]
+
+
+def _wall_seconds(step: Step) -> float:
+    began = time.perf_counter()
+    step()
+    return time.perf_counter() - began
+
+
+@cache
+def _larger_than_l2() -> torch.Tensor:
+    return torch.ones(40_000_000, device="cuda")
+
+
+def gpu_time(step: Step) -> float:
+    """The median GPU time with a cold L2 cache, and with the host's time hidden behind a sleep."""
+    step()
+    torch.cuda.synchronize()
+    host = _wall_seconds(step)
+    total = host + _wall_seconds(torch.cuda.synchronize)
+    times = []
+    for _ in range(max(2, min(15, int(0.3 / total)))):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        _larger_than_l2().sum()
+        torch.cuda._sleep(int(2e9 * min(0.03, 5e-4 + 1.5 * host)))
+        start.record()
+        step()
+        end.record()
+        torch.cuda.synchronize()
+        times.append(start.elapsed_time(end) * 1e3)
+    return statistics.median(times)
+
+
+def cpu_time(step: Step) -> float:
+    """The median wall time after a warm-up. A step that takes seconds needs none, and runs once."""
+    seconds = _wall_seconds(step)
+    if seconds < 2:
+        seconds = statistics.median(_wall_seconds(step) for _ in range(min(15, int(4 / seconds))))
+    return seconds * 1e6
+
+
+def host_time(step: Step) -> float:
+    """What a call costs the host while the GPU's queue has room: the median of 15 runs of 100."""
+    times = []
+    for _ in range(15):
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for _ in range(100):
+            step()
+        times.append((time.perf_counter() - began) * 1e4)
+    return statistics.median(times)
+
+
+def peak_mib(step: Step) -> float:
+    """The most GPU memory that a step holds, beyond what was there before it."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20

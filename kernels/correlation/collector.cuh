@@ -1,0 +1,121 @@
+// The way out for one chunk of a gather. Each warp puts its float sums into shared memory in the
+// output's layout, [channel][pixel] or [pixel][channel]. Each thread then takes one run of pixels,
+// or one pixel, in every so many channels: it adds the parts in a fixed order, scales and writes.
+#pragma once
+
+#include "common/vector.cuh"
+#include "correlation/tile.cuh"
+
+namespace matchops::correlation {
+
+template <class F>
+using ChunkSums = float[F::kChunk / 8][4];  // [8 channels][the tensor cores' four sums]
+
+template <class F>
+class Collector {
+  using T = typename F::T;
+  static constexpr int kWarpBytes = sums_bytes(sizeof(T));
+  static constexpr int kPlanePitch = kQuad + 4, kPixelPitch = F::kChunk + 8;  // floats
+  static constexpr int kPiece = 16 / sizeof(T);  // channels in a vector
+  static_assert(kQuad * kPixelPitch * 4 <= kWarpBytes && F::kChunk * kPlanePitch * 4 <= kWarpBytes);
+
+ public:
+  __device__ Collector(char* memory, const Block& block, const Warp<F>& warp, const Operand& out)
+      : t_(block.t), out_(out), memory_(memory) {
+    const unsigned lane = threadIdx.x % 32;
+    unsigned slot;
+    if (out.channels_last) {
+      put_ = (lane / 4 * kPixelPitch + lane % 4 * 2) * 4;
+      slot = warp.quad * kQuad + lane / 2;
+      channel_ = (warp.part * 2 + lane % 2) * (out.runs ? kPiece : 1);
+      take_ = (slot % kQuad * kPixelPitch + channel_) * 4;
+    } else {
+      put_ = (lane % 4 * 2 * kPlanePitch + lane / 4) * 4;
+      const unsigned pixel = threadIdx.x * (out.runs ? kRun : 1);
+      channel_ = pixel / kQuad;
+      slot = F::slot_along_rows(t_.tile, t_.tile_quads.peel(channel_) * kQuad + pixel % kQuad);
+      take_ = (channel_ * kPlanePitch + slot % kQuad) * 4;
+    }
+    put_ += warp.index * kWarpBytes;
+    take_ += slot / kQuad * kWarpBytes;
+    pixel_ = block.pixel_offset(F::position(t_.tile, slot), out);
+  }
+
+  __device__ __forceinline__ void put(const ChunkSums<F>& sums) const {
+    float* to = reinterpret_cast<float*>(memory_ + put_);
+    if (out_.channels_last) {
+#pragma unroll
+      for (int i = 0; i < F::kChunk / 4; ++i) {
+        const int n = i / 2, half = i % 2;
+        store(to + half * kOctet * kPixelPitch + 8 * n,
+              Vector<float, 2>{sums[n][2 * half], sums[n][2 * half + 1]});
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < F::kChunk / 2; ++i) {
+        const int n = i / 4, k = i % 4;
+        to[(8 * n + k % 2) * kPlanePitch + k / 2 * kOctet] = sums[n][k];
+      }
+    }
+  }
+
+  // Writes the chunk that begins at `chunk`, of which `channels` exist.
+  __device__ __forceinline__ void write(char* chunk, int channels, float scale) {
+    if (pixel_ < 0) return;
+    channels = min(channels, F::kChunk);
+    if (!out_.runs) {
+      write_vectors<1>(chunk, channels, scale, 2, out_.channels_last ? 1 : kPlanePitch);
+    } else if (out_.channels_last) {
+      write_vectors<kPiece>(chunk, channels, scale, 2 * kPiece, 1);
+    } else {
+      write_vectors<kRun>(chunk, channels, scale, 2 * kRun, kPlanePitch);
+    }
+  }
+
+  // Whether all sums that this thread has written were finite.
+  __device__ bool finite() const { return poison_ == 0; }
+
+ private:
+  // Each part's warps take `channels_a_part` channels at a time.
+  template <int kWidth>
+  __device__ __forceinline__ void write_vectors(char* chunk, int channels, float scale,
+                                                int channels_a_part, int pitch) {
+    constexpr int kLoad = kWidth < 4 ? kWidth : 4;
+    const int step = channels_a_part * t_.parts;
+    const char* from = memory_ + take_;
+    chunk += unsigned(pixel_);
+#pragma unroll 1
+    for (int c = channel_; c < channels; c += step, from += step * pitch * 4) {
+      float sum[kWidth];
+      const auto take = [&](const char* part, bool add) {
+#pragma unroll
+        for (int i = 0; i < kWidth; i += kLoad) {
+          const auto values = load<kLoad>(reinterpret_cast<const float*>(part) + i);
+#pragma unroll
+          for (int j = 0; j < kLoad; ++j) sum[i + j] = add ? sum[i + j] + values.value[j] : values.value[j];
+        }
+      };
+      take(from, false);
+#pragma unroll 1
+      for (int warp = t_.tile.quads; warp < t_.warps; warp += t_.tile.quads) {
+        take(from + warp * kWarpBytes, true);
+      }
+#pragma unroll
+      for (float& value : sum) {
+        poison_ += 0 * value;
+        value *= scale;
+      }
+      store(reinterpret_cast<T*>(chunk + int64_t{c} * out_.channel), narrow<T>(sum));
+    }
+  }
+
+  const Tiling& t_;
+  const Operand& out_;
+  char* memory_;
+  int put_, take_;  // this thread's offsets in `memory_`
+  int channel_;     // its first
+  int pixel_;       // its offset in the output, or -1
+  float poison_ = 0;
+};
+
+}  // namespace matchops::correlation

@@ -1,0 +1,89 @@
+"""The installation: what is linked, what is public, and the self-check."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import matchops
+from matchops import __main__ as self_check
+from matchops import _native
+
+
+def python(*args):
+    return subprocess.run([sys.executable, *args], capture_output=True, text=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs ldd")
+def test_links_neither_torch_nor_a_shared_cuda_runtime():
+    libraries = subprocess.check_output(["ldd", _native._C.__file__], text=True)
+    names = [line.split()[0] for line in libraries.splitlines()]
+    assert "libc.so.6" in names
+    assert not [name for name in names if name.startswith(("libtorch", "libc10", "libcud"))]
+
+
+def test_import_leaves_the_gpu_and_the_compiler_alone():
+    code = """if True:
+        import sys, torch, matchops
+        assert not torch.cuda.is_initialized()
+        assert "torch.utils.cpp_extension" not in sys.modules
+    """
+    result = python("-c", code)
+    assert result.returncode == 0, result.stderr
+
+
+def test_schemas_never_change():
+    """Exported programs store them. Add ops to this list; do not edit or remove one."""
+    options = (
+        "int[2] patch_size, int[2] kernel_size, int[2] stride, int[2] padding, int[2] dilation, "
+        "int[2] patch_dilation, Scalar scale"
+    )
+    schemas = {str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith("matchops::")}
+    assert schemas == {
+        f"matchops::correlation(Tensor first, Tensor second, {options}) -> Tensor",
+        f"matchops::correlation_backward(Tensor grad, Tensor first, Tensor second, {options}, "
+        "bool[2] output_mask) -> (Tensor, Tensor)",
+        "matchops::correlation_transpose(Tensor weight, Tensor second, int[2] patch_size, "
+        "int[2] patch_dilation, Scalar scale) -> Tensor",
+    }
+
+
+def test_self_check_covers_every_operator(capsys):
+    assert self_check._main() == 0
+    printed = capsys.readouterr().out
+    assert matchops.__version__ in printed
+    for name in matchops.__all__:
+        assert not callable(getattr(matchops, name)) or f"  {name} " in printed
+
+
+@pytest.mark.parametrize("factor", [1.01, torch.nan])
+def test_self_check_fails_on_a_wrong_result(factor, monkeypatch, capsys):
+    right = matchops.correlation
+    monkeypatch.setattr(matchops, "correlation", lambda *tensors: factor * right(*tensors))
+    assert self_check._main() == 1
+    assert "WRONG" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("usable", "advice"), [(True, "MATCHOPS_CUDA=1"), (False, "Update the NVIDIA driver")]
+)
+def test_self_check_advises_on_a_gpu_that_cannot_be_used(usable, advice, monkeypatch, capsys):
+    monkeypatch.setattr(_native, "CUDA_VERSION", None)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: usable)
+    assert self_check._main() == 1
+    assert advice in capsys.readouterr().out
+
+
+@pytest.mark.skipif(_native.CUDA_VERSION is None, reason="built without CUDA")
+def test_a_device_that_is_not_there_is_an_error():
+    with pytest.raises(RuntimeError, match="matchops: CUDA error: "):
+        _native.cuda_arch(torch.cuda.device_count() + 64)
+
+
+@pytest.mark.cuda
+def test_a_cpu_only_build_says_how_to_rebuild(monkeypatch):
+    monkeypatch.setattr(_native, "CUDA_VERSION", None)
+    with pytest.raises(RuntimeError, match=r"built without CUDA.*MATCHOPS_CUDA=1"):
+        matchops.correlation(*torch.ones(2, 1, 1, 1, 1, device="cuda"))
