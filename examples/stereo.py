@@ -26,7 +26,7 @@ CLOSE = 2  # pixels from the truth that count as right
 
 
 def features(image: Tensor) -> Tensor:
-    """An ``[H, W, 3]`` image as ``[1, 25, H, W]``: each pixel's grey patch, centred, of length 1."""
+    """An ``[H, W, 3]`` image as ``[1, 25, H, W]``: grey patches, centred and of length 1."""
     grey = F.pad(image.mean(2)[None, None], [PATCH // 2] * 4, mode="replicate")
     patches = F.unfold(grey, PATCH).unflatten(2, image.shape[:2])
     return F.normalize(patches - patches.mean(1, keepdim=True), dim=1, eps=1e-4)
@@ -52,10 +52,10 @@ def save_picture(path: Path, left: Tensor, maps: dict[str, Tensor], most: int) -
     height, width, _ = left.shape
     figure = Figure((4 * len(maps) + 4.6, 0.5 + 4 * height / width), layout="constrained")
     first, *others = figure.subplots(1, 1 + len(maps))
-    first.imshow(left)
+    first.imshow(left.numpy())
     first.set_title("left image")
     for axes, (title, disparity) in zip(others, maps.items(), strict=True):
-        shown = axes.imshow(disparity, cmap="turbo", vmin=0, vmax=most)
+        shown = axes.imshow(disparity.numpy(), cmap="turbo", vmin=0, vmax=most)
         axes.set_title(title)
     for axes in first, *others:
         axes.set_axis_off()

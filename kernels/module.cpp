@@ -1,4 +1,6 @@
 // matchops._C. Operators add their own entry points through MATCHOPS_BINDINGS.
+#include <pybind11/stl.h>
+
 #include "common/binding.h"
 #include "common/cpu.h"
 

@@ -1,9 +1,10 @@
 """The compiled kernels. They trust every pointer: call them through _native alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeAlias
 
 _Tensor: TypeAlias = tuple[int, int, tuple[int, ...], tuple[int, ...]] | None
+_Pair: TypeAlias = tuple[int, int] | list[int]
 _Allocate: TypeAlias = Callable[[int], tuple[object, int]]
 
 cuda_version: int | None
@@ -21,21 +22,14 @@ def correlation(
     volume: _Tensor,
     first: _Tensor,
     second: _Tensor,
-    geometry: Sequence[Sequence[int]],
-    scale: float,
-    /,
-) -> None: ...
-def correlation_backward(
-    device: int,
-    stream: int,
-    threads: int,
-    allocate: _Allocate,
     grad_first: _Tensor,
     grad_second: _Tensor,
-    volume: _Tensor,
-    first: _Tensor,
-    second: _Tensor,
-    geometry: Sequence[Sequence[int]],
+    patch_size: _Pair,
+    kernel_size: _Pair,
+    stride: _Pair,
+    padding: _Pair,
+    dilation: _Pair,
+    patch_dilation: _Pair,
     scale: float,
     /,
 ) -> None: ...

@@ -1,7 +1,7 @@
-"""Which layers of torch's dispatcher a call would pass through.
+"""Whether a call needs torch's dispatcher.
 
-Each trip from Python through the dispatcher and back costs about as much as a kernel launch, and a
-call makes one for each layer. Where only autograd is active, ``Operator.call`` makes none.
+Each trip from Python through the dispatcher and back costs more than a kernel launch, and a call
+makes one for each active layer. Where only autograd is active, ``Operator.call`` makes none.
 """
 
 from collections.abc import Sequence
@@ -13,29 +13,28 @@ from torch.autograd import profiler
 
 AUTOCAST_KEYS = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
 
-
-def _bits(*keys: DispatchKey) -> int:
-    bits = 0
-    for key in keys:
-        bits |= DispatchKeySet(key).raw_repr()
-    return bits
-
-
-_BACKENDS = _bits(
-    DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.BackendSelect, DispatchKey.ADInplaceOrView
+_PLAIN_KEYS = (
+    DispatchKeySet(DispatchKey.CPU)
+    | DispatchKeySet(DispatchKey.AutogradCUDA)
+    | DispatchKeySet(DispatchKey.BackendSelect)
+    | DispatchKeySet(DispatchKey.ADInplaceOrView)
+    | DispatchKeySet(DispatchKey.AutocastCPU)
+    | DispatchKeySet(DispatchKey.AutocastCUDA)
 )
-AUTOCAST = _bits(*AUTOCAST_KEYS.values())
-AUTOGRAD = _bits(DispatchKey.AutogradCPU) & ~_BACKENDS
 # Tracers, modes, subclasses, transforms, lazy negation, other devices, and all that torch may add.
-OTHERS = ~(_BACKENDS | AUTOCAST | AUTOGRAD)
+_OTHERS = ~_PLAIN_KEYS.raw_repr()
+
+_has_torch_function = torch._C._has_torch_function
+_included_keys = torch._C._dispatch_tls_local_include_set
+_keys_of = torch._C._dispatch_keys
 
 
-def active_layers(tensors: Sequence[Tensor | None]) -> int:
-    """The dispatch keys of a call with these tensors, as bits. Its observers count as OTHERS."""
-    if torch._C._has_torch_function(tensors) or profiler._is_profiler_enabled:
-        return OTHERS
-    bits = torch._C._dispatch_tls_local_include_set().raw_repr()
+def is_plain(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether nothing but autograd and autocast would come between an op and its kernel."""
+    if _has_torch_function(tensors) or profiler._is_profiler_enabled:
+        return False
+    bits = _included_keys().raw_repr()
     for tensor in tensors:
         if tensor is not None:
-            bits |= torch._C._dispatch_keys(tensor).raw_repr()
-    return bits & ~(torch._C._dispatch_tls_local_exclude_set().raw_repr() & (AUTOCAST | AUTOGRAD))
+            bits |= _keys_of(tensor).raw_repr()
+    return not bits & _OTHERS

@@ -14,17 +14,15 @@ def is_channels_last(features: Tensor) -> bool:
     """
     _, channels, height, width = features.shape
     _, channel, row, column = features.stride()
-    if channels <= 1:
-        return False
     if width > 1:
-        return 0 < channel < column
-    return height > 1 and 0 < channel < row
+        return 0 < channel < column and channels > 1
+    return height > 1 and 0 < channel < row and channels > 1
 
 
 def empty_in_layout_of(features: Tensor, shape: Sequence[int]) -> Tensor:
     """A dense tensor with the dtype and device of ``features``, channels-last if they are."""
     if is_channels_last(features):
-        return torch.empty(
-            shape, dtype=features.dtype, device=features.device, memory_format=torch.channels_last
-        )
-    return features.new_empty(shape)
+        _, channels, height, width = shape
+        strides = height * width * channels, 1, width * channels, channels
+        return features.new_empty_strided(shape, strides)
+    return features.new_empty(*shape)  # type: ignore[call-overload]

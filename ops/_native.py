@@ -42,24 +42,26 @@ def _allocator(index: int) -> Callable[[int], tuple[Tensor, int]]:
     return allocate
 
 
-def run(kernel: str, like: Tensor, tensors: Sequence[Tensor | None], *options: Any) -> None:
+def run(
+    kernel: str, like: Tensor, tensors: Sequence[Tensor | None], options: Sequence[Any]
+) -> None:
     """Run ``_C.<kernel>(*tensors, *options)`` on the device of ``like`` and its current stream.
 
     Nothing is checked: the caller vouches for shapes, dtypes and devices, and for no empty tensor.
     """
+    args: list[Any]
     if like.is_cuda:
         if CUDA_VERSION is None:
             raise RuntimeError(f"{kernel}: got a CUDA tensor, but {NO_CUDA}")
         index = like.get_device()
-        place = index, torch._C._cuda_getCurrentRawStream(index), 1, _allocator(index)
+        args = [index, torch._C._cuda_getCurrentRawStream(index), 1, _allocator(index)]
     elif like.is_cpu:
-        place = -1, 0, torch.get_num_threads(), _allocator(-1)
+        args = [-1, 0, torch.get_num_threads(), _allocator(-1)]
     else:
         raise ValueError(f"{kernel}: tensors must be on the CPU or on CUDA, got {like.device}")
-    fields = [
-        None if t is None else (t.data_ptr(), DTYPES[t.dtype], t.shape, t.stride()) for t in tensors
-    ]
-    getattr(_C, kernel)(*place, *fields, *options)
+    for t in tensors:
+        args.append(None if t is None else (t.data_ptr(), DTYPES[t.dtype], t.shape, t.stride()))
+    getattr(_C, kernel)(*args, *options)
 
 
 def cuda_arch(index: int) -> int:

@@ -40,7 +40,7 @@ class Operator(torch.autograd.Function):
         name = _LIBRARY.define(cls.schema, tags=[torch.Tag.needs_fixed_stride_order])
         op = getattr(torch.ops.matchops, name).default
         count = sum("Tensor" in str(argument.type) for argument in op._schema.arguments)
-        allocate, compute, gradients = cls.allocate, cls.compute, cls.gradients
+        allocate, compute, gradients, casts = cls.allocate, cls.compute, cls.gradients, cls.autocast
         # Without the wrapper that serves torch.func, which never comes this way.
         bare_apply = super(torch.autograd.Function, cls).apply  # type: ignore[misc]
 
@@ -53,36 +53,44 @@ class Operator(torch.autograd.Function):
             with torch._C._AutoDispatchBelowAutograd():
                 return op(*args)
 
-        def forward(ctx: Any, *args: Any) -> Any:
-            """Takes the op's arguments and then what runs it."""
+        def forward(ctx: Any, job: tuple[Any, tuple[Any, ...]], *tensors: Tensor | None) -> Any:
+            """``job`` is what to run and its arguments, as one because each costs ``apply`` time."""
+            run, args = job
             ctx.set_materialize_grads(False)
-            ctx.save_for_backward(*args[:count])
-            ctx.options = args[count:-1]
-            return args[-1](*args[:-1])
+            ctx.save_for_backward(*tensors)
+            ctx.options = args[count:]
+            return run(*args)
 
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-            needed, found = ctx.needs_input_grad, ()
-            if any(grad is not None for grad in grads):
-                with torch._C._DisableAutocast():
-                    found = gradients(needed[:count], grads, *ctx.saved_tensors, *ctx.options)
-            return found + (None,) * (len(needed) - len(found))
+            needed = ctx.needs_input_grad[1:]
+            if all(grad is None for grad in grads):
+                return (None,) * (1 + count)
+            with torch._C._DisableAutocast():
+                return None, *gradients(needed, grads, *ctx.saved_tensors, *ctx.options)
 
         def autograd(*args: Any) -> Any:
             if _differentiating(args[:count]):
-                return cls.apply(*args, below_autograd)
+                return cls.apply((below_autograd, args), *args[:count])
             return below_autograd(*args)
 
         def call(*args: Any) -> Any:
             """The op, without the dispatcher's cost where that would only come straight back."""
-            if torch.compiler.is_compiling():
-                return op(*args)
             tensors = args[:count]
-            layers = _dispatch.active_layers(tensors)
-            if layers & _dispatch.OTHERS or (layers & _dispatch.AUTOCAST and cls.autocast):
+            if torch.compiler.is_compiling() or not _dispatch.is_plain(tensors):
                 return op(*args)
-            if layers & _dispatch.AUTOGRAD and _differentiating(tensors):
-                return bare_apply(*args, kernel)
+            if casts and torch._C._is_any_autocast_enabled():
+                device = "cuda" if args[0].is_cuda else "cpu"
+                if torch.is_autocast_enabled(device):
+                    args = _cast(args, casts, device)
+                    tensors = args[:count]
+            if _differentiating(tensors):
+                return bare_apply((kernel, args), *tensors)
             return kernel(*args)
+
+        def autocast(device: str, *args: Any) -> Any:
+            args = _cast(args, casts, device)
+            with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(_dispatch.AUTOCAST_KEYS[device])):
+                return op(*args)
 
         cls.forward = staticmethod(forward)  # type: ignore[method-assign]
         cls.backward = staticmethod(backward)  # type: ignore[method-assign]
@@ -90,23 +98,23 @@ class Operator(torch.autograd.Function):
         _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
         _LIBRARY.impl(name, autograd, "Autograd")
         torch.library.register_fake(op, allocate, lib=_LIBRARY)
-        if cls.autocast:
+        if casts:
             for device, key in _dispatch.AUTOCAST_KEYS.items():
-                _LIBRARY.impl(name, partial(_autocast, cls, device), key.name)
+                _LIBRARY.impl(name, partial(autocast, device), key.name)
 
 
 def _differentiating(tensors: tuple[Tensor | None, ...]) -> bool:
     """Forward mode counts too, so that ``apply`` refuses a tangent instead of its being dropped."""
-    recording = torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
-    return recording or forward_ad._current_level >= 0
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
+        return not torch.is_inference_mode_enabled()
+    return forward_ad._current_level >= 0
 
 
-def _autocast(operator: type[Operator], device: str, *args: Any) -> Any:
-    """Call an operator with its features in autocast's dtype. As in torch, float64 stays."""
+def _cast(args: tuple[Any, ...], positions: tuple[int, ...], device: str) -> tuple[Any, ...]:
+    """The arguments with some in autocast's dtype. As in torch, float64 stays."""
     cast, dtype = list(args), torch.get_autocast_dtype(device)
-    for position in operator.autocast:
+    for position in positions:
         value = cast[position]
         if value.dtype not in (dtype, torch.float64) and value.is_floating_point():
             cast[position] = value.to(dtype)
-    with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(_dispatch.AUTOCAST_KEYS[device])):
-        return operator.call(*cast)
+    return tuple(cast)

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
 
 #include <vector>
 
@@ -14,7 +13,28 @@
 #include "common/device.h"
 #endif
 
+namespace matchops {
+
+// A size argument: (height, width).
+struct Pair {
+  int64_t of_axis[2];
+};
+
+}  // namespace matchops
+
 namespace pybind11::detail {
+
+// These read their tuples through the C API, as pybind11's own casters take microseconds.
+inline bool load_integers(PyObject* source, int64_t* to, Py_ssize_t least, Py_ssize_t most) {
+  if (!PyTuple_Check(source) && !PyList_Check(source)) return false;
+  const Py_ssize_t count = PySequence_Fast_GET_SIZE(source);
+  if (count < least || count > most) return false;
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    to[i] = PyLong_AsLongLong(PySequence_Fast_GET_ITEM(source, i));
+    if (to[i] == -1 && PyErr_Occurred()) throw error_already_set();
+  }
+  return true;
+}
 
 // From None or (address, dtype, sizes, strides).
 template <>
@@ -23,17 +43,20 @@ struct type_caster<matchops::Tensor> {
 
   bool load(handle source, bool) {
     if (source.is_none()) return true;
-    const auto fields = source.cast<tuple>();
-    const auto sizes = fields[2].cast<tuple>(), strides = fields[3].cast<tuple>();
-    if (sizes.size() > matchops::Tensor::kMaxDims) return false;
-    value.data = reinterpret_cast<void*>(fields[0].cast<uintptr_t>());
-    value.dtype = matchops::DType(fields[1].cast<int>());
-    for (size_t dim = 0; dim < sizes.size(); ++dim) {
-      value.size[dim] = sizes[dim].cast<int64_t>();
-      value.stride[dim] = strides[dim].cast<int64_t>();
-    }
-    return true;
+    if (!PyTuple_Check(source.ptr()) || PyTuple_GET_SIZE(source.ptr()) != 4) return false;
+    PyObject** fields = PySequence_Fast_ITEMS(source.ptr());
+    value.data = PyLong_AsVoidPtr(fields[0]);
+    value.dtype = matchops::DType(PyLong_AsLong(fields[1]));
+    return load_integers(fields[2], value.size, 0, matchops::Tensor::kMaxDims) &&
+           load_integers(fields[3], value.stride, 0, matchops::Tensor::kMaxDims);
   }
+};
+
+template <>
+struct type_caster<matchops::Pair> {
+  PYBIND11_TYPE_CASTER(matchops::Pair, const_name("tuple[int, int]"));
+
+  bool load(handle source, bool) { return load_integers(source.ptr(), value.of_axis, 2, 2); }
 };
 
 }  // namespace pybind11::detail

@@ -34,19 +34,15 @@ struct Divisor {
   uint32_t magic = 0;
   int shift = 0;
 
-  Divisor() = default;
+  constexpr Divisor() = default;
 
-  explicit Divisor(int64_t divisor) : value(int(divisor)) {
+  constexpr explicit Divisor(int64_t divisor) : value(int(divisor)) {
     while ((int64_t{1} << shift) < divisor) ++shift;
     magic = uint32_t((((uint64_t{1} << shift) - divisor) << 32) / divisor + 1);
   }
 
   MATCHOPS_INLINE int divide(int n) const {
-    #ifdef __CUDA_ARCH__
-    return int((__umulhi(n, magic) + n) >> shift);
-#else
-    return n / value;
-#endif
+    return int((uint32_t(uint64_t{uint32_t(n)} * magic >> 32) + uint32_t(n)) >> shift);
   }
 
   // Returns n % value and leaves n / value in n: takes the fastest coordinate off a flat index.

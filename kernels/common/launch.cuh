@@ -42,7 +42,7 @@ void launch(const Context& context, const char* name, void (*kernel)(Args), Grid
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
   config.attrs = &overlap;
-  config.numAttrs = device_info(context.device).arch >= 90 && !getenv("NO_PDL");
+  config.numAttrs = device_info(context.device).arch >= 90;
   check(cudaLaunchKernelEx(&config, kernel, args));
   record(name);
 }

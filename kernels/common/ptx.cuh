@@ -14,24 +14,33 @@
 
 namespace matchops::ptx {
 
-// The block's dynamic shared memory.
-__device__ __forceinline__ char* shared_memory() {
-  extern __shared__ __align__(128) char memory[];
-  return memory;
-}
-
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
+// Makes a value stay in a register. The assembler would rather compute it again at each use, even
+// in an inner loop and from slow special registers. The whole warp must call this.
+__device__ __forceinline__ int pinned(int value) {
+  return __shfl_sync(~0u, value, threadIdx.x % 32);
+}
+
+// The block's dynamic shared memory. The whole warp must call this, and best only once.
+__device__ __forceinline__ char* shared_memory() {
+  extern __shared__ __align__(128) char memory[];
+  return static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(memory), 0)));
+}
+
 // Starts to fill kBytes of shared memory from global memory, or with zeros if not `valid`.
-template <int kBytes>
-__device__ __forceinline__ void copy_async(void* to, const void* from, bool valid) {
-#define MATCHOPS_COPY(cache)                                                                 \
-  MATCHOPS_PTX("{ .reg .pred zeros; setp.eq.u32 zeros, %3, 0; cp.async." cache               \
-               ".shared.global.L2::128B [%0], [%1], %2, zeros; }" ::"r"(shared_address(to)), \
-               "l"(from), "n"(kBytes), "r"(int{valid}))
-  if constexpr (kBytes == 16) {
+// Only 16 bytes can bypass L1, which is slow unless neighbouring copies land side by side.
+template <int kBytes, bool kBypass = false>
+__device__ __forceinline__ void copy_async(void* to, const void* from, bool valid, bool wanted) {
+#define MATCHOPS_COPY(cache)                                                        \
+  MATCHOPS_PTX(                                                                     \
+      "{ .reg .pred zeros, p; setp.eq.u32 zeros, %3, 0; setp.ne.u32 p, %4, 0; "     \
+      "@p cp.async." cache                                                          \
+      ".shared.global.L2::128B [%0], [%1], %2, zeros; }" ::"r"(shared_address(to)), \
+      "l"(from), "n"(kBytes), "r"(int{valid}), "r"(int{wanted}))
+  if constexpr (kBypass) {
     MATCHOPS_COPY("cg");
   } else {
     MATCHOPS_COPY("ca");
@@ -44,10 +53,10 @@ __device__ __forceinline__ void copy_async(void* to, const void* from, bool vali
 template <class T>
 __device__ __forceinline__ uint32_t load_if(bool wanted, const void* from) {
   uint32_t bits = 0;
-#define MATCHOPS_LOAD(type)                                                                    \
-  MATCHOPS_PTX("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global." type " %0, [%1]; }" \
-               : "+r"(bits)                                                                    \
-               : "l"(from), "r"(int{wanted}))
+#define MATCHOPS_LOAD(type)                                               \
+  MATCHOPS_PTX("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global." type \
+               " %0, [%1]; }" : "+r"(bits) : "l"(from),                   \
+               "r"(int{wanted}))
   if constexpr (sizeof(T) == 2) {
     MATCHOPS_LOAD("u16");
   } else {
@@ -61,10 +70,10 @@ __device__ __forceinline__ uint32_t load_if(bool wanted, const void* from) {
 template <class T>
 __device__ __forceinline__ uint32_t load_shared_if(bool wanted, const void* from) {
   uint32_t bits = 0;
-#define MATCHOPS_LOAD(type)                                                                    \
-  MATCHOPS_PTX("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.shared." type " %0, [%1]; }" \
-               : "+r"(bits)                                                                    \
-               : "r"(shared_address(from)), "r"(int{wanted}))
+#define MATCHOPS_LOAD(type)                                               \
+  MATCHOPS_PTX("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.shared." type \
+               " %0, [%1]; }" : "+r"(bits) : "r"(shared_address(from)),   \
+               "r"(int{wanted}))
   if constexpr (sizeof(T) == 2) {
     MATCHOPS_LOAD("u16");
   } else {
@@ -77,9 +86,10 @@ __device__ __forceinline__ uint32_t load_shared_if(bool wanted, const void* from
 // Stores the low bits of a register as a T in shared memory, if `wanted`.
 template <class T>
 __device__ __forceinline__ void store_shared_if(bool wanted, void* to, uint32_t bits) {
-#define MATCHOPS_STORE(type)                                                                   \
-  MATCHOPS_PTX("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.shared." type " [%0], %1; }" :: \
-               "r"(shared_address(to)), "r"(bits), "r"(int{wanted}))
+#define MATCHOPS_STORE(type)                                              \
+  MATCHOPS_PTX("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.shared." type \
+               " [%0], %1; }" ::"r"(shared_address(to)),                  \
+               "r"(bits), "r"(int{wanted}))
   if constexpr (sizeof(T) == 2) {
     MATCHOPS_STORE("u16");
   } else {

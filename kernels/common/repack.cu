@@ -22,7 +22,7 @@ struct Args {
 template <class T>
 __global__ void __launch_bounds__(kThreads) repack_kernel(const __grid_constant__ Args args) {
   constexpr int kSize = 16 / sizeof(T);
-  using Channels = Vector<T, kSize>;
+  using Channels = Vector<uint32_t, 4>;
   auto* tile = reinterpret_cast<Channels(*)[kVectors + 1]>(ptx::shared_memory());
 
   int b = blockIdx.x;
@@ -35,11 +35,22 @@ __global__ void __launch_bounds__(kThreads) repack_kernel(const __grid_constant_
   const int pixel = threadIdx.x % kPixels, first_vector = threadIdx.x / kPixels * kPerThread;
   if (int y = first_pixel + pixel; y < args.pixels) {
     const int x = args.width.peel(y), channel = first_channel + first_vector * kSize;
-    const T* source = from.at<T>(b, channel, y, x);
+    const char* source = reinterpret_cast<const char*>(from.at<T>(b, channel, y, x));
+    const int64_t pitch = from.channel * sizeof(T);
+    const int channels = args.channels - channel;
+    uint32_t bits[kPerThread * kSize];
+#pragma unroll
+    for (int c = 0; c < kPerThread * kSize; ++c, source += pitch) {
+      bits[c] = ptx::load_if<T>(c < channels, source);
+    }
     Channels held[kPerThread];
 #pragma unroll
-    for (int c = 0; c < kPerThread * kSize; ++c, source += from.channel) {
-      held[c / kSize].value[c % kSize] = c < args.channels - channel ? *source : T{};
+    for (int i = 0; i < kPerThread * 4; ++i) {
+      if constexpr (sizeof(T) == 4) {
+        held[i / 4].value[i % 4] = bits[i];
+      } else {
+        held[i / 4].value[i % 4] = bits[2 * i] + (bits[2 * i + 1] << 16);
+      }
     }
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) tile[pixel][first_vector + i] = held[i];
@@ -47,12 +58,13 @@ __global__ void __launch_bounds__(kThreads) repack_kernel(const __grid_constant_
   __syncthreads();
 
   const int vector = threadIdx.x % kVectors, channel = first_channel + vector * kSize;
+  constexpr int kRows = kThreads / kVectors;
+  const int row = threadIdx.x / kVectors;
+  const int rows = channel < args.channels ? args.pixels - first_pixel - row : 0;
+  T* target = to.at<T>(b, channel, 0, first_pixel + row);
 #pragma unroll
-  for (int i = 0; i < kPerThread; ++i) {
-    const int row = i * (kThreads / kVectors) + threadIdx.x / kVectors;
-    if (channel < args.channels && first_pixel + row < args.pixels) {
-      store(to.at<T>(b, channel, 0, first_pixel + row), tile[row][vector]);
-    }
+  for (int i = 0; i < kPixels; i += kRows, target += kRows * to.x) {
+    if (i < rows) store(reinterpret_cast<uint32_t*>(target), tile[row + i][vector]);
   }
 }
 

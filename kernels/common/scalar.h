@@ -106,6 +106,7 @@ void dispatch_up_to_float32(DType dtype, Function&& function) {
       return function(float{});
     case DType::float16:
       return function(Half{});
+
     case DType::bfloat16:
       return function(BFloat16{});
     default:

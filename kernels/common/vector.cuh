@@ -57,13 +57,13 @@ struct Copy {
 // Starts the copies describe(0) .. describe(kCount - 1), of kBytes each. They are complete after
 // ptx::wait_copies. There is no asynchronous copy of two bytes, so those go through registers,
 // with all loads ahead of the first store so that their latencies overlap.
-template <int kBytes, int kCount, class Describe>
+template <int kBytes, int kCount, bool kBypass = false, class Describe>
 __device__ __forceinline__ void start_copies(Describe&& describe) {
   if constexpr (kBytes >= 4) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const Copy copy = describe(i);
-      if (copy.wanted) ptx::copy_async<kBytes>(copy.to, copy.from, copy.valid);
+      ptx::copy_async<kBytes, kBypass>(copy.to, copy.from, copy.valid, copy.wanted);
     }
   } else {
     uint32_t held[kCount];
@@ -75,7 +75,7 @@ __device__ __forceinline__ void start_copies(Describe&& describe) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const Copy copy = describe(i);
-      if (copy.wanted) *reinterpret_cast<uint16_t*>(copy.to) = held[i];
+      ptx::store_shared_if<uint16_t>(copy.wanted, copy.to, held[i]);
     }
   }
 }

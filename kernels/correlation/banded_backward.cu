@@ -23,14 +23,15 @@ struct Args {
 // `corrections` are those of mma::Left, summed apart so that the tensor cores keep their bits.
 template <class F>
 __device__ __forceinline__ void multiply(ChunkSums<F>& sums, ChunkSums<F>& corrections,
-                                         StripWeights<typename F::T>& weights, const char* strip) {
+                                         StripWeights<typename F::T>& weights, const char* base,
+                                         int offset) {
   using T = typename F::T;
 #pragma unroll
   for (int quad = 0; quad < kStrip; ++quad) {
 #pragma unroll
     for (int pair = 0; pair < F::kChunk / 16; ++pair) {
       Quartet<T> b[2];
-      Stage<F>::across(b, strip + quad * F::kQuadBytes, pair);
+      Stage<F>::across(b, base + quad * F::kQuadBytes, offset, pair);
 #pragma unroll
       for (int step = 0; step < sizeof(T) / 2; ++step) {
         if constexpr (std::is_same_v<T, float>) {
@@ -61,7 +62,7 @@ __device__ __forceinline__ void recompute_tile(const Problem& p, const Gather& g
   if (at.y >= t.y.size || at.x >= t.x.size) return;
 #pragma unroll 1
   for (c += begin; c < end; c += 2 * t.parts) {
-    dispatch_same_or_wide<T>(p.volume.dtype, [&](auto type) {
+    F::with_volume_type(p.volume.dtype, [&](auto type) {
       gather_pixel<T, decltype(type), 1>(p, gather, block.sample, at.y, at.x, c);
     });
   }
@@ -73,35 +74,38 @@ __global__ void __launch_bounds__(kMaxWarps * 32)
   using T = typename F::T;
   using S = Stage<F>;
   const Plan& plan = args.plan;
-  const Tiling& t = plan.tiling;
+  const Tiling t = F::template tiling<false>(plan.tiling);
   const int job = blockIdx.x & (args.gathers.count - 1);
   int index = blockIdx.x >> (args.gathers.count - 1);
   const int begin = t.splits.peel(index) * t.chunks * F::kChunk;  // the block's channels
   const int end = min(begin + t.chunks * F::kChunk, t.channels);
   const Block block(t, index);
-  const Warp<F> warp(t);
+  Warp<F> warp(t);
   const Gather& gather = args.gathers.job[job];
-  const Source& source = plan.source[job];
+  const Operand& source = plan.source[job].map;
+  const Origin origin = F::origin(plan.source[job].origin);
 
   // The weights pass through the memory of the later stages and the collector.
-  auto* table = reinterpret_cast<typename S::Entry*>(ptx::shared_memory());
-  char* stages = ptx::shared_memory() + t.table_bytes;
+  char* memory = ptx::shared_memory();
+  auto* table = reinterpret_cast<typename S::Entry*>(memory);
+  char* stages = memory + t.table_bytes;
   const auto with_weight_reader = [&](auto&& body) {
-    dispatch_same_or_wide<T>(args.problem.volume.dtype, [&](auto type) {
-      body(WeightReader<F, decltype(type)>{block, plan.volume, source.origin, gather.mirrored,
+    F::with_volume_type(args.problem.volume.dtype, [&](auto type) {
+      body(WeightReader<F, decltype(type)>{block, plan.volume, origin, gather.mirrored,
                                            stages + t.early * t.stage_bytes});
     });
   };
+  const char* next = source.at(block.sample, begin);
   const auto fetch = [&](int stage, int c) {
     if (c < end) {
-      S::copy(stages + stage * t.stage_bytes, table, t.halo, source.map,
-              source.map.at(block.sample, c), end - c, warp.index, t.warps,
-              c < begin + t.stages * F::kChunk);
+      S::copy(stages + stage * t.stage_bytes, table, t.halo, source, next, end - c, warp.index,
+              t.warps);
+      next += F::chunk_stride(source);
     }
     ptx::commit_copies();
   };
 
-  S::fill_table(table, block, t.halo, source);
+  S::fill_table(table, block, t.halo, source, origin);
   ptx::await_previous_kernel();
   __syncthreads();
 #pragma unroll 1
@@ -109,15 +113,12 @@ __global__ void __launch_bounds__(kMaxWarps * 32)
   with_weight_reader([](const auto& reader) { reader.prefetch(); });
   ptx::commit_copies();
 
-  int strips[kWarpStrips];
-#pragma unroll
-  for (int n = 0; n < kWarpStrips; ++n) strips[n] = warp.strip_offset(n, block, source.origin);
-  Collector<F> collector(stages + t.stages * t.stage_bytes, block, warp, plan.out[job]);
+  warp.find_strips(block, origin, S::across_lane());
+  Collector<F> collector(stages + t.stages * t.stage_bytes, block, warp, plan.out[job], begin);
   StripWeights<T> weights[kWarpStrips];
-  ptx::wait_copies(0);
-  __syncthreads();
   with_weight_reader([&](const auto& reader) { reader.read(weights, warp); });
-  __syncthreads();
+  // The weights' group of copies came after the early ones, and would upset the count of groups.
+  ptx::wait_copies(0);
 
   // Each turn finishes the chunk in a stage and fetches another into it. The first ones only fetch.
 #pragma unroll 1
@@ -128,11 +129,9 @@ __global__ void __launch_bounds__(kMaxWarps * 32)
       ptx::wait_copies(t.stages - 1);
       __syncthreads();
       ChunkSums<F> sums = {}, corrections = {};
-#pragma unroll
-      for (int n = 0; n < kWarpStrips; ++n) {
-        if (strips[n] < 0) continue;
-        multiply<F>(sums, corrections, weights[n], stages + stage * t.stage_bytes + strips[n]);
-      }
+      warp.for_each_strip([&](int n, int offset) {
+        multiply<F>(sums, corrections, weights[n], stages + stage * t.stage_bytes, offset);
+      });
       if constexpr (std::is_same_v<T, float>) {
 #pragma unroll
         for (int i = 0; i < F::kChunk / 2; ++i) sums[i / 4][i % 4] += corrections[i / 4][i % 4];
@@ -141,7 +140,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32)
       __syncthreads();
     }
     fetch(stage, c + t.stages * F::kChunk);
-    if (c >= begin) collector.write(plan.out[job].at(block.sample, c), end - c, plan.scale);
+    if (c >= begin) collector.write(end - c, plan.scale);
   }
   if (__syncthreads_or(!collector.finite())) {
     recompute_tile<F>(args.problem, gather, block, begin, end);
@@ -156,9 +155,12 @@ bool banded_backward(const Context& context, const Problem& problem) {
   const Tiling& t = plan->tiling;
   const char* name = plan->layout == Layout::planar ? "correlation.banded_backward.planar"
                                                     : "correlation.banded_backward.channels_last";
-  dispatch_form(problem.second.dtype, *plan, [&](auto form) {
-    cuda::launch(context, name, banded_backward_kernel<decltype(form)>,
-                 {t.blocks, t.warps * 32, t.shared_memory}, Args{*plan, problem, Gathers(problem)});
+  dispatch_up_to_float32(problem.second.dtype, [&](auto type) {
+    dispatch_form<decltype(type)>(*plan, [&](auto form) {
+      cuda::launch(context, name, banded_backward_kernel<decltype(form)>,
+                   {t.blocks, t.threads(), t.shared_memory},
+                   Args{*plan, problem, Gathers(problem)});
+    });
   });
   return true;
 }

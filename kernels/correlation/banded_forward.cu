@@ -48,10 +48,12 @@ __device__ __forceinline__ void multiply(StripSums& sums, const mma::Left<typena
 }
 
 template <class F, class Out>
-__device__ __forceinline__ void put_band(char* staged, const Plan& plan, const Warp<F>& warp,
+__device__ __forceinline__ void put_band(char* staged, bool channels_last, const Plan& plan,
+                                         const Warp<F>& warp,
                                          const StripSums (&sums)[kWarpStrips]) {
-  const TileStrides<Out> strides(warp.t, plan.volume.channels_last, warp.t.tile.width);
-  const Band<F> band(warp, plan.source[0].origin.slack, strides.by_pixel, strides.by_displacement);
+  const TileStrides<Out> strides(warp.t, channels_last, warp.t.tile.width);
+  const Band<F> band(warp, F::origin(plan.source[0].origin).slack, strides.by_pixel,
+                     strides.by_displacement);
 #pragma unroll
   for (int n = 0; n < kWarpStrips; ++n) {
     if (!warp.has_strip(n)) break;
@@ -72,16 +74,17 @@ __device__ __forceinline__ bool write_rows(const char* staged, const Operand& vo
   float poison = 0;
   for_each_share<F, Out, kWidth>(block, volume, [&](const Share& share) {
     if (share.cell < 0) return;
-    char* cell = volume.at(block.sample) + share.cell;
-#pragma unroll 4
-    for (int n = share.first; n < block.t.planes; n += share.step) {
+    char* to = volume.at(block.sample) + share.cell + int64_t{share.first} * share.pitch;
+    const int64_t step = int64_t{share.step} * share.pitch;
+    for_each_turn<F::kPatch ? 14 : 4>(share.first, share.step, block.t.planes, [&](int n) {
       const Run run = *reinterpret_cast<const Run*>(staged + share.staged + n * share.staged_pitch);
-      *reinterpret_cast<Run*>(cell + int64_t{n} * share.pitch) = run;
+      *reinterpret_cast<Run*>(to) = run;
+      to += step;
       if constexpr (std::is_same_v<typename F::T, float>) {
 #pragma unroll
         for (const float value : run.value) poison += 0 * value;
       }
-    }
+    });
   });
   return poison == 0;
 }
@@ -91,14 +94,14 @@ template <class F>
 __device__ __forceinline__ void recompute_tile(const Args& args, const Block& block) {
   const Tiling& t = block.t;
 #pragma unroll 1
-  for (int item = threadIdx.x; item < t.tile.quads * kQuad * t.planes; item += blockDim.x) {
+  for (int item = threadIdx.x; item < t.tile.quads * kQuad * t.planes; item += t.threads()) {
     int plane = item / kQuad;
     const Point steps = F::corner(t.tile, t.tile_quads.peel(plane)) + F::pixel(item % kQuad);
     const int cell = block.cell_offset(steps, args.plan.volume);
     if (cell < 0) continue;
     const Point at = block.pixel(steps);
     int i = plane;
-    const int j = t.x.patch.peel(i);
+    const int j = t.patch_x.peel(i);
     float sum[1] = {};
     add_products<float>(sum, args.problem, block.sample, at.y, at.x, i, j);
     *reinterpret_cast<float*>(args.plan.volume.at(block.sample, plane) + cell) =
@@ -112,21 +115,23 @@ __global__ void __launch_bounds__(kMaxWarps * 32)
   using T = typename F::T;
   using S = Stage<F>;
   const Plan& plan = args.plan;
-  const Tiling& t = plan.tiling;
-  const Source &second = plan.source[0], &first = plan.source[1];
+  const Tiling t = F::template tiling<true>(plan.tiling);
+  const Operand &second = plan.source[0].map, &first = plan.source[1].map;
+  const Origin origin = F::origin(plan.source[0].origin);
   const Block block(t, blockIdx.x);
-  const Warp<F> warp(t);
+  Warp<F> warp(t);
 
-  auto* halo_table = reinterpret_cast<typename S::Entry*>(ptx::shared_memory());
+  char* memory = ptx::shared_memory();
+  auto* halo_table = reinterpret_cast<typename S::Entry*>(memory);
   auto* tile_table = halo_table + t.halo.quads * kQuad;
-  char* stages = ptx::shared_memory() + t.table_bytes;
+  char* stages = memory + t.table_bytes;
   const int tile_start = t.halo.quads * F::kQuadBytes;  // in a stage
-  S::fill_table(halo_table, block, t.halo, second);
-  S::fill_table(tile_table, block, t.tile, first);
+  S::fill_table(halo_table, block, t.halo, second, origin);
+  S::fill_table(tile_table, block, t.tile, first, {});
 
-  int strips[kWarpStrips];
-#pragma unroll
-  for (int n = 0; n < kWarpStrips; ++n) strips[n] = warp.strip_offset(n, block, second.origin);
+  const int own = ptx::pinned(warp.quad * F::kQuadBytes + S::left_lane());
+  warp.find_strips(block, origin, S::right_lane());
+  const char *next_second = second.at(block.sample), *next_first = first.at(block.sample);
   StripSums sums[kWarpStrips] = {};
   ptx::await_previous_kernel();
   __syncthreads();
@@ -139,34 +144,34 @@ __global__ void __launch_bounds__(kMaxWarps * 32)
       __syncthreads();
     }
     if (turn < t.chunks) {
-      const int c = turn * F::kChunk;
+      const int channels = t.channels - turn * F::kChunk;
       char* stage = stages + writing * t.stage_bytes;
       if (++writing == t.stages) writing = 0;
-      S::copy(stage, halo_table, t.halo, second.map, second.map.at(block.sample, c), t.channels - c,
-              warp.index, t.warps, turn < t.stages);
-      S::copy(stage + tile_start, tile_table, t.tile, first.map, first.map.at(block.sample, c),
-              t.channels - c, t.warps - 1 - warp.index, t.warps, turn < t.stages);
+      S::copy(stage, halo_table, t.halo, second, next_second, channels, warp.index, t.warps);
+      S::copy(stage + tile_start, tile_table, t.tile, first, next_first, channels,
+              t.warps - 1 - warp.index, t.warps);
+      next_second += F::chunk_stride(second);
+      next_first += F::chunk_stride(first);
     }
     ptx::commit_copies();
     if (turn < t.ahead) continue;
 
     const char* stage = stages + reading * t.stage_bytes;
     if (++reading == t.stages) reading = 0;
-    uint32_t own[2][4];
-    S::left(own[0], stage + tile_start + warp.quad * F::kQuadBytes, 0);
-    S::left(own[1], stage + tile_start + warp.quad * F::kQuadBytes, 1);
-    const mma::Left<T> a[2] = {mma::Left<T>(own[0]), mma::Left<T>(own[1])};
-#pragma unroll
-    for (int n = 0; n < kWarpStrips; ++n) {
-      if (strips[n] >= 0) multiply<F>(sums[n], a, stage + strips[n]);
-    }
+    uint32_t words[2][4];
+    S::left(words[0], stage + tile_start, own, 0);
+    S::left(words[1], stage + tile_start, own, 1);
+    const mma::Left<T> a[2] = {mma::Left<T>(words[0]), mma::Left<T>(words[1])};
+    warp.for_each_strip([&](int n, int offset) { multiply<F>(sums[n], a, stage + offset); });
   }
   __syncthreads();
 
   bool finite;
-  dispatch_same_or_wide<T>(args.problem.volume.dtype, [&](auto type) {
+  F::with_volume_type(args.problem.volume.dtype, [&](auto type) {
     using Out = decltype(type);
-    put_band<F, Out>(stages, plan, warp, sums);
+    F::specialise(plan.volume.channels_last, [&](auto channels_last) {
+      put_band<F, Out>(stages, channels_last, plan, warp, sums);
+    });
     __syncthreads();
     dispatch_width<kRun>(plan.volume.runs, [&](auto width) {
       finite = write_rows<F, Out, width>(stages, plan.volume, block);
@@ -185,9 +190,11 @@ bool banded_forward(const Context& context, const Problem& problem) {
   const Tiling& t = plan->tiling;
   const char* name = plan->layout == Layout::planar ? "correlation.banded_forward.planar"
                                                     : "correlation.banded_forward.channels_last";
-  dispatch_form(problem.second.dtype, *plan, [&](auto form) {
-    cuda::launch(context, name, banded_forward_kernel<decltype(form)>,
-                 {t.blocks, t.warps * 32, t.shared_memory}, Args{*plan, problem});
+  dispatch_up_to_float32(problem.second.dtype, [&](auto type) {
+    dispatch_form<decltype(type)>(*plan, [&](auto form) {
+      cuda::launch(context, name, banded_forward_kernel<decltype(form)>,
+                   {t.blocks, t.threads(), t.shared_memory}, Args{*plan, problem});
+    });
   });
   return true;
 }

@@ -50,7 +50,8 @@ __global__ void __launch_bounds__(kThreads) sliding_kernel(const __grid_constant
       if (!inside(column, a.in_width)) continue;
       const unsigned offset = column * a.in_x;
 #pragma unroll
-      for (int n = 0; n < kSpan; ++n) totals[n] += widen(*reinterpret_cast<const In*>(rows[n] + offset));
+      for (int n = 0; n < kSpan; ++n)
+        totals[n] += widen(*reinterpret_cast<const In*>(rows[n] + offset));
     }
 #pragma unroll
     for (int n = 0; n < kSpan; ++n) totals[n] = inside(top + n, a.in_height) ? totals[n] : 0;
@@ -64,7 +65,8 @@ __global__ void __launch_bounds__(kThreads) sliding_kernel(const __grid_constant
   char* out = reinterpret_cast<char*>(a.out.at<Out>(b, plane, y, x));
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
-    if (y + row < a.out_height) *reinterpret_cast<Out*>(out + unsigned(row * a.out_y)) = narrow<Out>(sum[row]);
+    if (y + row < a.out_height)
+      *reinterpret_cast<Out*>(out + unsigned(row * a.out_y)) = narrow<Out>(sum[row]);
   }
 }
 
@@ -90,7 +92,8 @@ __global__ void general_kernel(const __grid_constant__ GeneralArgs args) {
         if (column < 0) continue;
         const In* in = box.in.at<In>(b, plane, 0, column);
 #pragma unroll
-        for (int n = 0; n < kRows; ++n) sum[n] += widen(rows[n] >= 0 ? in[rows[n] * box.in.y] : In{});
+        for (int n = 0; n < kRows; ++n)
+          sum[n] += widen(rows[n] >= 0 ? in[rows[n] * box.in.y] : In{});
       }
     }
 #pragma unroll

@@ -1,7 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
-#include <cstdlib>
 #include <map>
 
 #include "correlation/choose_tiling.h"
@@ -11,13 +9,6 @@ namespace {
 
 constexpr int kReservedBytes = 1024;  // shared memory that the system takes from each block
 
-struct Choice {
-  bool flat;
-  int rows, columns;  // of the tile, in quads
-  int part_strips;
-  int splits;
-};
-
 Lattice lattice(const Axis& axis, bool forward, int tile) {
   const int64_t begin = forward ? axis.start : 0, count = forward ? axis.span() : axis.size;
   Lattice l;
@@ -25,7 +16,7 @@ Lattice lattice(const Axis& axis, bool forward, int tile) {
   l.step = int(axis.step);
   l.start = int(axis.start);
   l.cells = int(axis.cells);
-  l.patch = Divisor(axis.patch);
+
   l.stride = Divisor(axis.stride);
   l.begin = int(begin);
   l.end = int(begin + count);
@@ -35,31 +26,31 @@ Lattice lattice(const Axis& axis, bool forward, int tile) {
   return l;
 }
 
+Geometry geometry(const Request& r, Shape shape) {
+  return {int(r.y.patch), int(r.x.patch), r.slack, shape, r.layout, r.element, r.gathers == 0};
+}
+
+int preset_for(const Request& r, Shape shape) {
+  if (r.slack || r.volume_element != r.element || r.y.stride * r.x.stride > 1) return -1;
+
+  for (int i = 0; i < kPresetCount; ++i) {
+    const auto& [patch, layout, its_shape] = kPresets[i];
+    if (patch == r.y.patch && patch == r.x.patch && layout == r.layout && its_shape == shape)
+      return i;
+  }
+  return -1;
+}
+
 // All of a tiling but its shared memory.
-Tiling divide(const Request& r, const Choice& choice) {
-  const int height = choice.flat ? 1 : 4, width = kQuad / height;
-  const int reach_y = int(r.y.patch) - 1, reach_x = int(r.x.patch) - 1 + r.slack;
-  const int window_rows = ceil_div(height + reach_y, height);
-  const int strip_columns = ceil_div(width + reach_x, width * kStrip);
-  const int halo_columns = choice.columns + strip_columns * kStrip - 1;
+Tiling divide(const Request& r, Shape shape, int splits) {
   const int chunks = int(ceil_div(r.channels * r.element, kChunkBytes));
   Tiling t{};
-  t.tile = {Divisor(choice.columns), choice.rows * choice.columns, choice.rows * height,
-            choice.columns * width};
-  t.halo = {Divisor(halo_columns), (choice.rows + window_rows - 1) * halo_columns,
-            t.tile.height + reach_y, t.tile.width + reach_x};
+  static_cast<Geometry&>(t) = geometry(r, shape);
   t.y = lattice(r.y, r.gathers == 0, t.tile.height);
   t.x = lattice(r.x, r.gathers == 0, t.tile.width);
+  t.preset = preset_for(r, shape);
   t.channels = int(r.channels);
-  t.planes = int(r.y.patch * r.x.patch);
-  t.flat = choice.flat;
-  t.tile_quads = Divisor(t.tile.quads);
-  t.strip_columns = Divisor(strip_columns);
-  t.strips = window_rows * strip_columns;
-  t.parts = ceil_div(t.strips, choice.part_strips);
-  t.part_strips = ceil_div(t.strips, t.parts);
-  t.warps = t.tile.quads * t.parts;
-  t.chunks = ceil_div(chunks, choice.splits);
+  t.chunks = ceil_div(chunks, splits);
   t.splits = Divisor(ceil_div(chunks, t.chunks));
   t.blocks = r.batch * t.y.phases.value * t.y.tiles.value * t.x.phases.value * t.x.tiles.value *
              t.splits.value * std::max(1, r.gathers);
@@ -76,15 +67,8 @@ int fair_share(const Tiling& t, const cuda::DeviceInfo& device) {
 // Lays out shared memory for `ahead` chunks in flight.
 void allot(Tiling& t, const Request& r, int ahead) {
   const bool forward = r.gathers == 0;
-  const int quads = t.halo.quads + (forward ? t.tile.quads : 0);
-  const int entry = r.layout == Layout::planar ? 8 : 4;
+  const int volume = t.planes * t.volume_pitch * r.volume_element;
   t.ahead = std::min(ahead, t.chunks);
-  t.table_bytes = round_up(quads * kQuad * entry, 128);
-  t.stage_bytes = round_up(quads * quad_bytes(r.layout, t.flat, r.element), 128);
-  // A mirrored gather's rows are a run longer. One more run spreads the planes over the banks.
-  t.volume_pitch =
-      (t.tile.height * (t.tile.width + (forward ? 0 : kRun)) + kRun) * r.volume_element;
-  const int volume = t.planes * t.volume_pitch;
   t.stages = std::min(t.ahead + forward, t.chunks);
   const int streaming = t.stages * t.stage_bytes + (forward ? 0 : t.warps * sums_bytes(r.element));
   const int room = std::max(streaming, fair_share(t, r.device) - t.table_bytes) - volume;
@@ -92,16 +76,9 @@ void allot(Tiling& t, const Request& r, int ahead) {
   t.shared_memory = t.table_bytes + std::max(streaming, t.early * t.stage_bytes + volume);
 }
 
-int tuned_ahead;
-
-std::optional<Tiling> tiling_of(const Request& r, const Choice& choice) {
-  Tiling t = divide(r, choice);
+std::optional<Tiling> tiling_of(const Request& r, Shape shape, int splits) {
+  Tiling t = divide(r, shape, splits);
   if (t.warps > kMaxWarps || t.blocks >= kMaxIndex) return {};
-  if (tuned_ahead) {
-    allot(t, r, tuned_ahead);
-    if (t.shared_memory <= r.device.shared_memory) return t;
-    return {};
-  }
   for (int ahead = kMaxAhead; ahead > 1; --ahead) {
     allot(t, r, ahead);
     if (t.shared_memory <= fair_share(t, r.device)) return t;
@@ -118,22 +95,22 @@ double cost(const Tiling& t, const Request& r) {
   const double products = t.tile.quads * t.strips * 3 * (half ? 8 : 16);
   const double busy = t.chunks * (load + products) + t.tile.quads * t.strips * 90.0;
   const double waiting = 4000 + t.chunks * t.part_strips * (half ? 120 : 360);
-  const int resident = std::clamp(
-      (r.device.shared_memory + kReservedBytes) / (t.shared_memory + kReservedBytes), 1,
-      kMaxWarps / t.warps);
+  const int resident =
+      std::clamp((r.device.shared_memory + kReservedBytes) / (t.shared_memory + kReservedBytes), 1,
+                 kMaxWarps / t.warps);
   const double rounds = double(ceil_div(t.blocks, r.device.multiprocessors));
   return rounds * busy + std::ceil(rounds / resident) * waiting;
 }
 
 std::optional<Tiling> search(const Request& r) {
   std::optional<Tiling> best;
-  const auto strips = [&](bool flat) { return divide(r, {flat, 1, 1, 1, 1}).strips; };
+  const auto strips = [&](bool flat) { return geometry(r, {flat, 1, 1, 1}).strips; };
   const bool flat = r.y.patch == 1 || strips(true) < strips(false);
   for (const int part_strips : {kWarpStrips, 1}) {
     for (int rows = 1; rows <= 4; rows *= 2) {
       for (int columns = 1; rows * columns <= kMaxWarps; columns *= 2) {
         for (int splits = 1; splits <= (r.gathers ? 8 : 1); splits *= 2) {
-          const auto tiling = tiling_of(r, {flat, rows, columns, part_strips, splits});
+          const auto tiling = tiling_of(r, {flat, rows, columns, part_strips}, splits);
           if (tiling && (!best || cost(*tiling, r) < cost(*best, r))) best = tiling;
         }
       }
@@ -152,14 +129,6 @@ struct ByBytes {
 }  // namespace
 
 std::optional<Tiling> choose_tiling(const Request& request) {
-  tuned_ahead = 0;
-  if (const char* s = getenv(request.gathers ? "TUNE_B" : "TUNE_F")) {
-    Choice c{request.y.patch == 1};
-    sscanf(s, "%d,%d,%d,%d,%d", &c.rows, &c.columns, &c.part_strips, &tuned_ahead, &c.splits);
-    auto t = tiling_of(request, c);
-    if (!t) throw std::runtime_error("does not fit");
-    return t;
-  }
   thread_local std::map<Request, std::optional<Tiling>, ByBytes> known;
   if (const auto found = known.find(request); found != known.end()) return found->second;
   if (known.size() >= 1024) known.clear();

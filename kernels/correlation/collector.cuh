@@ -20,8 +20,13 @@ class Collector {
   static_assert(kQuad * kPixelPitch * 4 <= kWarpBytes && F::kChunk * kPlanePitch * 4 <= kWarpBytes);
 
  public:
-  __device__ Collector(char* memory, const Block& block, const Warp<F>& warp, const Operand& out)
-      : t_(block.t), out_(out), memory_(memory) {
+  __device__ Collector(char* memory, const Block& block, const Warp<F>& warp, const Operand& out,
+                       int first_channel)
+      : t_(block.t),
+        memory_(memory),
+        pitch_(out.channel),
+        channels_last_(out.channels_last),
+        runs_(out.runs) {
     const unsigned lane = threadIdx.x % 32;
     unsigned slot;
     if (out.channels_last) {
@@ -36,14 +41,16 @@ class Collector {
       slot = F::slot_along_rows(t_.tile, t_.tile_quads.peel(channel_) * kQuad + pixel % kQuad);
       take_ = (channel_ * kPlanePitch + slot % kQuad) * 4;
     }
-    put_ += warp.index * kWarpBytes;
-    take_ += slot / kQuad * kWarpBytes;
-    pixel_ = block.pixel_offset(F::position(t_.tile, slot), out);
+    put_ = ptx::pinned(put_ + warp.index * kWarpBytes);
+    take_ = ptx::pinned(take_ + slot / kQuad * kWarpBytes);
+    const int pixel = block.pixel_offset(F::position(t_.tile, slot), out);
+    to_ = out.at(block.sample, first_channel + channel_) + pixel;
+    channel_ = ptx::pinned(pixel < 0 ? F::kChunk : channel_);
   }
 
   __device__ __forceinline__ void put(const ChunkSums<F>& sums) const {
     float* to = reinterpret_cast<float*>(memory_ + put_);
-    if (out_.channels_last) {
+    if (channels_last_) {
 #pragma unroll
       for (int i = 0; i < F::kChunk / 4; ++i) {
         const int n = i / 2, half = i % 2;
@@ -59,17 +66,17 @@ class Collector {
     }
   }
 
-  // Writes the chunk that begins at `chunk`, of which `channels` exist.
-  __device__ __forceinline__ void write(char* chunk, int channels, float scale) {
-    if (pixel_ < 0) return;
-    channels = min(channels, F::kChunk);
-    if (!out_.runs) {
-      write_vectors<1>(chunk, channels, scale, 2, out_.channels_last ? 1 : kPlanePitch);
-    } else if (out_.channels_last) {
-      write_vectors<kPiece>(chunk, channels, scale, 2 * kPiece, 1);
+  // Writes the next chunk, of which `channels` exist.
+  __device__ __forceinline__ void write(int channels, float scale) {
+    channels = min(channels, F::kChunk) - channel_;
+    if (!runs_) {
+      write_vectors<1>(channels, scale, 2, channels_last_ ? 1 : kPlanePitch);
+    } else if (channels_last_) {
+      write_vectors<kPiece>(channels, scale, 2 * kPiece, 1);
     } else {
-      write_vectors<kRun>(chunk, channels, scale, 2 * kRun, kPlanePitch);
+      write_vectors<kRun>(channels, scale, 2 * kRun, kPlanePitch);
     }
+    to_ += int64_t{F::kChunk} * pitch_;
   }
 
   // Whether all sums that this thread has written were finite.
@@ -78,25 +85,28 @@ class Collector {
  private:
   // Each part's warps take `channels_a_part` channels at a time.
   template <int kWidth>
-  __device__ __forceinline__ void write_vectors(char* chunk, int channels, float scale,
-                                                int channels_a_part, int pitch) {
+  __device__ __forceinline__ void write_vectors(int channels, float scale, int channels_a_part,
+                                                int pitch) {
     constexpr int kLoad = kWidth < 4 ? kWidth : 4;
     const int step = channels_a_part * t_.parts;
     const char* from = memory_ + take_;
-    chunk += unsigned(pixel_);
-#pragma unroll 1
-    for (int c = channel_; c < channels; c += step, from += step * pitch * 4) {
+    char* to = to_;
+#pragma unroll(F::kPatch ? 4 : 1)
+    for (int c = 0; c < F::kChunk;
+         c += step, from += step * pitch * 4, to += int64_t{step} * pitch_) {
+      if (c >= channels) break;
       float sum[kWidth];
       const auto take = [&](const char* part, bool add) {
 #pragma unroll
         for (int i = 0; i < kWidth; i += kLoad) {
           const auto values = load<kLoad>(reinterpret_cast<const float*>(part) + i);
 #pragma unroll
-          for (int j = 0; j < kLoad; ++j) sum[i + j] = add ? sum[i + j] + values.value[j] : values.value[j];
+          for (int j = 0; j < kLoad; ++j)
+            sum[i + j] = add ? sum[i + j] + values.value[j] : values.value[j];
         }
       };
       take(from, false);
-#pragma unroll 1
+#pragma unroll F::kUnroll
       for (int warp = t_.tile.quads; warp < t_.warps; warp += t_.tile.quads) {
         take(from + warp * kWarpBytes, true);
       }
@@ -105,16 +115,17 @@ class Collector {
         poison_ += 0 * value;
         value *= scale;
       }
-      store(reinterpret_cast<T*>(chunk + int64_t{c} * out_.channel), narrow<T>(sum));
+      store(reinterpret_cast<T*>(to), narrow<T>(sum));
     }
   }
 
   const Tiling& t_;
-  const Operand& out_;
   char* memory_;
+  int pitch_;  // of the output's channels
+  bool channels_last_, runs_;
   int put_, take_;  // this thread's offsets in `memory_`
-  int channel_;     // its first
-  int pixel_;       // its offset in the output, or -1
+  int channel_;     // its first in a chunk; past the chunk if its pixel is outside
+  char* to_;        // that channel of the next chunk
   float poison_ = 0;
 };
 

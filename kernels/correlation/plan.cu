@@ -59,12 +59,10 @@ bool has_cell_runs(const Problem& p, int64_t begin) {
                                 : volume.pixel_vectors(kRun);
 }
 
-Layout layout_for(const Problem& p, int gathers, const std::vector<Input>& inputs) {
+Layout layout_for(const Problem& p, const std::vector<Input>& inputs) {
   for (const Input& input : inputs) {
     if (input.map.channels_last()) return Layout::channels_last;
   }
-  if (const char* s = getenv(gathers ? "TUNE_B" : "TUNE_F"))
-    return s[strlen(s) - 1] == '1' ? Layout::channels_last : Layout::planar;
   // A large patch stages each pixel many times, in short rows: it pays to repack them first.
   return p.y.patch > 9 && p.x.patch > 9 ? Layout::channels_last : Layout::planar;
 }
@@ -75,7 +73,7 @@ std::optional<Plan> make_plan(const Context& context, const Problem& p, int gath
   if (!suits(p, device)) return {};
   const int element = size_of(p.second.dtype);
   const int64_t begin = gathers ? 0 : p.x.start;
-  const Layout layout = layout_for(p, gathers, inputs);
+  const Layout layout = layout_for(p, inputs);
   const auto has_runs = [&](const Input& input) {
     return layout == Layout::planar && has_pixel_runs(input.map, p.x, begin);
   };
@@ -101,7 +99,8 @@ std::optional<Plan> make_plan(const Context& context, const Problem& p, int gath
   Plan plan{*tiling, layout, {}, {p.volume, has_cell_runs(p, begin)}, {}, float(p.scale)};
   Source* source = plan.source;
   for (const Input& input : inputs) {
-    const Origin origin{int(input.origin_y), int(input.origin_x) - slack_of(input), slack_of(input)};
+    const Origin origin{int(input.origin_y), int(input.origin_x) - slack_of(input),
+                        slack_of(input)};
     *source++ = {{input.map, has_runs(input)}, origin};
   }
   return plan;
@@ -131,8 +130,8 @@ std::optional<Plan> plan_backward(const Context& context, const Problem& p) {
   std::optional<Plan> plan = make_plan(context, p, gathers.count, std::move(inputs));
   for (int i = 0; plan && i < gathers.count; ++i) {
     const Map& out = gathers.job[i].out;
-    plan->out[i] = {out, out.channels_last() ? has_channel_runs(out, p.channels)
-                                             : has_pixel_runs(out, p.x, 0)};
+    plan->out[i] = {
+        out, out.channels_last() ? has_channel_runs(out, p.channels) : has_pixel_runs(out, p.x, 0)};
   }
   return plan;
 }

@@ -2,18 +2,20 @@
 // tensor-core operands. Either layout is kept as it comes, so that copies are asynchronous and
 // only the operand loads differ. Neither copies nor loads have bank conflicts.
 //
-//   fill_table(table, block, region, source)
+//   fill_table(table, block, region, map, origin)
 //       Notes where each pixel is in global memory, or that it is outside. This is all that the
 //       copies know of borders, lattices and strides.
-//   copy(stage, table, region, map, from, channels, warp, warps, fresh)
+//   copy(stage, table, region, map, from, channels, warp, warps)
 //       Starts to copy the chunk at `from`, of which `channels` exist, with zeros for the rest.
-//       Pixels outside are zeroed only if the stage is `fresh`, and stay so after.
-//   left(to, quad, step), right(to, octet)
+//   left(to, base, quad, step), right(to, octet)
 //       For sums over channels: a quad's left operand for one half of the chunk, and an octet's
 //       right operands for both halves.
-//   across(to, quad, pair)
+//   across(to, base, quad, pair)
 //       For sums over a quad's pixels: to[n] is the right operand for channel 8 * (2 * pair + n) +
 //       lane / 4. It holds pixels 2 * (lane % 4) + {0, 1} of the first octet, then of the second.
+//
+// Operand loads take a `quad` offset from `base`, or an `octet`, to which the lane has added
+// left_lane(), right_lane() or across_lane(), so that a kernel can do that once.
 #pragma once
 
 #include "common/vector.cuh"
@@ -39,9 +41,9 @@ __device__ __forceinline__ void load_operand_pair(uint32_t (&to)[2][2], const ch
 
 template <class F>
 __device__ __forceinline__ int source_offset(const Block& block, const Region& region,
-                                             const Source& source, int slot) {
+                                             const Operand& map, Origin origin, int slot) {
   const Point at = F::position(region, slot);
-  const int offset = block.pixel_offset(at + Point{source.origin.y, source.origin.x}, source.map);
+  const int offset = block.pixel_offset(at + Point{origin.y, origin.x}, map);
   return (at.y < region.height) & (at.x < region.width) ? offset : -1;
 }
 
@@ -60,67 +62,74 @@ struct Stage<F, Layout::planar> {
   };
 
   __device__ static void fill_table(Entry* table, const Block& block, const Region& region,
-                                    const Source& source) {
-    const int shift = source.map.runs ? 2 : 0;
+                                    const Operand& map, Origin origin) {
+    const int shift = map.runs ? 2 : 0;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < region.quads * kQuad >> shift; i += blockDim.x) {
+    for (int i = threadIdx.x; i < region.quads * kQuad >> shift; i += block.t.threads()) {
       const unsigned slot = F::slot_along_rows(region, i << shift);
       const int to = slot / kQuad * F::kQuadBytes + slot / kOctet % 2 * F::kOctetBytes +
                      slot % kOctet * sizeof(T);
-      table[i] = {source_offset<F>(block, region, source, slot), to};
+      table[i] = {source_offset<F>(block, region, map, origin, slot), to};
     }
   }
 
   __device__ static void copy(char* stage, const Entry* table, const Region& region,
                               const Operand& map, const char* from, int channels, int warp,
-                              int warps, bool fresh) {
+                              int warps) {
     dispatch_width<kRun>(map.runs, [&](auto width) {
       // A warp takes 32 entries in one group of channels.
       constexpr int kGroups = width == 1 ? 1 : 4, kCount = F::kChunk / kGroups;
       const int entries = region.quads * (kQuad / width);
-#pragma unroll 1
-      for (unsigned item = warp;; item += warps) {
+      const auto copy_item = [&](unsigned item) {
         const int index = item / kGroups * 32 + threadIdx.x % 32, first = item % kGroups * kCount;
-        if (index >= entries) break;
+        if (index >= entries) return;
         const Entry entry = table[index];
-        if (entry.from < (fresh ? -1 : 0)) continue;
         const int valid = entry.from < 0 ? 0 : channels - first;
         char* to = stage + entry.to + first * kRowBytes;
-        const char* source = from + int64_t{first} * map.channel + unsigned(entry.from);
+        const unsigned pitch = ptx::opaque(map.channel);
+        const char* source = from + uint64_t(first) * pitch + unsigned(entry.from);
         start_copies<sizeof(T) * width, kCount>([&](int c) {
-          return Copy{to + c * kRowBytes, source + int64_t{c} * map.channel, c < valid};
+          return Copy{to + c * kRowBytes, source + uint64_t(c) * pitch, c < valid};
         });
-      }
+      };
+      for_each_turn<width == 1 ? 1 : F::kUnroll>(warp, warps, ceil_div(entries, 32) * kGroups,
+                                                 copy_item);
     });
   }
 
-  __device__ static void left(uint32_t (&to)[4], const char* quad, int step) {
+  __device__ static int left_lane() { return sizeof(T) == 2 ? two_octets() : by_pixel(); }
+  __device__ static int right_lane() { return sizeof(T) == 2 ? threadIdx.x % 32 * 16 : by_pixel(); }
+  __device__ static int across_lane() {
+    return sizeof(T) == 2 ? two_octets() : threadIdx.x % 32 * 8;
+  }
+
+  __device__ static void left(uint32_t (&to)[4], const char* base, int quad, int step) {
     if constexpr (sizeof(T) == 2) {
-      ptx::load_matrices<true>(to, quad + two_octets() + step * 256);
+      ptx::load_matrices<true>(to, base + quad + step * 256);
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        to[i] = word_at(quad + by_pixel() + i % 2 * F::kOctetBytes + (2 * step + i / 2) * 128);
+        to[i] = word_at(base + quad + i % 2 * F::kOctetBytes + (2 * step + i / 2) * 128);
       }
     }
   }
 
   __device__ static void right(uint32_t (&to)[4], const char* octet) {
     if constexpr (sizeof(T) == 2) {
-      ptx::load_matrices<true>(to, octet + threadIdx.x % 32 * 16);
+      ptx::load_matrices<true>(to, octet);
     } else {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) to[i] = word_at(octet + by_pixel() + i * 128);
+      for (int i = 0; i < 4; ++i) to[i] = word_at(octet + i * 128);
     }
   }
 
-  __device__ static void across(Quartet<T> (&to)[2], const char* quad, int pair) {
+  __device__ static void across(Quartet<T> (&to)[2], const char* base, int quad, int pair) {
     if constexpr (sizeof(T) == 2) {
-      load_operand_pair<false>(to, quad + two_octets() + pair * 256);
+      load_operand_pair<false>(to, base + quad + pair * 256);
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const char* at = quad + threadIdx.x % 32 * 8 + i % 2 * F::kOctetBytes + i / 2 * 256;
+        const char* at = base + quad + i % 2 * F::kOctetBytes + i / 2 * 256;
         const auto words = load<2>(reinterpret_cast<const uint32_t*>(at));
         to[i / 2][i % 2 * 2] = words.value[0];
         to[i / 2][i % 2 * 2 + 1] = words.value[1];
@@ -145,49 +154,69 @@ struct Stage<F, Layout::channels_last> {
   using Entry = int;  // a quad's are ordered by pixel of an octet, then by octet
 
   __device__ static void fill_table(Entry* table, const Block& block, const Region& region,
-                                    const Source& source) {
-#pragma unroll 1
-    for (unsigned slot = threadIdx.x; slot < region.quads * kQuad; slot += blockDim.x) {
-      table[slot / kQuad * kQuad + slot % kOctet * 2 + slot / kOctet % 2] =
-          source_offset<F>(block, region, source, slot);
-    }
+                                    const Operand& map, Origin origin) {
+    for_each_turn<F::kUnroll>(
+        threadIdx.x, block.t.threads(), region.quads * kQuad, [&](unsigned slot) {
+          table[slot / kQuad * kQuad + slot % kOctet * 2 + slot / kOctet % 2] =
+              source_offset<F>(block, region, map, origin, slot);
+        });
   }
 
   __device__ static void copy(char* stage, const Entry* table, const Region& region, const Operand&,
-                              const char* from, int channels, int warp, int warps, bool fresh) {
-    const int pixel = threadIdx.x / 4 % kOctet, piece = threadIdx.x % 4;
-    const bool exists = piece * int(16 / sizeof(T)) < channels;
-    const int least = fresh ? -1 : 0;
-    stage += piece_offset(pixel, piece);
+                              const char* from, int channels, int warp, int warps) {
+    const unsigned pixel = threadIdx.x / 4 % kOctet, piece = threadIdx.x % 4;
+    // With no such piece, nothing is at least this.
+    const int least = piece * int(16 / sizeof(T)) < channels ? 0 : INT_MAX;
+    stage += warp * F::kQuadBytes + piece_offset(pixel, piece);
+    table += warp * kQuad + pixel * 2;
     from += piece * 16;
-#pragma unroll 1
-    for (int quad = warp; quad < region.quads; quad += warps) {
-      const auto offsets = load<2>(table + quad * kQuad + pixel * 2);
-      start_copies<16, 2>([&](int octet) {
-        const int offset = offsets.value[octet];
-        return Copy{stage + quad * F::kQuadBytes + octet * F::kOctetBytes, from + unsigned(offset),
-                    bool(exists & (offset >= 0)), offset >= least};
-      });
+    constexpr int kBatch = F::kPatch ? 4 : 2;  // quads whose entries are read together
+#pragma unroll F::kUnroll
+    for (int base = 0; base < region.quads; base += kBatch * warps) {
+      const auto wanted = [&](int n) {
+        const int quad = base + n * warps;
+        return quad + warps <= region.quads || (quad < region.quads && quad + warp < region.quads);
+      };
+      Vector<int, 2> offsets[kBatch];
+#pragma unroll
+      for (int n = 0; n < kBatch; ++n) {
+        if (wanted(n)) offsets[n] = load<2>(table + (base + n * warps) * kQuad);
+      }
+#pragma unroll
+      for (int n = 0; n < kBatch; ++n) {
+        if (!wanted(n)) break;
+        start_copies<16, 2, true>([&](int octet) {
+          const int offset = offsets[n].value[octet];
+          return Copy{stage + (base + n * warps) * F::kQuadBytes + octet * F::kOctetBytes,
+                      from + unsigned(offset), offset >= least};
+        });
+      }
     }
   }
 
-  __device__ static void left(uint32_t (&to)[4], const char* quad, int step) {
-    ptx::load_matrices<false>(to, quad + two_octets(step));
+  __device__ static int left_lane() { return two_octets(); }
+  __device__ static int right_lane() { return piece_offset(threadIdx.x % 8, threadIdx.x / 8 % 4); }
+  __device__ static int across_lane() {
+    if (sizeof(T) == 2) return two_octets();
+    return piece_offset(threadIdx.x % 4 * 2, threadIdx.x / 16 % 2) + threadIdx.x / 4 % 4 * 4;
+  }
+
+  __device__ static void left(uint32_t (&to)[4], const char* base, int quad, int step) {
+    ptx::load_matrices<false>(to, base + (quad ^ step * 32));
   }
 
   __device__ static void right(uint32_t (&to)[4], const char* octet) {
-    ptx::load_matrices<false>(to, octet + piece_offset(threadIdx.x % 8, threadIdx.x / 8 % 4));
+    ptx::load_matrices<false>(to, octet);
   }
 
-  __device__ static void across(Quartet<T> (&to)[2], const char* quad, int pair) {
+  __device__ static void across(Quartet<T> (&to)[2], const char* base, int quad, int pair) {
     if constexpr (sizeof(T) == 2) {
-      load_operand_pair<true>(to, quad + two_octets(pair));
+      load_operand_pair<true>(to, base + (quad ^ pair * 32));
     } else {
-      const int first = piece_offset(threadIdx.x % 4 * 2, threadIdx.x / 16 % 2) + threadIdx.x / 4 % 4 * 4;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         to[i / 4][i % 4] =
-            word_at(quad + (first ^ (i % 2 * 64 + i / 4 * 32)) + i / 2 % 2 * F::kOctetBytes);
+            word_at(base + (quad ^ (i % 2 * 64 + i / 4 * 32)) + i / 2 % 2 * F::kOctetBytes);
       }
     }
   }
@@ -195,14 +224,16 @@ struct Stage<F, Layout::channels_last> {
  private:
   // The masks 0, 3, 5, 6 differ both in their low two bits and in their high two, as loads of one
   // piece of eight pixels, and of two pieces of every other pixel, need.
+  __device__ static unsigned mask(unsigned pair) { return 0x6530u >> pair * 4 & 7; }
+
   __device__ static int piece_offset(unsigned pixel, unsigned piece) {
-    return ((pixel * 4 + piece) ^ (0x6530u >> pixel / 2 * 4 & 7)) * 16;
+    return ((pixel * 4 + piece) ^ mask(pixel / 2)) * 16;
   }
 
   // The lane's row among matrices that alternate between the octets, over half a chunk.
-  __device__ static int two_octets(int half) {
+  __device__ static int two_octets() {
     return threadIdx.x / 8 % 2 * F::kOctetBytes +
-           (piece_offset(threadIdx.x % 8, threadIdx.x / 16 % 2) ^ half * 32);
+           piece_offset(threadIdx.x % 8, threadIdx.x / 16 % 2);
   }
 };
 

@@ -17,15 +17,72 @@ struct Point {
   __device__ int dot(Point strides) const { return y * strides.y + x * strides.x; }
 };
 
-// What a banded kernel is compiled for.
-template <class Element, Layout kFeatureLayout, bool kFlat>
+// Calls body(i) for i = first, first + step, ... below count, where first < step. Where step and
+// count are constants it can be unrolled, and only the last turn has a test.
+template <int kUnroll, class Body>
+__device__ __forceinline__ void for_each_turn(unsigned first, int step, int count, Body&& body) {
+#pragma unroll kUnroll
+  for (int base = 0; base < count; base += step) {
+    if ((kUnroll == 1 || base + step > count) && int(base + first) >= count) break;
+    body(base + first);
+  }
+}
+
+// What a banded kernel is compiled for. `kPreset` is an index into kPresets, or -1.
+template <class Element, Layout kFeatureLayout, bool kFlat, int kPreset = -1>
 struct Form {
   using T = Element;
   static constexpr Layout kLayout = kFeatureLayout;
-  static constexpr int kChunk = kChunkBytes / sizeof(T);  // channels
+  static constexpr int kChunk = kChunkBytes / sizeof(T);                   // channels
   static constexpr int kHeight = kFlat ? 1 : 4, kWidth = kQuad / kHeight;  // of a quad
   static constexpr int kOctetBytes = octet_bytes(kLayout, kFlat, sizeof(T));
   static constexpr int kQuadBytes = quad_bytes(kLayout, kFlat, sizeof(T));
+
+  static constexpr Preset kFixed = kPresets[kPreset < 0 ? 0 : kPreset];
+  static constexpr int kPatch = kPreset < 0 ? 0 : kFixed.patch;
+  static constexpr int kStrips = kPreset < 0 ? kWarpStrips : kFixed.shape.part_strips;
+  static constexpr int kUnroll = kPreset < 0 ? 1 : 32;  // for loops whose count the Geometry gives
+
+  // A kernel's tiling, with all that a preset fixes as constants.
+  template <bool kForward>
+  __device__ static Tiling tiling(const Tiling& given) {
+    Tiling t = given;
+    if constexpr (kPreset >= 0) {
+      constexpr Geometry fixed(kPatch, kPatch, 0, kFixed.shape, kLayout, sizeof(T), kForward);
+      static_cast<Geometry&>(t) = fixed;
+      __builtin_assume(threadIdx.x < fixed.warps * 32);
+    }
+    return t;
+  }
+
+  // Calls function(type) with a value of the type that the volume holds.
+  template <class Function>
+  __device__ __forceinline__ static void with_volume_type(DType dtype, Function&& function) {
+    if constexpr (kPreset < 0) {
+      dispatch_same_or_wide<T>(dtype, function);
+    } else {
+      function(T{});
+    }
+  }
+
+  // Calls function(flag), where a preset has a copy of the code for either value.
+  template <class Function>
+  __device__ __forceinline__ static void specialise(bool flag, Function&& function) {
+    if constexpr (kPreset < 0) {
+      function(flag);
+    } else {
+      flag ? function(std::true_type{}) : function(std::false_type{});
+    }
+  }
+
+  // The bytes from one chunk of a feature map to the next.
+  __device__ static int64_t chunk_stride(const Operand& map) {
+    return kLayout == Layout::planar ? int64_t{kChunk} * map.channel : kChunkBytes;
+  }
+
+  __device__ static Origin origin(Origin given) {
+    return kPreset < 0 ? given : Origin{-kPatch / 2, -kPatch / 2, 0};
+  }
 
   // Pixel n of a quad.
   __device__ static Point pixel(unsigned n) { return {int(n / kWidth), int(n % kWidth)}; }
@@ -51,18 +108,18 @@ struct Form {
 };
 
 // Calls function(Form{}) with the form that a plan needs.
-template <class Function>
-void dispatch_form(DType dtype, const Plan& plan, Function&& function) {
-  dispatch_up_to_float32(dtype, [&](auto type) {
-    using T = decltype(type);
-    if (plan.layout == Layout::planar) {
-      plan.tiling.flat ? function(Form<T, Layout::planar, true>{})
-                       : function(Form<T, Layout::planar, false>{});
-    } else {
-      plan.tiling.flat ? function(Form<T, Layout::channels_last, true>{})
-                       : function(Form<T, Layout::channels_last, false>{});
-    }
-  });
+template <class T, int kPreset = kPresetCount - 1, class Function>
+void dispatch_form(const Plan& plan, Function&& function) {
+  if constexpr (kPreset >= 0) {
+    if (plan.tiling.preset != kPreset) return dispatch_form<T, kPreset - 1>(plan, function);
+    function(Form<T, kPresets[kPreset].layout, kPresets[kPreset].shape.flat, kPreset>{});
+  } else if (plan.layout == Layout::planar) {
+    plan.tiling.flat ? function(Form<T, Layout::planar, true>{})
+                     : function(Form<T, Layout::planar, false>{});
+  } else {
+    plan.tiling.flat ? function(Form<T, Layout::channels_last, true>{})
+                     : function(Form<T, Layout::channels_last, false>{});
+  }
 }
 
 struct Block {
@@ -112,11 +169,12 @@ struct Warp {
 
   __device__ explicit Warp(const Tiling& tiling) : t(tiling), index(warp_index()), part(index) {
     quad = t.tile_quads.peel(part);
+    if (F::kPatch && t.parts == 1) part = 0, quad = index;  // which the compiler cannot tell
     corner = F::corner(t.tile, quad);
   }
 
   __device__ bool has_strip(int n) const {
-    return (n < t.part_strips) & (part * t.part_strips + n < t.strips);
+    return (n < t.part_strips) & (F::kPatch > 0 || part * t.part_strips + n < t.strips);
   }
 
   // Where strip n begins in the window.
@@ -126,18 +184,35 @@ struct Warp {
     return {row * F::kHeight, column * kStrip * F::kWidth};
   }
 
-  // Where it begins in a stage, or -1 if it or the warp's quad is wholly outside the image.
-  __device__ int strip_offset(int n, const Block& block, Origin origin) const {
-    const Point in_halo = corner + strip(n), own = block.pixel(corner);
-    const Point low = block.pixel(in_halo + Point{origin.y, origin.x});
-    const bool live = has_strip(n) & (own.y < t.y.end) & (own.x < t.x.end) &
-                      touches(t.y, low.y, F::kHeight) & touches(t.x, low.x, kStrip * F::kWidth);
-    const int quads = unsigned(in_halo.y) / F::kHeight * t.halo.columns.value +
-                      unsigned(in_halo.x) / F::kWidth;
-    return live ? quads * F::kQuadBytes : -1;
+  // Notes where the strips begin in a stage, with `lane` added, and which touch the image.
+  __device__ void find_strips(const Block& block, Origin origin, int lane) {
+    const int n = threadIdx.x % 32;  // a lane for each strip
+    const Point in_halo = corner + strip(n);
+    const Point own = block.pixel(corner), low = block.pixel(in_halo + Point{origin.y, origin.x});
+    live_ = __ballot_sync(~0u, has_strip(n) & (own.y < t.y.end) & (own.x < t.x.end) &
+                                   touches(t.y, low.y, F::kHeight) &
+                                   touches(t.x, low.x, kStrip * F::kWidth));
+    const int quads =
+        unsigned(in_halo.y) / F::kHeight * t.halo.columns.value + unsigned(in_halo.x) / F::kWidth;
+#pragma unroll
+    for (int i = 0; i < F::kStrips; ++i) {
+      offsets_[i] = ptx::pinned(__shfl_sync(~0u, quads * F::kQuadBytes, i) + lane);
+    }
+  }
+
+  // Calls body(n, offset) for those that do.
+  template <class Body>
+  __device__ __forceinline__ void for_each_strip(Body&& body) const {
+#pragma unroll
+    for (int n = 0; n < F::kStrips; ++n) {
+      if (live_ >> n & 1) body(n, offsets_[n]);
+    }
   }
 
  private:
+  int offsets_[kWarpStrips];
+  unsigned live_;
+
   __device__ static bool touches(const Lattice& axis, int low, int steps) {
     return (low < axis.size) & (low + (steps - 1) * axis.step >= 0);
   }
@@ -180,12 +255,13 @@ struct Band {
     const int start = strip.dot(by_displacement);
 #pragma unroll
     for (int quad = 0; quad < kStrip; ++quad) {
-      const int base = ptx::opaque(start + quad * F::kWidth * by_displacement.x);
+      int base = start + quad * F::kWidth * by_displacement.x;
+      if (!F::kPatch) base = ptx::opaque(base);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int half = i / 4, k = i % 4;
         const Point d = strip + shift[half][k] + Point{0, quad * F::kWidth};
-        const bool in_patch = inside(d.y, warp.t.y.patch.value) & inside(d.x, warp.t.x.patch.value);
+        const bool in_patch = inside(d.y, warp.t.patch_y) & inside(d.x, warp.t.patch_x.value);
         body(quad, half, k, base + offset[half][k], d, in_patch);
       }
     }

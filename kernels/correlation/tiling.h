@@ -54,10 +54,86 @@ struct Region {
   int height, width;  // in lattice steps, of the part that is of any use
 };
 
+// How a block's work is shaped.
+struct Shape {
+  bool flat;
+  int rows, columns;  // of the tile, in quads
+  int part_strips;    // the most that a warp takes
+
+  constexpr bool operator==(const Shape& other) const {
+    return flat == other.flat && rows == other.rows && columns == other.columns &&
+           part_strips == other.part_strips;
+  }
+};
+
+// What follows from a patch and a Shape, whatever the size of the maps.
+struct Geometry {
+  Divisor patch_x;
+  int patch_y = 0, planes = 0;
+  bool flat = false;
+  Region tile{}, halo{};
+  Divisor tile_quads;
+  Divisor strip_columns;  // of a window
+  int strips = 0;         // of a window
+  int parts = 0, part_strips = 0, warps = 0;
+  // Shared memory begins with the tables. The stages follow, and the volume's tile overlays them.
+  int table_bytes = 0, stage_bytes = 0;
+  int volume_pitch = 0;  // elements between the planes of a planar volume's tile
+
+  constexpr Geometry() = default;
+
+  constexpr Geometry(int patch_height, int patch_width, int slack, Shape shape, Layout layout,
+                     int element, bool forward)
+      : patch_x(patch_width),
+        patch_y(patch_height),
+        planes(patch_height * patch_width),
+        flat(shape.flat) {
+    const int height = flat ? 1 : 4, width = kQuad / height;
+    const int reach_y = patch_height - 1, reach_x = patch_width - 1 + slack;
+    const int window_rows = ceil_div(height + reach_y, height);
+    strip_columns = Divisor(ceil_div(width + reach_x, width * kStrip));
+    const int halo_columns = shape.columns + strip_columns.value * kStrip - 1;
+    tile = {Divisor(shape.columns), shape.rows * shape.columns, shape.rows * height,
+            shape.columns * width};
+    halo = {Divisor(halo_columns), (shape.rows + window_rows - 1) * halo_columns,
+            tile.height + reach_y, tile.width + reach_x};
+    tile_quads = Divisor(tile.quads);
+    strips = window_rows * strip_columns.value;
+    parts = ceil_div(strips, shape.part_strips);
+    part_strips = ceil_div(strips, parts);
+    warps = tile.quads * parts;
+
+    const int quads = halo.quads + (forward ? tile.quads : 0);
+    table_bytes = round_up(quads * kQuad * (layout == Layout::planar ? 8 : 4), 128);
+    stage_bytes = round_up(quads * quad_bytes(layout, flat, element), 128);
+    // A mirrored gather's rows are a run longer. One more run spreads the planes over the banks.
+    volume_pitch = tile.height * (tile.width + (forward ? 0 : kRun)) + kRun;
+  }
+
+  MATCHOPS_INLINE int threads() const { return warps * 32; }
+};
+
+// The commonest patches have kernels in which their Geometry is a constant. It is the same code,
+// in about half as many instructions.
+struct Preset {
+  int patch;
+  Layout layout;
+  Shape shape;
+};
+
+constexpr Preset kPresets[] = {
+    {9, Layout::planar, {false, 2, 4, 3}},         {9, Layout::planar, {false, 2, 8, 3}},
+    {9, Layout::planar, {false, 1, 8, 3}},         {9, Layout::planar, {false, 1, 4, 1}},
+    {9, Layout::channels_last, {false, 2, 2, 3}},  {9, Layout::channels_last, {false, 2, 4, 3}},
+    {9, Layout::channels_last, {false, 1, 4, 1}},  {21, Layout::channels_last, {false, 1, 4, 3}},
+    {21, Layout::channels_last, {false, 1, 2, 3}},
+};
+constexpr int kPresetCount = sizeof(kPresets) / sizeof(Preset);
+
 // An Axis in 32 bits, with its division among blocks.
 struct Lattice {
   int size, step, start, cells;
-  Divisor patch, stride;
+  Divisor stride;
   int begin, end;  // the pixels that tiles cover
   int tile_step;   // pixels from one tile to the next
   Divisor phases, tiles;
@@ -69,26 +145,16 @@ struct Lattice {
   }
 };
 
-struct Tiling {
+struct Tiling : Geometry {
   Lattice y, x;
-  int channels, planes;
-  bool flat;
-  Region tile, halo;
-  Divisor tile_quads;
-  Divisor strip_columns;  // of a window
-  int strips;             // of a window
-  int parts, part_strips;
-  int warps;
+  int preset;  // its index, or -1
+  int channels;
   int chunks;      // of channels, for one block
   Divisor splits;  // backward: blocks that share a tile's channels
   int64_t blocks;
-
-  // Shared memory begins with the tables. The stages follow, and the volume's tile overlays them.
-  int table_bytes, stage_bytes;
   int stages;
-  int ahead;         // chunks in flight
-  int early;         // backward: the stages that the volume's tile leaves free
-  int volume_pitch;  // bytes between the planes of a planar volume's tile
+  int ahead;  // chunks in flight
+  int early;  // backward: the stages that the volume's tile leaves free
   int shared_memory;
 };
 

@@ -14,9 +14,9 @@ struct TileStrides {
 
   __device__ TileStrides(const Tiling& t, bool channels_last, int columns) {
     const int cell = channels_last ? t.planes * sizeof(W) : sizeof(W);
-    const int plane = channels_last ? sizeof(W) : t.volume_pitch;
+    const int plane = channels_last ? sizeof(W) : t.volume_pitch * sizeof(W);
     by_pixel = {columns * cell, cell};
-    by_displacement = {t.x.patch.value * plane, plane};
+    by_displacement = {t.patch_x.value * plane, plane};
   }
 };
 
@@ -31,7 +31,8 @@ struct Share {
 
 // Calls body(share) for each of this thread's shares.
 template <class F, class W, int kWidth, class Body>
-__device__ __forceinline__ void for_each_share(const Block& block, const Operand& volume, Body&& body) {
+__device__ __forceinline__ void for_each_share(const Block& block, const Operand& volume,
+                                               Body&& body) {
   const Tiling& t = block.t;
   // Lanes take the runs of cells in one plane, or one run's planes, which are all adjacent.
   constexpr unsigned kRuns = kQuad / kWidth, kLanes = kWidth == 1 ? 16 : 8;
@@ -53,8 +54,8 @@ __device__ __forceinline__ void for_each_share(const Block& block, const Operand
   } else {
     int plane = threadIdx.x / kRuns;
     const int pixel = t.tile_quads.peel(plane) * kQuad + threadIdx.x % kRuns * kWidth;
-    body(Share{plane, int(32 / kRuns * t.parts), pixel * int(sizeof(W)), t.volume_pitch,
-               cell_of(pixel), volume.channel});
+    body(Share{plane, int(32 / kRuns * t.parts), pixel * int(sizeof(W)),
+               t.volume_pitch * int(sizeof(W)), cell_of(pixel), volume.channel});
   }
 }
 

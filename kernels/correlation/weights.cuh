@@ -28,25 +28,31 @@ struct WeightReader {
   // Starts the copies that `read` needs.
   __device__ __forceinline__ void prefetch() const {
     if (direct()) return;
-    dispatch_width<kRun>(has_runs(), [&](auto width) {
-      mirrored ? copy_mirrored<width>() : copy_own<width>();
-    });
+    dispatch_width<kRun>(
+        has_runs(), [&](auto width) { mirrored ? copy_mirrored<width>() : copy_own<width>(); });
   }
 
+  // Afterwards `staged` is free. The whole block must call this.
   __device__ __forceinline__ void read(StripWeights<T> (&weights)[kWarpStrips],
                                        const Warp<F>& warp) const {
-    direct() ? read_direct(weights, warp) : read_staged(weights, warp);
+    if (direct()) return read_direct(weights, warp);
+    ptx::wait_copies(0);
+    __syncthreads();
+    F::specialise(volume.channels_last && !mirrored,
+                  [&](auto channels_last) { read_staged(weights, warp, channels_last); });
+    __syncthreads();
   }
 
  private:
-  template <int kWidth>
-  static constexpr int kBatch = sizeof(W) * kWidth < 4 ? 14 : 2;  // copies that start together
-
-  __device__ bool strided() const { return block.t.y.stride.value * block.t.x.stride.value > 1; }
+  __device__ bool strided() const {
+    return !F::kPatch && block.t.y.stride.value * block.t.x.stride.value > 1;
+  }
   __device__ bool direct() const {
     return volume.channels_last && !strided() && (mirrored || !volume.runs);
   }
-  __device__ bool has_runs() const { return volume.runs && !(mirrored && volume.channels_last); }
+  __device__ bool has_runs() const {
+    return volume.runs && !(mirrored && (volume.channels_last || strided()));
+  }
 
   // Mirrored rows start anywhere, so the aligned runs that cover one are a run longer.
   __device__ bool padded() const { return mirrored && has_runs(); }
@@ -57,62 +63,67 @@ struct WeightReader {
 
   template <int kWidth>
   __device__ __forceinline__ void copy_own() const {
+    constexpr int kBytes = sizeof(W) * kWidth;
+    constexpr int kBatch = kBytes < 4 ? (F::kPatch > 9 ? 56 : 21) : F::kPatch ? 14 : 4;
     const int planes = block.t.planes;
     for_each_share<F, W, kWidth>(block, volume, [&](const Share& share) {
-      const char* cell = volume.at(block.sample) + share.cell;
+      const char* from = volume.at(block.sample) + share.cell + int64_t{share.first} * share.pitch;
+      const int64_t step = int64_t{share.step} * share.pitch;
+      char* to = staged + share.staged + share.first * share.staged_pitch;
 #pragma unroll 1
-      for (int first = share.first; first < planes; first += kBatch<kWidth> * share.step) {
-        start_copies<sizeof(W) * kWidth, kBatch<kWidth>>([&](int i) {
-          const int n = first + i * share.step;
-          return Copy{staged + share.staged + n * share.staged_pitch,
-                      cell + int64_t{n} * share.pitch, share.cell >= 0, n < planes};
+      for (int base = 0; base < planes; base += kBatch * share.step, from += kBatch * step) {
+        const int left = planes - base - share.first;
+        start_copies<kBytes, kBatch>([&](int i) {
+          return Copy{to + (base + i * share.step) * share.staged_pitch, from + i * step,
+                      share.cell >= 0, i * share.step < planes && i * share.step < left};
         });
       }
     });
   }
 
-  // Into a planar tile, with the planes reversed. A thread takes one run, in every so many planes.
+  // Into a planar tile, with the planes reversed. An item is one run of cells, or one cell, in a
+  // segment of a row of the patch.
   template <int kWidth>
   __device__ __forceinline__ void copy_mirrored() const {
+    constexpr int kBytes = sizeof(W) * kWidth, kSegment = F::kPatch ? F::kPatch : 9;
     const Tiling& t = block.t;
-    const unsigned row_runs = columns() / kWidth, plane_runs = row_runs * t.tile.height;
-    const int step = blockDim.x / plane_runs, start = threadIdx.x / plane_runs;
-    const unsigned run = threadIdx.x - start * plane_runs;
-    if (start >= step) return;
-    const Point base = first_shift() + Point{int(run / row_runs), int(run % row_runs * kWidth)};
-    const char* last_plane = volume.at(block.sample, t.planes - 1);
-    const auto copy_planes = [&](auto batch, auto&& locate) {
+    const unsigned row_runs = t.tile.width / kWidth + (kWidth > 1),
+                   plane_runs = row_runs * t.tile.height;
+    const unsigned segments = ceil_div(t.patch_x.value, kSegment);
+    const int items = plane_runs * segments * t.patch_y;
+    const auto copy_items = [&](auto together, auto&& cell_of) {
 #pragma unroll 1
-      for (int first = start; first < t.planes; first += batch * step) {
-        start_copies<sizeof(W) * kWidth, batch>([&](int i) {
-          const int plane = first + i * step;
-          Point d{plane, 0};
-          d.x = t.x.patch.peel(d.y);
-          int cell;
-          const bool valid = locate(Point{base.y + d.y, (base.x + d.x) & -kWidth}, cell);
-          return Copy{staged + run * kWidth * sizeof(W) + plane * t.volume_pitch,
-                      last_plane + (int64_t{plane} * -volume.channel + cell), valid,
-                      plane < t.planes};
+      for (int first = threadIdx.x; first < items; first += together * t.threads()) {
+        start_copies<kBytes, together * kSegment>([&](int n) {
+          const unsigned item = first + n / kSegment * t.threads(), run = item % plane_runs;
+          const Point d{int(item / plane_runs / segments),
+                        int(item / plane_runs % segments * kSegment)};
+          const int plane = d.y * t.patch_x.value + d.x, j = n % kSegment;
+          const int y = first_shift().y + d.y + run / row_runs;
+          const int x = ((first_shift().x + d.x + j) & -kWidth) + run % row_runs * kWidth;
+          const Point cell{cell_of(t.y, block.corner.y + y * t.y.step),
+                           cell_of(t.x, block.corner.x + x * (kWidth > 1 ? 1 : t.x.step))};
+          const unsigned offset = cell.dot({volume.y, kWidth > 1 ? int(sizeof(W)) : volume.x});
+          const char* first_plane = volume.at(block.sample, t.planes - 1 - plane);
+          return Copy{staged + (run * kWidth + (plane + j) * t.volume_pitch) * sizeof(W),
+                      first_plane + offset + int64_t{-j} * volume.channel,
+                      bool(inside(cell.y, t.y.cells) & inside(cell.x, t.x.cells)),
+                      bool((int(item) < items) & (d.x + j < t.patch_x.value))};
         });
       }
     };
     if (kWidth == 1 && strided()) {
-      copy_planes(std::integral_constant<int, 4>{}, [&](Point steps, int& cell) {
-        return (cell = block.cell_offset(steps, volume)) >= 0;
-      });
+      copy_items(std::integral_constant<int, 1>{},
+                 [](const Lattice& axis, int pixel) { return axis.cell(pixel); });
     } else {
-      const Point corner = block.corner - Point{t.y.start, t.x.start};
-      copy_planes(std::integral_constant<int, kBatch<kWidth>>{}, [&](Point steps, int& cell) {
-        const Point at = corner + Point{steps.y * t.y.step, steps.x * t.x.step};
-        cell = at.dot({volume.y, volume.x});
-        return inside(at.y, t.y.cells) & inside(at.x, t.x.cells);
-      });
+      copy_items(std::integral_constant < int, kBytes<4 ? 3 : 1>{},
+                 [](const Lattice& axis, int pixel) { return pixel - axis.start; });
     }
   }
 
   __device__ __forceinline__ void read_staged(StripWeights<T> (&weights)[kWarpStrips],
-                                              const Warp<F>& warp) const {
-    const TileStrides<W> strides(block.t, volume.channels_last && !mirrored, columns());
+                                              const Warp<F>& warp, bool channels_last) const {
+    const TileStrides<W> strides(block.t, channels_last, columns());
     Band<F> band(warp, origin.slack, strides.by_pixel, strides.by_displacement);
     const int skip = padded() ? kRun - 1 : 0;
 #pragma unroll
@@ -129,10 +140,11 @@ struct WeightReader {
     // The cell moves with the pixel and, if mirrored, with the displacement.
     const Tiling& t = block.t;
     const Point moves{mirrored ? t.y.step : 0, mirrored ? t.x.step : 0};
-    const Point corner = block.pixel(mirrored ? first_shift() : Point{0, 0}) - Point{t.y.start, t.x.start};
+    const Point corner =
+        block.pixel(mirrored ? first_shift() : Point{0, 0}) - Point{t.y.start, t.x.start};
     const int plane = mirrored ? -int(sizeof(W)) : int(sizeof(W));
     Band<F> band(warp, origin.slack, {t.y.step * volume.y, t.x.step * volume.x},
-                 {moves.y * volume.y + t.x.patch.value * plane, moves.x * volume.x + plane});
+                 {moves.y * volume.y + t.patch_x.value * plane, moves.x * volume.x + plane});
     const int start = corner.dot({volume.y, volume.x}) + (mirrored ? (1 - t.planes) * plane : 0);
 #pragma unroll
     for (int i = 0; i < 8; ++i) band.offset[i / 4][i % 4] += start;
@@ -149,7 +161,7 @@ struct WeightReader {
   template <class Load>
   __device__ __forceinline__ void fill(StripWeights<T> (&weights)[kWarpStrips], const Band<F>& band,
                                        Load&& load) const {
-    uint32_t bits[kWarpStrips][kStrip][2][4];
+    uint32_t bits[kWarpStrips][kStrip][2][4] = {};
 #pragma unroll
     for (int n = 0; n < kWarpStrips; ++n) {
       if (!band.warp.has_strip(n)) break;
@@ -165,7 +177,8 @@ struct WeightReader {
         weights[n][quad][half][row] = low;
         weights[n][quad][half][row + 2] = high;
       } else if constexpr (sizeof(W) == 4) {
-        weights[n][quad][0][2 * half + row] = ptx::pack<T>(bit_cast<float>(low), bit_cast<float>(high));
+        weights[n][quad][0][2 * half + row] =
+            ptx::pack<T>(bit_cast<float>(low), bit_cast<float>(high));
       } else {
         weights[n][quad][0][2 * half + row] = low + (high << 16);
       }

@@ -31,8 +31,11 @@ def _volume_shape(op: str, features: Tensor, geometry: _Geometry) -> tuple[int, 
     """The shape of a correlation of ``features``, if the geometry is valid for them."""
     try:
         (ph, pw), (kh, kw), (sh, sw), (pad_h, pad_w), (dh, dw), (qh, qw) = geometry
-        positive = ph, pw, kh, kw, sh, sw, dh, dw, qh, qw
-        valid = min(positive) > 0 and max(*positive, abs(pad_h), abs(pad_w)) <= MAX_SIZE
+        # As MAX_SIZE is a power of two, this is in range only if each of its terms is.
+        merged = (ph - 1 | pw - 1 | kh - 1 | kw - 1 | sh - 1 | sw - 1) | (
+            dh - 1 | dw - 1 | qh - 1 | qw - 1
+        )
+        valid = 0 <= merged | abs(pad_h) | abs(pad_w) < MAX_SIZE
     except ValueError:
         valid = False
     if not valid:
@@ -80,7 +83,7 @@ class _Correlation(Operator):
     @staticmethod
     def compute(volume: Tensor, first: Tensor, second: Tensor, *options: Any) -> None:
         if first.numel() and volume.numel():
-            _native.run("correlation", first, (volume, first, second), options[:6], options[6])
+            _native.run("correlation", first, (volume, first, second, None, None), options)
         else:
             volume.zero_()
 
@@ -117,8 +120,7 @@ class _CorrelationBackward(Operator):
     ) -> None:
         if first.numel() and grad.numel() and any(options[7]):
             wanted = [output if output.numel() else None for output in outputs]
-            tensors = *wanted, grad, first, second
-            _native.run("correlation_backward", first, tensors, options[:6], options[6])
+            _native.run("correlation", first, (grad, first, second, *wanted), options[:7])
         else:
             for output in outputs:
                 output.zero_()
@@ -167,8 +169,8 @@ class _CorrelationTranspose(Operator):
     @staticmethod
     def compute(out: Tensor, weight: Tensor, second: Tensor, *options: Any) -> None:
         if out.numel():
-            tensors, geometry = (out, None, weight, None, second), _single_tap(*options[:2])
-            _native.run("correlation_backward", second, tensors, geometry, options[2])
+            options = *_single_tap(*options[:2]), options[2]
+            _native.run("correlation", second, (weight, None, second, out, None), options)
 
     @staticmethod
     def gradients(

@@ -41,6 +41,7 @@ WINDOWS = {
     "kernel_strided": case(4, 3, 15, 16, patch_size=5, kernel_size=3, stride=2, padding=1),
     "stereo_blocks": case(1, 25, 9, 70, patch_size=(1, 65), kernel_size=5, padding=2),
     "strided": case(2, 17, 15, 20, stride=2),
+    "strided_rows": case(1, 3, 16, 36, stride=(3, 1)),
     "strided_and_dilated": case(2, 16, 15, 20, patch_size=7, stride=2, patch_dilation=2),
     "strided_off_grid": case(
         1, 8, 14, 21, patch_size=3, stride=(4, 6), patch_dilation=2, padding=1
