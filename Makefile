@@ -21,6 +21,7 @@ test: lint build
 lint: .venv/dependencies
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	mkdir -p build/typed && ln -sfn ../../ops build/typed/matchops
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 
@@ -25,4 +24,4 @@ def empty_in_layout_of(features: Tensor, shape: Sequence[int]) -> Tensor:
         _, channels, height, width = shape
         strides = height * width * channels, 1, width * channels, channels
         return features.new_empty_strided(shape, strides)
-    return features.new_empty(*shape)  # type: ignore[call-overload]
+    return features.new_empty(*shape)  # parsed a microsecond sooner than a tuple

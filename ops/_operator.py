@@ -54,7 +54,7 @@ class Operator(torch.autograd.Function):
                 return op(*args)
 
         def forward(ctx: Any, job: tuple[Any, tuple[Any, ...]], *tensors: Tensor | None) -> Any:
-            """``job`` is what to run and its arguments, as one because each costs ``apply`` time."""
+            """``job`` is what to run and its arguments, packed as each costs ``apply`` time."""
             run, args = job
             ctx.set_materialize_grads(False)
             ctx.save_for_backward(*tensors)
@@ -105,8 +105,10 @@ class Operator(torch.autograd.Function):
 
 def _differentiating(tensors: tuple[Tensor | None, ...]) -> bool:
     """Forward mode counts too, so that ``apply`` refuses a tangent instead of its being dropped."""
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-        return not torch.is_inference_mode_enabled()
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return not torch.is_inference_mode_enabled()
     return forward_ad._current_level >= 0
 
 

@@ -1,4 +1,4 @@
-"""The code in the manual and in the docstrings runs, and the manual's links and tables are current."""
+"""The code in the manual and the docstrings runs, and the links and tables are current."""
 
 import doctest
 import importlib

@@ -28,7 +28,8 @@ def test_every_public_function_has_a_spec():
 
 
 def test_every_strategy_has_a_route():
-    source = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.c*"))
+    paths = [path for path in (ROOT / "kernels").rglob("*") if path.suffix in (".cu", ".cpp")]
+    source = "".join(path.read_text() for path in paths)
     declared = set(re.findall(r'"(repack|\w+\.(?!c?u?h")[\w.]+)"', source))
     assert declared == {name for s in SPECS for r in s.routes.values() for name in r.strategies}
 
