@@ -10,11 +10,13 @@ using namespace matchops;
 PYBIND11_MODULE(_C, module) {
   module.def("cpu_vector_bytes", &cpu::vector_bytes);
   module.def("recorded", &recorded);
-  module.def("set_limits", [](int shared_memory, int cuda_arch, int cpu_vector) {
-    limits().shared_memory = shared_memory;
-    limits().cuda_arch = cuda_arch;
-    limits().cpu_vector = cpu_vector;
-  });
+  module.def("set_limits",
+             [](int shared_memory, int multiprocessors, int cuda_arch, int cpu_vector) {
+               limits().shared_memory = shared_memory;
+               limits().multiprocessors = multiprocessors;
+               limits().cuda_arch = cuda_arch;
+               limits().cpu_vector = cpu_vector;
+             });
 #ifdef MATCHOPS_WITH_CUDA
   module.attr("cuda_version") = cuda::runtime_version();
   module.attr("cuda_architectures") = MATCHOPS_CUDA_ARCHITECTURES;

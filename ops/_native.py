@@ -85,11 +85,14 @@ def strategies() -> Iterator[set[str]]:
 
 @contextmanager
 def limits(
-    shared_memory: int = _UNLIMITED, cuda_arch: int = _UNLIMITED, cpu_vector: int = _UNLIMITED
+    shared_memory: int = _UNLIMITED,
+    multiprocessors: int = _UNLIMITED,
+    cuda_arch: int = _UNLIMITED,
+    cpu_vector: int = _UNLIMITED,
 ) -> Iterator[None]:
     """Choose kernels as for lesser hardware. For tests; it holds for the whole process."""
-    _C.set_limits(shared_memory, cuda_arch, cpu_vector)
+    _C.set_limits(shared_memory, multiprocessors, cuda_arch, cpu_vector)
     try:
         yield
     finally:
-        _C.set_limits(_UNLIMITED, _UNLIMITED, _UNLIMITED)
+        _C.set_limits(_UNLIMITED, _UNLIMITED, _UNLIMITED, _UNLIMITED)

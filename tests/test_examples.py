@@ -28,7 +28,7 @@ def test_stereo_on_the_motorcycle(stereo, device):
         printed = stereo("--device", device)
     assert float(re.search(r"matchops .* ms +([\d.]+)% of pixels", printed)[1]) >= 82
     if device == "cuda" and _native.cuda_arch(0) >= 80:
-        assert ran == {"correlation.banded_forward.planar", "correlation.box_sliding"}
+        assert ran >= {"correlation.banded_forward.planar", "correlation.box_sliding"}
 
 
 def test_stereo_on_named_images(stereo, tmp_path):

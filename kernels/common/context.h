@@ -24,8 +24,9 @@ struct Context {
 // Ceilings under what the hardware offers, with which one machine tests the paths of lesser ones.
 struct Limits {
   std::atomic<int> shared_memory{INT_MAX};  // bytes a block
-  std::atomic<int> cuda_arch{INT_MAX};      // 75 for sm_75
-  std::atomic<int> cpu_vector{INT_MAX};     // bytes
+  std::atomic<int> multiprocessors{INT_MAX};
+  std::atomic<int> cuda_arch{INT_MAX};   // 75 for sm_75
+  std::atomic<int> cpu_vector{INT_MAX};  // bytes
 };
 
 Limits& limits();

@@ -61,6 +61,7 @@ void check(cudaError_t error) {
 DeviceInfo device_info(int device) {
   DeviceInfo info = hardware(device);
   info.arch = std::min<int>(info.arch, limits().cuda_arch);
+  info.multiprocessors = std::min<int>(info.multiprocessors, limits().multiprocessors);
   info.shared_memory = std::min<int>(info.shared_memory, limits().shared_memory);
   return info;
 }

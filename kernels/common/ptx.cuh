@@ -102,7 +102,7 @@ __device__ __forceinline__ void store_shared_if(bool wanted, void* to, uint32_t 
 __device__ __forceinline__ void commit_copies() { MATCHOPS_PTX("cp.async.commit_group;"); }
 
 // Waits until no more than the newest min(groups, kMost) groups are in flight.
-template <int kMost = 3>
+template <int kMost = 1>
 __device__ __forceinline__ void wait_copies(int groups) {
   if constexpr (kMost > 0) {
     if (groups < kMost) return wait_copies<kMost - 1>(groups);

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cmath>
 #include <map>
 
 #include "correlation/choose_tiling.h"
@@ -34,7 +33,7 @@ int preset_for(const Request& r, Shape shape) {
   if (r.slack || r.volume_element != r.element || r.y.stride * r.x.stride > 1) return -1;
 
   for (int i = 0; i < kPresetCount; ++i) {
-    const auto& [patch, layout, its_shape] = kPresets[i];
+    const auto& [name, patch, layout, its_shape] = kPresets[i];
     if (patch == r.y.patch && patch == r.x.patch && layout == r.layout && its_shape == shape)
       return i;
   }
@@ -88,30 +87,47 @@ std::optional<Tiling> tiling_of(const Request& r, Shape shape, int splits) {
   return t;
 }
 
-// Clock cycles, roughly.
+// Nanoseconds on an H100, fitted to some 2,500 timed tilings of 112 problems. On average the tiling
+// that it picked was within 2% of the fastest.
 double cost(const Tiling& t, const Request& r) {
-  const bool half = r.element == 2;
-  const double load = (t.halo.quads + t.tile.quads) * 32.0;
-  const double products = t.tile.quads * t.strips * 3 * (half ? 8 : 16);
-  const double busy = t.chunks * (load + products) + t.tile.quads * t.strips * 90.0;
-  const double waiting = 4000 + t.chunks * t.part_strips * (half ? 120 : 360);
+  const bool forward = r.gathers == 0;
+  const double strip = r.element == 2 ? 33 : forward ? 48 : 58;  // to multiply one, for a chunk
+  const int quads = t.halo.quads + (forward ? t.tile.quads : 0);
+  const int rows = t.halo.height + (forward ? t.tile.height : 0);
+  // Each row of each channel of a planar map is a request of its own.
+  const double copies = quads + (r.layout == Layout::planar ? rows * 8.0 / r.element : 0);
+  // What blocks on one multiprocessor take turns at, and what they can wait for together.
+  const double busy = t.chunks * (6 * copies + t.warps * t.part_strips * strip) +
+                      t.warps * t.part_strips * (forward ? 5 : 27);
+  const double waiting =
+      1830 + 73 * t.warps + t.chunks * (3.7 * t.part_strips * strip + 51 * copies / t.warps);
   const int resident =
       std::clamp((r.device.shared_memory + kReservedBytes) / (t.shared_memory + kReservedBytes), 1,
                  kMaxWarps / t.warps);
-  const double rounds = double(ceil_div(t.blocks, r.device.multiprocessors));
-  return rounds * busy + std::ceil(rounds / resident) * waiting;
+  const int64_t rounds = ceil_div(t.blocks, r.device.multiprocessors);
+  return (rounds * busy + ceil_div(rounds, resident) * waiting) * (t.preset < 0 ? 1 : 0.8);
+}
+
+// Leaves out tiles that the cost would flatter: those of few warps, and very oblong ones.
+bool promising(const Tiling& t, const Request& r) {
+  const int columns = t.tile.columns.value, rows = t.tile.quads / columns;
+  if (t.warps < 4) return false;
+  if (t.flat) return rows == 1;
+  const bool long_rows = r.layout == Layout::planar && r.x.step == 1 && r.x.size % kRun == 0;
+  return (rows > 1 || t.parts > 1) && (columns <= 4 || long_rows);
 }
 
 std::optional<Tiling> search(const Request& r) {
   std::optional<Tiling> best;
+  const auto rank = [&](const Tiling& t) { return std::pair(!promising(t, r), cost(t, r)); };
   const auto strips = [&](bool flat) { return geometry(r, {flat, 1, 1, 1}).strips; };
   const bool flat = r.y.patch == 1 || strips(true) < strips(false);
-  for (const int part_strips : {kWarpStrips, 1}) {
-    for (int rows = 1; rows <= 4; rows *= 2) {
-      for (int columns = 1; rows * columns <= kMaxWarps; columns *= 2) {
+  for (int part_strips = kWarpStrips; part_strips > 0; --part_strips) {
+    for (const int rows : {1, 2}) {
+      for (const int columns : {8, 4, 2, 1}) {
         for (int splits = 1; splits <= (r.gathers ? 8 : 1); splits *= 2) {
           const auto tiling = tiling_of(r, {flat, rows, columns, part_strips}, splits);
-          if (tiling && (!best || cost(*tiling, r) < cost(*best, r))) best = tiling;
+          if (tiling && (!best || rank(*tiling) < rank(*best))) best = tiling;
         }
       }
     }

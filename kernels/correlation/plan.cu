@@ -94,6 +94,7 @@ std::optional<Plan> make_plan(const Context& context, const Problem& p, int gath
   const auto tiling = choose_tiling({p.batch, p.channels, p.y, p.x, element,
                                      size_of(p.volume.dtype), gathers, layout, slack, device});
   if (!tiling) return {};
+  if (tiling->preset >= 0) record(kPresets[tiling->preset].name);
   cuda::repack_channels_last(context, unfit, p.batch, p.channels, p.y.size, p.x.size);
 
   Plan plan{*tiling, layout, {}, {p.volume, has_cell_runs(p, begin)}, {}, float(p.scale)};

@@ -26,7 +26,7 @@ constexpr int kWarpStrips = 3;   // what a warp's registers hold
 constexpr int kMaxWarps = 16;    // of 128 registers a thread
 constexpr int kChunkBytes = 64;  // of a pixel's channels
 constexpr int kRun = 4;          // pixels that are copied at once where alignment allows
-constexpr int kMaxAhead = 4;     // chunks in flight
+constexpr int kMaxAhead = 2;     // chunks in flight
 
 // How features lie in global memory, and so in shared memory.
 enum class Layout { planar, channels_last };
@@ -114,19 +114,22 @@ struct Geometry {
 };
 
 // The commonest patches have kernels in which their Geometry is a constant. It is the same code,
-// in about half as many instructions.
+// with most of its index arithmetic gone.
 struct Preset {
+  const char* name;
   int patch;
   Layout layout;
   Shape shape;
 };
 
 constexpr Preset kPresets[] = {
-    {9, Layout::planar, {false, 2, 4, 3}},         {9, Layout::planar, {false, 2, 8, 3}},
-    {9, Layout::planar, {false, 1, 8, 3}},         {9, Layout::planar, {false, 1, 4, 1}},
-    {9, Layout::channels_last, {false, 2, 2, 3}},  {9, Layout::channels_last, {false, 2, 4, 3}},
-    {9, Layout::channels_last, {false, 1, 4, 1}},  {21, Layout::channels_last, {false, 1, 4, 3}},
-    {21, Layout::channels_last, {false, 1, 2, 3}},
+    {"correlation.preset.9_planar", 9, Layout::planar, {false, 2, 4, 3}},
+    {"correlation.preset.9_planar_wide", 9, Layout::planar, {false, 2, 8, 3}},
+    {"correlation.preset.9_planar_small", 9, Layout::planar, {false, 1, 4, 1}},
+    {"correlation.preset.9_last", 9, Layout::channels_last, {false, 2, 2, 3}},
+    {"correlation.preset.9_last_wide", 9, Layout::channels_last, {false, 2, 4, 3}},
+    {"correlation.preset.9_last_small", 9, Layout::channels_last, {false, 1, 4, 1}},
+    {"correlation.preset.21_last", 21, Layout::channels_last, {false, 1, 4, 3}},
 };
 constexpr int kPresetCount = sizeof(kPresets) / sizeof(Preset);
 

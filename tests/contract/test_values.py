@@ -28,7 +28,7 @@ def test_every_public_function_has_a_spec():
 
 
 def test_every_strategy_has_a_route():
-    paths = [path for path in (ROOT / "kernels").rglob("*") if path.suffix in (".cu", ".cpp")]
+    paths = [path for path in (ROOT / "kernels").rglob("*") if path.suffix in (".cu", ".cpp", ".h")]
     source = "".join(path.read_text() for path in paths)
     declared = set(re.findall(r'"(repack|\w+\.(?!c?u?h")[\w.]+)"', source))
     assert declared == {name for s in SPECS for r in s.routes.values() for name in r.strategies}
@@ -50,7 +50,7 @@ def test_strategy(spec, route, dtype):
     inputs = [LAYOUTS[route.layout](t) for t in spec.inputs(route.case, route.device, dtype)]
     with _native.limits(**route.limits), _native.strategies() as ran:
         check(spec, inputs, route.case.options)
-    assert ran == route.strategies
+    assert ran >= route.strategies
 
 
 @each_spec

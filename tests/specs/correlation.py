@@ -78,7 +78,26 @@ def cpu(case, *more, **limits):
     return Route(named("cpu_forward", "cpu_backward", *more), case, "cpu", limits=limits)
 
 
+def preset(name, size, multiprocessors, patch_size=9):
+    layout = "contiguous" if "planar" in name else "channels_last"
+    limits = {"multiprocessors": multiprocessors}
+    return Route(
+        named(f"preset.{name}"), case(*size, patch_size=patch_size), "cuda", layout, limits, 80
+    )
+
+
 ROUTES = {
+    "9_planar": preset("9_planar", (1, 72, 15, 16), 1),
+    "9_planar_odd": preset("9_planar", (2, 70, 15, 29), 1),
+    "9_planar_wide": preset("9_planar_wide", (1, 136, 14, 60), 1),
+    "9_planar_small": preset("9_planar_small", (1, 136, 15, 28), 8),
+    "9_last": preset("9_last", (1, 24, 23, 24), 2),
+    "9_last_wide": preset("9_last_wide", (1, 136, 15, 28), 1),
+    "9_last_odd": preset("9_last_wide", (1, 136, 15, 29), 1),
+    "9_last_small": preset("9_last_small", (1, 136, 15, 28), 8),
+    "21_last": preset("21_last", (1, 104, 15, 28), 1, 21),
+    "7_planar_deep": planar(case(1, 136, 14, 60, patch_size=7), multiprocessors=1),
+    "7_last_deep": banded("channels_last", case(1, 136, 14, 28, patch_size=7), multiprocessors=1),
     "planar": planar(PLAIN),
     "planar_odd": planar(PATCHES["odd_sizes"]),
     "planar_stereo": planar(PATCHES["stereo"]),

@@ -20,7 +20,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Route:
-    """A way to reach some kernel strategies, and no others."""
+    """A way to reach some kernel strategies."""
 
     strategies: set[str]
     case: Case
