@@ -58,6 +58,25 @@ def test_even_dilated_patch(device):
     assert out.tolist() == [100 * dy + dx for dy in (-2, 0, 2, 4) for dx in (-2, 0, 2, 4)]
 
 
+@pytest.mark.parametrize("option", ["patch_dilation", "stride", "padding", "dilation"])
+def test_huge_steps_cost_no_more_than_their_results(option, device):
+    far, x = 2**29, torch.tensor([[[[2.0, 3.0], [5.0, 7.0]]]], device=device)
+    options, total, gradient = {
+        "patch_dilation": ({"patch_size": 3, "patch_dilation": far}, 87, [4, 6, 10, 14]),
+        "stride": ({"patch_size": (1, 3), "stride": far}, 10, [7, 2, 0, 0]),
+        "padding": ({"patch_size": (1, 3), "stride": far, "padding": far}, 10, [7, 2, 0, 0]),
+        "dilation": (
+            {"patch_size": 1, "kernel_size": 3, "dilation": far, "padding": far},
+            87,
+            [4, 6, 10, 14],
+        ),
+    }[option]
+    out = matchops.correlation(x.requires_grad_(), x, **options)
+    out.sum().backward()
+    assert out.sum().item() == total
+    assert x.grad.flatten().tolist() == gradient
+
+
 @each_dtype
 def test_sums_are_wide(dtype, device):
     ones = torch.ones(1, 4096, 2, 4, dtype=dtype, device=device)

@@ -101,8 +101,9 @@ void for_each_tile(const Context& context, const Problem& p, const Tiles& y, con
                    int jobs, Body&& body) {
   const int64_t tasks = p.batch * y.total() * x.total() * jobs;
   const int64_t pitch = round_up(kColumns + p.x.patch - 1, 8);
-  const int64_t volume = kRows * p.planes() * kColumns, tile = kRows * kChannels * kColumns;
-  const int64_t each = volume + tile + (kRows + p.y.patch - 1) * kChannels * pitch;
+  const int64_t height = y.line(0).count;  // no tile is taller than the first
+  const int64_t volume = height * p.planes() * kColumns, tile = height * kChannels * kColumns;
+  const int64_t each = volume + tile + (height + p.y.patch - 1) * kChannels * pitch;
   W* memory = static_cast<W*>(context.scratch(cpu::workers(context, tasks) * each * sizeof(W)));
   cpu::parallel_for(context, tasks, [&](auto bytes, int64_t task, int worker) {
     W* mine = memory + worker * each;

@@ -20,6 +20,10 @@ Backend backend_for([[maybe_unused]] const Context& context) {
 
 bool single_tap(const Problem& p) { return p.y.taps == 1 && p.x.taps == 1; }
 
+// Single-tap forward kernels visit every pixel from the first cell to the last, and a stride can
+// put those far out in the padding.
+bool strides_over_padding(const Axis& a) { return a.stride > 1 && a.span() > 4 * a.size + 64; }
+
 // Where cells, displacements and taps all move in multiples of n, only every nth pixel is ever
 // read: views the feature maps so. Returns whether any pixel was dropped.
 bool drop_unused_pixels(Problem& p, Axis& axis, int64_t Map::* stride) {
@@ -87,7 +91,9 @@ void forward(const Context& context, const Problem& problem) {
   const Backend backend = backend_for(context);
   Problem p = problem;
   drop_unused_pixels(p);
-  if (single_tap(p)) return backend.forward(context, p);
+  if (single_tap(p) && !strides_over_padding(p.y) && !strides_over_padding(p.x)) {
+    return backend.forward(context, p);
+  }
   const int64_t results = p.planes() * p.y.cells * p.x.cells;
   for_each_slice(context, p, results, [&](const Problem& single, const Map& volume) {
     backend.forward(context, single);
