@@ -124,5 +124,5 @@ class Build(cpp_extension.BuildExtension):
 
 
 # ninja comes as a Python package, whose environment need not have been activated.
-os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
+os.environ["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ.get("PATH", "")
 setup(ext_modules=[extension()], cmdclass={"build_ext": Build})
