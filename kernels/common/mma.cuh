@@ -3,7 +3,7 @@
 // Half types multiply exactly. TF32 keeps only 11 bits of a float, x = high + low, so float adds
 // the missing terms of a * b = a.high * b.high + (a.high * b.low + a.low * b) with one more
 // instruction: they are 2^-11 of the product, and bfloat16 with twice the depth holds both well
-// enough. The result is within about 1e-6. An infinite operand has no low part and gives NaN.
+// enough. The result is within about 2e-6. An infinite operand has no low part and gives NaN.
 #pragma once
 
 #include "common/ptx.cuh"

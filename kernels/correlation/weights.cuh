@@ -64,6 +64,8 @@ struct WeightReader {
   template <int kWidth>
   __device__ __forceinline__ void copy_own() const {
     constexpr int kBytes = sizeof(W) * kWidth;
+    // Two-byte copies wait for their loads, so they go in long batches. A preset's batch is all of
+    // a thread's planes, or half of them.
     constexpr int kBatch = kBytes < 4 ? (F::kPatch > 9 ? 56 : 21) : F::kPatch ? 14 : 4;
     const int planes = block.t.planes;
     for_each_share<F, W, kWidth>(block, volume, [&](const Share& share) {
@@ -116,7 +118,8 @@ struct WeightReader {
       copy_items(std::integral_constant<int, 1>{},
                  [](const Lattice& axis, int pixel) { return axis.cell(pixel); });
     } else {
-      copy_items(std::integral_constant < int, kBytes<4 ? 3 : 1>{},
+      constexpr int kTogether = kBytes == 2 ? 3 : 1;  // two-byte copies wait for their loads
+      copy_items(std::integral_constant<int, kTogether>{},
                  [](const Lattice& axis, int pixel) { return pixel - axis.start; });
     }
   }
