@@ -78,17 +78,20 @@ void allot(Tiling& t, const Request& r, int ahead) {
 std::optional<Tiling> tiling_of(const Request& r, Shape shape, int splits) {
   Tiling t = divide(r, shape, splits);
   if (t.warps > kMaxWarps || t.blocks >= kMaxIndex) return {};
+  // Planar copies pass through L1, which is what shared memory leaves. A deeper pipeline that
+  // takes more than half of that room costs them more than it gains.
+  const int room = fair_share(t, r.device) / (r.layout == Layout::planar ? 2 : 1);
   for (int ahead = kMaxAhead; ahead > 1; --ahead) {
     allot(t, r, ahead);
-    if (t.shared_memory <= fair_share(t, r.device)) return t;
+    if (t.shared_memory <= room) return t;
   }
   allot(t, r, 1);
   if (t.shared_memory > r.device.shared_memory) return {};
   return t;
 }
 
-// Nanoseconds on an H100, fitted to some 2,500 timed tilings of 112 problems. On average the tiling
-// that it picked was within 2% of the fastest.
+// Nanoseconds on an H100, roughly: fitted to some 2,500 timed tilings of 112 problems without
+// presets, which take about a fifth off.
 double cost(const Tiling& t, const Request& r) {
   const bool forward = r.gathers == 0;
   const double strip = r.element == 2 ? 33 : forward ? 48 : 58;  // to multiply one, for a chunk
