@@ -76,7 +76,8 @@ def _section(run: Run) -> str:
         cells = [row["label"], *(_times(row["ours"].get(name), unit) for name in variants)]
         if on_gpu:
             ours = row["ours"][OURS]
-            cells += [_number(ours["host"]), f"{ours['peak']:.0f} ({ours['results']:.0f})"]
+            host = _number(ours["host"]) if "host" in ours else ""
+            cells += [host, f"{ours['peak']:.0f} ({ours['results']:.0f})"]
         return cells
 
     extras = ["host µs", "peak MiB (results)"] if on_gpu else []
@@ -115,7 +116,8 @@ def _draw_chart(runs: list[Run]) -> None:
     axes.invert_yaxis()
     axes.margins(x=0.3, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("times faster than the fastest peer, forward + backward")
+    peers = dict.fromkeys(name for row, _ in pairs for name in row["peers"])
+    axes.set_xlabel(f"forward + backward: times faster than the best of {', '.join(peers)}")
     axes.set_title(", ".join(sorted({run["hardware"] for run in runs})))
     CHART.parent.mkdir(exist_ok=True)
     figure.savefig(CHART)
