@@ -31,11 +31,10 @@ def _volume_shape(op: str, features: Tensor, geometry: _Geometry) -> tuple[int, 
     """The shape of a correlation of ``features``, if the geometry is valid for them."""
     try:
         (ph, pw), (kh, kw), (sh, sw), (pad_h, pad_w), (dh, dw), (qh, qw) = geometry
-        # As MAX_SIZE is a power of two, this is in range only if each of its terms is.
-        merged = (ph - 1 | pw - 1 | kh - 1 | kw - 1 | sh - 1 | sw - 1) | (
-            dh - 1 | dw - 1 | qh - 1 | qw - 1
-        )
-        valid = 0 <= merged | abs(pad_h) | abs(pad_w) < MAX_SIZE
+        # As MAX_SIZE is a power of two, an OR is in [0, MAX_SIZE) only if each of its terms is.
+        vertical = (ph - 1) | (kh - 1) | (sh - 1) | (dh - 1) | (qh - 1) | abs(pad_h)
+        horizontal = (pw - 1) | (kw - 1) | (sw - 1) | (dw - 1) | (qw - 1) | abs(pad_w)
+        valid = 0 <= (vertical | horizontal) < MAX_SIZE
     except ValueError:
         valid = False
     if not valid:
