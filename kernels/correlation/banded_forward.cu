@@ -143,17 +143,23 @@ __global__ void __launch_bounds__(kMaxWarps * 32)
       ptx::wait_copies(t.ahead - 1);
       __syncthreads();
     }
-    if (turn < t.chunks) {
-      const int channels = t.channels - turn * F::kChunk;
-      char* stage = stages + writing * t.stage_bytes;
-      if (++writing == t.stages) writing = 0;
-      S::copy(stage, halo_table, t.halo, second, next_second, channels, warp.index, t.warps);
-      S::copy(stage + tile_start, tile_table, t.tile, first, next_first, channels,
-              t.warps - 1 - warp.index, t.warps);
-      next_second += F::chunk_stride(second);
-      next_first += F::chunk_stride(first);
-    }
-    ptx::commit_copies();
+    const auto fetch = [&] {
+      if (turn < t.chunks) {
+        const int channels = t.channels - turn * F::kChunk;
+        char* stage = stages + writing * t.stage_bytes;
+        if (++writing == t.stages) writing = 0;
+        S::copy(stage, halo_table, t.halo, second, next_second, channels, warp.index, t.warps);
+        S::copy(stage + tile_start, tile_table, t.tile, first, next_first, channels,
+                t.warps - 1 - warp.index, t.warps);
+        next_second += F::chunk_stride(second);
+        next_first += F::chunk_stride(first);
+      }
+      ptx::commit_copies();
+    };
+    // With time to spare, half of the warps fetch last, so that not all want the same units at
+    // once.
+    const bool late = t.ahead > 1 && turn >= t.ahead && warp.index & 4;
+    if (!late) fetch();
     if (turn < t.ahead) continue;
 
     const char* stage = stages + reading * t.stage_bytes;
@@ -163,6 +169,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32)
     S::left(words[1], stage + tile_start, own, 1);
     const mma::Left<T> a[2] = {mma::Left<T>(words[0]), mma::Left<T>(words[1])};
     warp.for_each_strip([&](int n, int offset) { multiply<F>(sums[n], a, stage + offset); });
+    if (late) fetch();
   }
   __syncthreads();
 

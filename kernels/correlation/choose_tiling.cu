@@ -79,8 +79,10 @@ std::optional<Tiling> tiling_of(const Request& r, Shape shape, int splits) {
   Tiling t = divide(r, shape, splits);
   if (t.warps > kMaxWarps || t.blocks >= kMaxIndex) return {};
   // Planar copies pass through L1, which is what shared memory leaves. A deeper pipeline that
-  // takes more than half of that room costs them more than it gains.
-  const int room = fair_share(t, r.device) / (r.layout == Layout::planar ? 2 : 1);
+  // takes more than half of that room costs them more than it gains, unless no other block is
+  // there to hide the wait.
+  const bool alone = r.gathers == 0 && t.warps == kMaxWarps;
+  const int room = fair_share(t, r.device) / (r.layout == Layout::planar && !alone ? 2 : 1);
   for (int ahead = kMaxAhead; ahead > 1; --ahead) {
     allot(t, r, ahead);
     if (t.shared_memory <= room) return t;
