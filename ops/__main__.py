@@ -12,6 +12,7 @@ from . import _native
 _SAMPLES = {
     "correlation": [(2, 24, 13, 20), (2, 24, 13, 20)],
     "correlation_transpose": [(2, 81, 13, 20), (2, 24, 13, 20)],
+    "deform2d": [(2, 13, 20, 32), (2, 13, 20, 2, 9, 2), (2, 13, 20, 2, 9)],
 }
 _TOLERANCE = 1e-4
 _VECTORS = {16: "128-bit vectors", 32: "AVX2", 64: "AVX-512"}

@@ -31,8 +31,23 @@ def number(op: str, name: str, value: Any) -> float:
     raise TypeError(f"{op}: {name} must be a number, got {type(value).__name__}")
 
 
+def flag(op: str, name: str, value: Any) -> bool:
+    if type(value) is not bool:
+        raise TypeError(f"{op}: {name} must be True or False, got {value!r}")
+    return value
+
+
 def _is_integer(value: Any) -> bool:
     return isinstance(value, (int, numbers.Integral, torch.SymInt)) and not isinstance(value, bool)
+
+
+def count(op: str, name: str, value: Any) -> int:
+    """A positive int."""
+    if type(value) is not int and not _is_integer(value):
+        raise TypeError(f"{op}: {name} must be an int, got {value!r}")
+    if not 1 <= value <= MAX_SIZE:
+        raise ValueError(f"{op}: {name} must be from 1 to {MAX_SIZE}, got {value}")
+    return operator.index(value)
 
 
 def pair(op: str, name: str, value: Any) -> tuple[int, int]:
@@ -40,10 +55,12 @@ def pair(op: str, name: str, value: Any) -> tuple[int, int]:
     if type(value) is int and -MAX_SIZE <= value <= MAX_SIZE:
         return value, value
     both = value if isinstance(value, (tuple, list)) else (value, value)
-    if len(both) != 2 or not (_is_integer(both[0]) and _is_integer(both[1])):
-        raise TypeError(f"{op}: {name} must be an int or a pair of ints, got {value!r}")
-    height, width = operator.index(both[0]), operator.index(both[1])
-    if max(abs(height), abs(width)) > MAX_SIZE:
+    height, width = both if len(both) == 2 else (None, None)
+    if type(height) is not int or type(width) is not int:
+        if not (_is_integer(height) and _is_integer(width)):
+            raise TypeError(f"{op}: {name} must be an int or a pair of ints, got {value!r}")
+        height, width = operator.index(both[0]), operator.index(both[1])
+    if not (-MAX_SIZE <= height <= MAX_SIZE and -MAX_SIZE <= width <= MAX_SIZE):
         raise ValueError(f"{op}: {name} must be within ±{MAX_SIZE}, got {value!r}")
     return height, width
 
@@ -52,8 +69,13 @@ def size(op: str, name: str, value: Sequence[int], least: int = 1) -> None:
     """A pair as an op receives it."""
     if len(value) != 2:
         raise ValueError(f"{op}: {name} must be (height, width), got {tuple(value)}")
-    if min(value) < least or max(value) > MAX_SIZE:
+    if not (least <= value[0] <= MAX_SIZE and least <= value[1] <= MAX_SIZE):
         raise ValueError(f"{op}: {name} must be from {least} to {MAX_SIZE}, got {tuple(value)}")
+
+
+def output_mask(op: str, value: Sequence[bool], length: int) -> None:
+    if len(value) != length:
+        raise ValueError(f"{op}: output_mask must have {length} entries, got {len(value)}")
 
 
 def features(op: str, name: str, value: Tensor, dims: Sequence[str]) -> None:
@@ -76,12 +98,26 @@ def like(
     """A tensor with another's dtype, device and shape, or with ``shape`` if that is given."""
     if value.dtype != other.dtype:
         raise TypeError(f"{op}: {name} must be {other.dtype} like {other_name}, got {value.dtype}")
+    _beside(op, name, value, other_name, other)
+    if value.shape != (shape or other.shape):
+        expected = tuple(shape) if shape else f"{tuple(other.shape)} like {other_name}"
+        raise ValueError(f"{op}: {name} must have shape {expected}, got {tuple(value.shape)}")
+
+
+def positions(op: str, name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    """A tensor on the device of some features, with their dtype or float32 beside a half type."""
+    if value.dtype != other.dtype and not (value.dtype == torch.float32 and other.itemsize == 2):
+        wide = " or torch.float32" if other.itemsize == 2 else ""
+        raise TypeError(
+            f"{op}: {name} must be {other.dtype} like {other_name}{wide}, got {value.dtype}"
+        )
+    _beside(op, name, value, other_name, other)
+
+
+def _beside(op: str, name: str, value: Tensor, other_name: str, other: Tensor) -> None:
     if value.layout is not torch.strided:
         raise TypeError(f"{op}: {name} must be a dense tensor, got {value.layout}")
     if value.device != other.device:
         raise ValueError(
             f"{op}: {name} must be on {other.device} like {other_name}, got {value.device}"
         )
-    if value.shape != (shape or other.shape):
-        expected = tuple(shape) if shape else f"{tuple(other.shape)} like {other_name}"
-        raise ValueError(f"{op}: {name} must have shape {expected}, got {tuple(value.shape)}")

@@ -1,6 +1,6 @@
 """Registers an operator with torch: schema, kernel, fake, autograd and autocast."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -24,7 +24,7 @@ class Operator(torch.autograd.Function):
     - ``compute(outputs, *args)`` fills them.
     - ``gradients(needed, grads, *args)`` returns one gradient or None for each tensor argument. It
       is made of operators, so that it can be differentiated in turn. An entry of ``grads`` is None
-      if its output was not used; at least one is not.
+      if its output was not used; at least one is not. Without this method, differentiating raises.
 
     Never use ``apply``: traced, it loses gradients.
     """
@@ -33,7 +33,7 @@ class Operator(torch.autograd.Function):
     autocast: ClassVar[tuple[int, ...]] = ()  # the positions of the arguments that autocast casts
     allocate: ClassVar[Callable[..., Any]]
     compute: ClassVar[Callable[..., None]]
-    gradients: ClassVar[Callable[..., tuple[Tensor | None, ...]]]
+    gradients: ClassVar[Callable[..., tuple[Tensor | None, ...]] | None] = None
     call: ClassVar[Callable[..., Any]]
 
     def __init_subclass__(cls) -> None:
@@ -65,6 +65,11 @@ class Operator(torch.autograd.Function):
             needed = ctx.needs_input_grad[1:]
             if all(grad is None for grad in grads):
                 return (None,) * (1 + count)
+            if gradients is None:
+                raise NotImplementedError(
+                    f"{name}: this gradient cannot be differentiated again. For second "
+                    "derivatives use the function of the same name in matchops.reference"
+                )
             with torch._C._DisableAutocast():
                 return None, *gradients(needed, grads, *ctx.saved_tensors, *ctx.options)
 
@@ -101,6 +106,11 @@ class Operator(torch.autograd.Function):
         if casts:
             for device, key in _dispatch.AUTOCAST_KEYS.items():
                 _LIBRARY.impl(name, partial(autocast, device), key.name)
+
+
+def only_needed(grads: Sequence[Tensor], needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    """A backward op's results, with None for the empty tensors that it was not asked to fill."""
+    return tuple(grad if wanted else None for grad, wanted in zip(grads, needed, strict=True))
 
 
 def _differentiating(tensors: tuple[Tensor | None, ...]) -> bool:

@@ -3,6 +3,7 @@
 import json
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -57,12 +58,17 @@ def check(spec, inputs, options, arrange_grad=None):
         out = spec.function(*leaves, **options)
         grad = torch.randn_like(out)
         grad = arrange_grad(grad) if arrange_grad else grad
-        actual = [out.detach(), *torch.autograd.grad(out, leaves, grad)]
+        runs = [torch.autograd.grad(out, leaves, grad, retain_graph=True)]
+        if not spec.always_repeatable:
+            # The usual kernels, with the memory still filled.
+            with patch("torch.are_deterministic_algorithms_enabled", lambda: False):
+                runs.append(torch.autograd.grad(out, leaves, grad))
     exact = [tensor.double() for tensor in inputs]
     expected = value_and_grads(lambda *args: spec.reference(*args, **options), exact, grad)
-    assert [t.dtype for t in actual[1:]] == [t.dtype for t in inputs]
-    assert_all_close(actual, expected)
-    return actual
+    for grads in runs:
+        assert [t.dtype for t in grads] == [t.dtype for t in inputs]
+        assert_all_close([out, *grads], expected)
+    return [out.detach(), *runs[0]]
 
 
 @contextmanager

@@ -39,6 +39,12 @@ def test_schemas_never_change():
         "int[2] patch_size, int[2] kernel_size, int[2] stride, int[2] padding, int[2] dilation, "
         "int[2] patch_dilation, Scalar scale"
     )
+    deform = (
+        "int[2] kernel_size, int[2] stride, int[2] padding, int[2] dilation, Scalar offset_scale, "
+        "bool softmax, bool remove_center"
+    )
+    apart = f"Tensor value, Tensor offset, Tensor weight, {deform}"
+    packed = f"Tensor value, Tensor offset_mask, int groups, {deform}"
     schemas = {str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith("matchops::")}
     assert schemas == {
         f"matchops::correlation(Tensor first, Tensor second, {options}) -> Tensor",
@@ -46,6 +52,12 @@ def test_schemas_never_change():
         "bool[2] output_mask) -> (Tensor, Tensor)",
         "matchops::correlation_transpose(Tensor weight, Tensor second, int[2] patch_size, "
         "int[2] patch_dilation, Scalar scale) -> Tensor",
+        f"matchops::deform2d({apart}) -> Tensor",
+        f"matchops::deform2d_backward(Tensor grad, {apart}, bool[3] output_mask) "
+        "-> (Tensor, Tensor, Tensor)",
+        f"matchops::deform2d_packed({packed}) -> Tensor",
+        f"matchops::deform2d_packed_backward(Tensor grad, {packed}, bool[2] output_mask) "
+        "-> (Tensor, Tensor)",
     }
 
 

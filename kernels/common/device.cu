@@ -35,7 +35,10 @@ std::string advice(cudaError_t error) {
 DeviceInfo query(int device) {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, probe));
-  DeviceInfo info{attributes.ptxVersion, 0, 0};
+  int major, minor;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+  check(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device));
+  DeviceInfo info{attributes.ptxVersion, 0, 0, 10 * major + minor};
   check(cudaDeviceGetAttribute(&info.multiprocessors, cudaDevAttrMultiProcessorCount, device));
   check(
       cudaDeviceGetAttribute(&info.shared_memory, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
@@ -61,6 +64,7 @@ void check(cudaError_t error) {
 DeviceInfo device_info(int device) {
   DeviceInfo info = hardware(device);
   info.arch = std::min<int>(info.arch, limits().cuda_arch);
+  info.capability = std::min<int>(info.capability, limits().cuda_arch);
   info.multiprocessors = std::min<int>(info.multiprocessors, limits().multiprocessors);
   info.shared_memory = std::min<int>(info.shared_memory, limits().shared_memory);
   return info;

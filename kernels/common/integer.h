@@ -18,6 +18,13 @@ MATCHOPS_INLINE constexpr auto round_up(A a, B b) {
   return ceil_div(a, b) * b;
 }
 
+// The least n with 2^n >= a.
+constexpr int ceil_log2(int64_t a) {
+  int n = 0;
+  while ((int64_t{1} << n) < a) ++n;
+  return n;
+}
+
 // The remainder in [0, b), for a of either sign.
 MATCHOPS_INLINE constexpr int64_t floor_mod(int64_t a, int64_t b) { return (a % b + b) % b; }
 
@@ -25,6 +32,14 @@ MATCHOPS_INLINE constexpr int64_t floor_mod(int64_t a, int64_t b) { return (a % 
 template <class Index>
 MATCHOPS_INLINE constexpr bool inside(Index index, Index size) {
   return std::make_unsigned_t<Index>(index) < std::make_unsigned_t<Index>(size);
+}
+
+// data + index * pitch, for an index >= 0 and a pitch of under 4 GiB. A GPU takes one instruction.
+template <class T>
+MATCHOPS_INLINE T* stepped(T* data, int index, int pitch) {
+  using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
+  const uint64_t bytes = uint64_t{uint32_t(index)} * (uint32_t(pitch) * uint32_t{sizeof(T)});
+  return reinterpret_cast<T*>(reinterpret_cast<Byte*>(data) + bytes);
 }
 
 // A divisor prepared on the host, so that the device divides numbers in [0, 2^31) by multiplying
@@ -36,8 +51,7 @@ struct Divisor {
 
   constexpr Divisor() = default;
 
-  constexpr explicit Divisor(int64_t divisor) : value(int(divisor)) {
-    while ((int64_t{1} << shift) < divisor) ++shift;
+  constexpr explicit Divisor(int64_t divisor) : value(int(divisor)), shift(ceil_log2(divisor)) {
     magic = uint32_t((((uint64_t{1} << shift) - divisor) << 32) / divisor + 1);
   }
 

@@ -1,5 +1,5 @@
-// One wrapper for each PTX instruction in use. All need sm_80: in code for older architectures
-// they are empty, and launchers must check DeviceInfo::arch.
+// One wrapper for each PTX instruction in use. All but `pack` need sm_80: in code for older
+// architectures they are empty, and launchers must check DeviceInfo::arch.
 #pragma once
 
 #include <cstdint>
@@ -12,22 +12,40 @@
 #define MATCHOPS_PTX(...)
 #endif
 
+// Opens a scope whose one instruction runs only if the operand is not zero.
+#define MATCHOPS_IF(operand) "{ .reg .pred p; setp.ne.u32 p, " operand ", 0; @p "
+
 namespace matchops::ptx {
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
-// Makes a value stay in a register. The assembler would rather compute it again at each use, even
-// in an inner loop and from slow special registers. The whole warp must call this.
-__device__ __forceinline__ int pinned(int value) {
-  return __shfl_sync(~0u, value, threadIdx.x % 32);
+__device__ __forceinline__ char* shared_pointer(uint32_t address) {
+  return static_cast<char*>(__cvta_shared_to_generic(address));
 }
+
+// Makes a value stay in a register. The assembler would rather compute it again at each use, even
+// in an inner loop and from slow special registers. The whole warp must call this. A pointer must
+// be to global memory.
+template <class T>
+__device__ __forceinline__ T pinned(T value) {
+  if constexpr (std::is_pointer_v<T>) {
+    value = reinterpret_cast<T>(pinned(reinterpret_cast<unsigned long long>(value)));
+    __builtin_assume(__isGlobal(value));
+    return value;
+  } else {
+    return __shfl_sync(~0u, value, threadIdx.x % 32);
+  }
+}
+
+// The index of this warp, in a form that the assembler knows to be the same for all its lanes.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
 // The block's dynamic shared memory. The whole warp must call this, and best only once.
 __device__ __forceinline__ char* shared_memory() {
   extern __shared__ __align__(128) char memory[];
-  return static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(memory), 0)));
+  return shared_pointer(__shfl_sync(~0u, shared_address(memory), 0));
 }
 
 // Starts to fill kBytes of shared memory from global memory, or with zeros if not `valid`.
@@ -53,9 +71,8 @@ __device__ __forceinline__ void copy_async(void* to, const void* from, bool vali
 template <class T>
 __device__ __forceinline__ uint32_t load_if(bool wanted, const void* from) {
   uint32_t bits = 0;
-#define MATCHOPS_LOAD(type)                                               \
-  MATCHOPS_PTX("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global." type \
-               " %0, [%1]; }" : "+r"(bits) : "l"(from),                   \
+#define MATCHOPS_LOAD(type)                                                                 \
+  MATCHOPS_PTX(MATCHOPS_IF("%2") "ld.global." type " %0, [%1]; }" : "+r"(bits) : "l"(from), \
                "r"(int{wanted}))
   if constexpr (sizeof(T) == 2) {
     MATCHOPS_LOAD("u16");
@@ -70,9 +87,9 @@ __device__ __forceinline__ uint32_t load_if(bool wanted, const void* from) {
 template <class T>
 __device__ __forceinline__ uint32_t load_shared_if(bool wanted, const void* from) {
   uint32_t bits = 0;
-#define MATCHOPS_LOAD(type)                                               \
-  MATCHOPS_PTX("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.shared." type \
-               " %0, [%1]; }" : "+r"(bits) : "r"(shared_address(from)),   \
+#define MATCHOPS_LOAD(type)                                                               \
+  MATCHOPS_PTX(MATCHOPS_IF("%2") "ld.shared." type                                        \
+                                 " %0, [%1]; }" : "+r"(bits) : "r"(shared_address(from)), \
                "r"(int{wanted}))
   if constexpr (sizeof(T) == 2) {
     MATCHOPS_LOAD("u16");
@@ -86,9 +103,8 @@ __device__ __forceinline__ uint32_t load_shared_if(bool wanted, const void* from
 // Stores the low bits of a register as a T in shared memory, if `wanted`.
 template <class T>
 __device__ __forceinline__ void store_shared_if(bool wanted, void* to, uint32_t bits) {
-#define MATCHOPS_STORE(type)                                              \
-  MATCHOPS_PTX("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.shared." type \
-               " [%0], %1; }" ::"r"(shared_address(to)),                  \
+#define MATCHOPS_STORE(type)                                                                 \
+  MATCHOPS_PTX(MATCHOPS_IF("%2") "st.shared." type " [%0], %1; }" ::"r"(shared_address(to)), \
                "r"(bits), "r"(int{wanted}))
   if constexpr (sizeof(T) == 2) {
     MATCHOPS_STORE("u16");
@@ -96,6 +112,18 @@ __device__ __forceinline__ void store_shared_if(bool wanted, void* to, uint32_t 
     MATCHOPS_STORE("u32");
   }
 #undef MATCHOPS_STORE
+}
+
+// The same in global memory.
+template <class T>
+__device__ __forceinline__ void store_if(bool wanted, T* to, T value) {
+  if constexpr (sizeof(T) == 2) {
+    MATCHOPS_PTX(MATCHOPS_IF("%2") "st.global.u16 [%0], %1; }" ::"l"(to),
+                 "h"(bit_cast<uint16_t>(value)), "r"(int{wanted}));
+  } else {
+    MATCHOPS_PTX(MATCHOPS_IF("%2") "st.global.u32 [%0], %1; }" ::"l"(to),
+                 "r"(bit_cast<uint32_t>(value)), "r"(int{wanted}));
+  }
 }
 
 // Closes a group of this thread's copies.
@@ -147,13 +175,17 @@ __device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&a)[4], uin
 // Rounds two floats to a half type and packs them into one register.
 template <class T>
 __device__ __forceinline__ uint32_t pack(float low, float high) {
-  uint32_t pair = 0;
+#if __CUDA_ARCH__ >= 800
+  uint32_t pair;
   if constexpr (std::is_same_v<T, Half>) {
     MATCHOPS_PTX("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     MATCHOPS_PTX("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
+#else
+  return narrow<T>(low).bits | uint32_t{narrow<T>(high).bits} << 16;
+#endif
 }
 
 // From sm_90 on, cuda::launch lets a kernel start while the one before it in the stream still
@@ -174,4 +206,5 @@ __device__ __forceinline__ uint32_t opaque(uint32_t value) {
 
 }  // namespace matchops::ptx
 
+#undef MATCHOPS_IF
 #undef MATCHOPS_PTX

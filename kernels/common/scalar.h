@@ -106,7 +106,6 @@ void dispatch_up_to_float32(DType dtype, Function&& function) {
       return function(float{});
     case DType::float16:
       return function(Half{});
-
     case DType::bfloat16:
       return function(BFloat16{});
     default:
@@ -128,6 +127,16 @@ MATCHOPS_INLINE void dispatch_same_or_wide(DType dtype, Function&& function) {
     if (dtype == DType::float32) return function(float{});
   }
   function(T{});
+}
+
+// For a tensor whose Wide is W: calls `function` with a value of the type that it holds.
+template <class W, class Function>
+MATCHOPS_INLINE void dispatch_narrower(DType dtype, Function&& function) {
+  if constexpr (sizeof(W) == 4) {
+    if (dtype == DType::float16) return function(Half{});
+    if (dtype == DType::bfloat16) return function(BFloat16{});
+  }
+  function(W{});
 }
 
 }  // namespace matchops

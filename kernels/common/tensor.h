@@ -7,6 +7,10 @@
 
 namespace matchops {
 
+inline bool aligned(const void* data, int bytes) {
+  return reinterpret_cast<uintptr_t>(data) % bytes == 0;
+}
+
 // What ops/_native.py passes for a tensor. `data` is null for None.
 struct Tensor {
   static constexpr int kMaxDims = 6;
@@ -53,8 +57,7 @@ struct Map {
   bool pixel_vectors(int n) const { return x == 1 && channel % n == 0 && rows_aligned(n); }
 
   bool rows_aligned(int n) const {
-    const auto address = reinterpret_cast<uintptr_t>(data);
-    return address % (n * size_of(dtype)) == 0 && batch % n == 0 && y % n == 0;
+    return aligned(data, n * size_of(dtype)) && batch % n == 0 && y % n == 0;
   }
 };
 

@@ -20,6 +20,30 @@ __device__ __forceinline__ void store(T* to, const Vector<T, kSize>& vector) {
   *reinterpret_cast<Vector<T, kSize>*>(to) = vector;
 }
 
+// A Vector to read from. It keeps half types in pairs, which the compiler would split and rejoin.
+template <class T, int kSize>
+struct Packed {
+  static constexpr bool kPairs = sizeof(T) == 2 && kSize > 1;
+  using Words = std::conditional_t<kPairs, Vector<uint32_t, (kSize + 1) / 2>, Vector<T, kSize>>;
+
+  Words words;
+
+  static __device__ __forceinline__ Packed load(const void* from) {
+    return {*static_cast<const Words*>(from)};
+  }
+
+  __device__ __forceinline__ Wide<T> operator[](int i) const {
+    if constexpr (!kPairs) {
+      return widen(words.value[i]);
+    } else if constexpr (std::is_same_v<T, Half>) {
+      const auto pair = bit_cast<__half2>(words.value[i / 2]);
+      return i % 2 ? __high2float(pair) : __low2float(pair);
+    } else {
+      return bit_cast<float>(i % 2 ? words.value[i / 2] & 0xffff0000u : words.value[i / 2] << 16);
+    }
+  }
+};
+
 // Calls `function` with an integral_constant: kSize if `wide`, or else 1.
 template <int kSize, class Function>
 __device__ __forceinline__ void dispatch_width(bool wide, Function&& function) {
@@ -30,9 +54,8 @@ __device__ __forceinline__ void dispatch_width(bool wide, Function&& function) {
   }
 }
 
-// Rounds floats to T.
 template <class T, int kSize>
-__device__ __forceinline__ Vector<T, kSize> narrow(const float (&values)[kSize]) {
+__device__ __forceinline__ Vector<T, kSize> narrow(const Wide<T> (&values)[kSize]) {
   Vector<T, kSize> vector;
   if constexpr (sizeof(T) == 2 && kSize % 2 == 0) {
     uint32_t pairs[kSize / 2];

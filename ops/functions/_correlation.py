@@ -10,9 +10,10 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from .. import _checks, _native
-from .._checks import MAX_SIZE, Size2
+from .._checks import Size2
+from .._geometry import output_size
 from .._layout import empty_in_layout_of
-from .._operator import Operator
+from .._operator import Operator, only_needed
 
 _Geometry: TypeAlias = Sequence[Sequence[int]]  # a pair for each of _SIZES
 _Grads: TypeAlias = tuple[Tensor | None, ...]
@@ -21,34 +22,14 @@ _SIZES = "patch_size", "kernel_size", "stride", "padding", "dilation", "patch_di
 _OPTIONS = ", ".join(f"int[2] {name}" for name in _SIZES) + ", Scalar scale"
 
 
-def _check_geometry(op: str, geometry: _Geometry) -> None:
-    for name, value in zip(_SIZES, geometry, strict=True):
-        least = -MAX_SIZE if name == "padding" else 1
-        _checks.size(op, name, value, least)
-
-
 def _volume_shape(op: str, features: Tensor, geometry: _Geometry) -> tuple[int, int, int, int]:
     """The shape of a correlation of ``features``, if the geometry is valid for them."""
-    try:
-        (ph, pw), (kh, kw), (sh, sw), (pad_h, pad_w), (dh, dw), (qh, qw) = geometry
-        # As MAX_SIZE is a power of two, an OR is in [0, MAX_SIZE) only if each of its terms is.
-        vertical = (ph - 1) | (kh - 1) | (sh - 1) | (dh - 1) | (qh - 1) | abs(pad_h)
-        horizontal = (pw - 1) | (kw - 1) | (sw - 1) | (dw - 1) | (qw - 1) | abs(pad_w)
-        valid = 0 <= (vertical | horizontal) < MAX_SIZE
-    except ValueError:
-        valid = False
-    if not valid:
-        _check_geometry(op, geometry)  # finds the culprit, too slowly for every call
+    patch_size, kernel_size, stride, padding, dilation, patch_dilation = geometry
+    _checks.size(op, "patch_size", patch_size)
+    _checks.size(op, "patch_dilation", patch_dilation)
     batch, _, height, width = features.shape
-    rows, columns = height + 2 * pad_h - dh * (kh - 1), width + 2 * pad_w - dw * (kw - 1)
-    if rows < 1 or columns < 1:
-        if (rows < 1 and height > 0) or (columns < 1 and width > 0):
-            raise ValueError(
-                f"{op}: kernel_size {(kh, kw)} with dilation {(dh, dw)} must fit the map, which is "
-                f"{(height + 2 * pad_h, width + 2 * pad_w)} with padding {(pad_h, pad_w)}"
-            )
-        rows, columns = max(rows, 0), max(columns, 0)
-    return batch, ph * pw, (rows + sh - 1) // sh, (columns + sw - 1) // sw
+    rows, columns = output_size(op, height, width, kernel_size, stride, padding, dilation)
+    return batch, patch_size[0] * patch_size[1], rows, columns
 
 
 def _check_pair(op: str, first: Tensor, second: Tensor) -> None:
@@ -66,8 +47,7 @@ def _backward(
     """The gradients of ``first`` and ``second``, or None for each that is not needed."""
     if not any(needed):
         return None, None
-    grads = _CorrelationBackward.call(volume, first, second, *options, needed)
-    return tuple(grad if wanted else None for grad, wanted in zip(grads, needed, strict=True))
+    return only_needed(_CorrelationBackward.call(volume, first, second, *options, needed), needed)
 
 
 class _Correlation(Operator):
@@ -106,8 +86,7 @@ class _CorrelationBackward(Operator):
         op, mask = "correlation_backward", options[7]
         _check_pair(op, first, second)
         _checks.like(op, "grad", grad, "first", first, _volume_shape(op, first, options[:6]))
-        if len(mask) != 2:
-            raise ValueError(f"{op}: output_mask must have 2 entries, got {len(mask)}")
+        _checks.output_mask(op, mask, 2)
         return tuple(
             empty_in_layout_of(features, features.shape) if wanted else features.new_empty(0)
             for features, wanted in zip((first, second), mask, strict=True)

@@ -1,6 +1,7 @@
 """The operators as modules, and layers that are built on them."""
 
 from ._correlation import Correlation, CorrelationTranspose
+from ._deform2d import Deform2d
 from ._local_corr import LocalCorr
 
-__all__ = ["Correlation", "CorrelationTranspose", "LocalCorr"]
+__all__ = ["Correlation", "CorrelationTranspose", "Deform2d", "LocalCorr"]

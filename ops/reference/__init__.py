@@ -4,5 +4,6 @@ These are slow, do not check their tensors, and sum in the dtype that they are g
 """
 
 from ._correlation import correlation, correlation_transpose
+from ._deform2d import deform2d
 
-__all__ = ["correlation", "correlation_transpose"]
+__all__ = ["correlation", "correlation_transpose", "deform2d"]

@@ -5,7 +5,7 @@ import torch
 
 from matchops import _native
 
-from ..helpers import DTYPES, LAYOUTS, Calls, assert_all_equal, name_of, value_and_grads
+from ..helpers import DTYPES, LAYOUTS, Calls, name_of, value_and_grads
 from ..specs import each, each_spec
 
 
@@ -29,7 +29,7 @@ def test_raw_ops_check_every_tensor_and_size(spec, device):
     for op, args in seen.calls:
         for index, arg in enumerate(args):
             if torch.is_tensor(arg):
-                spoiled = [arg[1:], arg[..., 1:], arg[0], arg.half(), arg.to("meta")]
+                spoiled = [arg[1:], arg[..., 1:], arg[0], arg.double(), arg.to("meta")]
                 spoiled += [arg.cpu()] * arg.is_cuda
             elif isinstance(arg, list):
                 spoiled = [arg[:1], arg * 2] + [[-(2**40)] * 2, [2**40] * 2] * (type(arg[0]) is int)
@@ -51,4 +51,4 @@ def test_bad_sample_leaves_its_neighbours_alone(spec, value, layout, dtype, devi
     for tensor in inputs:
         tensor[1] = value
     actual = value_and_grads(function, inputs)
-    assert_all_equal([t[::2] for t in actual], [t[::2] for t in expected])
+    spec.assert_same([t[::2] for t in actual], [t[::2] for t in expected])

@@ -5,7 +5,9 @@ import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 from ..helpers import Calls, assert_all_close, assert_close, value_and_grads
-from ..specs import each_spec
+from ..specs import SPECS, each_spec
+
+TWICE = [spec for spec in SPECS if spec.twice_differentiable]
 
 
 def tiny_leaves(spec, device):
@@ -14,15 +16,26 @@ def tiny_leaves(spec, device):
 
 @each_spec
 def test_gradcheck(spec, device):
-    assert gradcheck(spec.bound(spec.tiny), tiny_leaves(spec, device))
+    noise = 0 if spec.always_repeatable else 1e-13
+    assert gradcheck(spec.bound(spec.tiny), tiny_leaves(spec, device), nondet_tol=noise)
 
 
-@each_spec
+@pytest.mark.parametrize("spec", [spec for spec in SPECS if spec not in TWICE], ids=str)
+def test_a_missing_second_derivative_raises(spec, device):
+    leaves = tiny_leaves(spec, device)
+    for grad in torch.autograd.grad(
+        spec.bound(spec.tiny)(*leaves).sum(), leaves, create_graph=True
+    ):
+        with pytest.raises(NotImplementedError, match="cannot be differentiated again"):
+            grad.square().sum().backward(retain_graph=True)
+
+
+@pytest.mark.parametrize("spec", TWICE, ids=str)
 def test_gradgradcheck(spec, device):
     assert gradgradcheck(spec.bound(spec.tiny), tiny_leaves(spec, device))
 
 
-@each_spec
+@pytest.mark.parametrize("spec", TWICE, ids=str)
 def test_third_derivatives(spec, device):
     leaves = tiny_leaves(spec, device)
 

@@ -38,4 +38,4 @@ def test_calls_from_several_threads(spec, device):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda inputs: value_and_grads(function, inputs), jobs))
     for inputs, actual in zip(jobs, results, strict=True):
-        assert_all_equal(actual, value_and_grads(function, inputs))
+        spec.assert_same(actual, value_and_grads(function, inputs))

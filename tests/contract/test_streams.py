@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ..helpers import assert_all_equal, value_and_grads
+from ..helpers import value_and_grads
 from ..specs import each, each_spec
 
 pytestmark = pytest.mark.cuda
@@ -22,7 +22,7 @@ def test_side_stream(spec):
         torch._foreach_copy_(late, inputs)
         actual = value_and_grads(function, late, grad)
     torch.cuda.synchronize()
-    assert_all_equal(actual, expected)
+    spec.assert_same(actual, expected)
 
 
 @each_spec
@@ -33,7 +33,7 @@ def test_other_device(spec):
     with torch.cuda.device(1):
         expected = value_and_grads(function, inputs)
     with torch.cuda.device(0):
-        assert_all_equal(value_and_grads(function, inputs), expected)
+        spec.assert_same(value_and_grads(function, inputs), expected)
         assert torch.cuda.current_device() == 0
 
 
@@ -48,4 +48,4 @@ def test_graph_capture(spec, case):
         actual = value_and_grads(function, inputs, grad)
     torch._foreach_copy_(inputs, spec.inputs(case, "cuda"))
     graph.replay()
-    assert_all_equal(actual, value_and_grads(function, inputs, grad))
+    spec.assert_same(actual, value_and_grads(function, inputs, grad))

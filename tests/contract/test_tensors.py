@@ -11,7 +11,7 @@ from ..helpers import (
     name_of,
     value_and_grads,
 )
-from ..specs import each, each_spec
+from ..specs import SPECS, each, each_spec
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=name_of)
@@ -32,7 +32,7 @@ def test_gradient_of_a_sum(spec, device):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=name_of)
-@each_spec
+@pytest.mark.parametrize("spec", [spec for spec in SPECS if spec.channels_first], ids=str)
 def test_results_keep_the_layout(spec, layout, device):
     inputs = [t.contiguous(memory_format=layout) for t in spec.inputs(spec.typical, device)]
     for result in value_and_grads(spec.bound(spec.typical), inputs):

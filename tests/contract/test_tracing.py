@@ -1,6 +1,7 @@
 """torch.compile, torch.export and opcheck."""
 
 import io
+from dataclasses import replace
 
 import pytest
 import torch
@@ -33,7 +34,8 @@ def test_opcheck_forward_and_backward_ops(spec, layout, device):
         value_and_grads(spec.bound(spec.tiny), inputs)
     assert len(seen.calls) > 1
     for op, args in seen.calls:
-        args = [a.detach().requires_grad_() if torch.is_tensor(a) else a for a in args]
+        needed = spec.twice_differentiable or op is seen.calls[0][0]
+        args = [a.detach().requires_grad_(needed) if torch.is_tensor(a) else a for a in args]
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 
 
@@ -46,7 +48,7 @@ def test_compile_once_for_all_sizes(spec, layout, device):
         return function(*(2 * tensor for tensor in tensors)).relu()
 
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
-    larger = type(spec.typical)(tuple(n + 3 for n in spec.typical.size), spec.typical.options)
+    larger = replace(spec.typical, size=tuple(n + 3 for n in spec.typical.size))
     for case, stance in (spec.typical, "default"), (larger, "fail_on_recompile"):
         inputs = [LAYOUTS[layout](tensor) for tensor in spec.inputs(case, device)]
         with torch.compiler.set_stance(stance):

@@ -1,5 +1,6 @@
 """Values and gradients agree with the reference, in every dtype and through every kernel."""
 
+import itertools
 import re
 
 import pytest
@@ -10,15 +11,22 @@ from hypothesis import strategies as st
 import matchops
 from matchops import _native
 
-from ..helpers import DTYPES, LAYOUTS, ROOT, assert_all_equal, check, name_of, value_and_grads
+from ..helpers import DTYPES, LAYOUTS, ROOT, check, name_of, value_and_grads
 from ..specs import SPECS, each, each_spec
+
+DATA_CENTRE_GPUS = (8, 0), (9, 0), (10, 0), (10, 3)
 
 ROUTES = [
     pytest.param(
-        spec, route, id=f"{spec}-{name}", marks=[pytest.mark.cuda] * (route.device != "cpu")
+        spec,
+        route,
+        dtype,
+        id=f"{spec}-{name}-{name_of(dtype)}",
+        marks=[pytest.mark.cuda] * (route.device != "cpu"),
     )
     for spec in SPECS
     for name, route in spec.routes.items()
+    for dtype in route.dtypes
 ]
 
 
@@ -28,7 +36,11 @@ def test_every_public_function_has_a_spec():
 
 
 def test_every_strategy_has_a_route():
-    paths = [path for path in (ROOT / "kernels").rglob("*") if path.suffix in (".cu", ".cpp", ".h")]
+    paths = [
+        path
+        for path in (ROOT / "kernels").rglob("*")
+        if path.suffix in (".cu", ".cuh", ".cpp", ".h")
+    ]
     source = "".join(path.read_text() for path in paths)
     declared = set(re.findall(r'"(repack|\w+\.(?!c?u?h")[\w.]+)"', source))
     assert declared == {name for s in SPECS for r in s.routes.values() for name in r.strategies}
@@ -42,11 +54,12 @@ def test_matches_reference(spec, case, layout, dtype, device):
     assert check(spec, inputs, case.options)[0].dtype == dtype
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:], ids=name_of)
-@pytest.mark.parametrize(("spec", "route"), ROUTES)
+@pytest.mark.parametrize(("spec", "route", "dtype"), ROUTES)
 def test_strategy(spec, route, dtype):
     if route.needs_arch and _native.cuda_arch(0) < route.needs_arch:
         pytest.skip(f"needs code for sm_{route.needs_arch}")
+    if route.needs_data_centre_gpu and torch.cuda.get_device_capability() not in DATA_CENTRE_GPUS:
+        pytest.skip("needs a data-centre GPU")
     inputs = [LAYOUTS[route.layout](t) for t in spec.inputs(route.case, route.device, dtype)]
     with _native.limits(**route.limits), _native.strategies() as ran:
         check(spec, inputs, route.case.options)
@@ -70,17 +83,28 @@ def test_random_cases(spec, device):
     run()
 
 
+@pytest.mark.parametrize("dtype", DTYPES[2:], ids=name_of)
+@pytest.mark.parametrize("spec", [spec for spec in SPECS if spec.positions], ids=str)
+def test_matches_reference_with_float32_positions(spec, dtype, device):
+    inputs = spec.inputs(spec.typical, device)
+    for count in range(len(spec.positions)):
+        for wide in itertools.combinations(spec.positions, count + 1):
+            mixed = [t if i in wide else t.to(dtype) for i, t in enumerate(inputs)]
+            assert check(spec, mixed, spec.typical.options)[0].dtype == dtype
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=name_of)
 @each_spec
 def test_autocast_casts_features_down(spec, dtype, device):
     function, inputs = spec.bound(spec.typical), spec.inputs(spec.typical, device)
-    expected = value_and_grads(function, [tensor.to(dtype) for tensor in inputs])
+    cast = [t if i in spec.positions else t.to(dtype) for i, t in enumerate(inputs)]
+    expected = value_and_grads(function, cast)
     with torch.autocast(device, dtype):
         actual = value_and_grads(function, inputs)
         mixed = function(inputs[0].to(dtype), *inputs[1:])
         double = function(*(tensor.double() for tensor in inputs))
     assert [t.dtype for t in actual] == [dtype] + [torch.float32] * len(inputs)
-    assert_all_equal([t.to(dtype) for t in actual], expected)
+    spec.assert_same([a.to(e.dtype) for a, e in zip(actual, expected, strict=True)], expected)
     assert torch.equal(mixed, expected[0])
     assert double.dtype == torch.float64
 
@@ -95,4 +119,4 @@ def test_backward_under_autocast_keeps_the_forward_dtype(spec, device):
 
     with torch.autocast(device, torch.bfloat16):
         actual = value_and_grads(in_float32, inputs)
-    assert_all_equal(actual, value_and_grads(function, inputs))
+    spec.assert_same(actual, value_and_grads(function, inputs))

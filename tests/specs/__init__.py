@@ -2,9 +2,9 @@
 
 import pytest
 
-from . import correlation
+from . import correlation, deform2d
 
-SPECS = [correlation.CORRELATION, correlation.TRANSPOSE]
+SPECS = [correlation.CORRELATION, correlation.TRANSPOSE, deform2d.DEFORM2D]
 
 each_spec = pytest.mark.parametrize("spec", SPECS, ids=str)
 

@@ -3,16 +3,7 @@ import math
 import torch
 from hypothesis import strategies as st
 
-from .spec import Case, Mistake, Route, Spec
-
-
-def case(*size, **options):
-    return Case(size, options)
-
-
-def pair(value):
-    return value if isinstance(value, tuple) else (value, value)
-
+from .spec import Case, Mistake, Route, Spec, case, option, padding_that_fits, pair, pairs
 
 # Sizes are (B, C, H, W). These cases suit both operators.
 PATCHES = {
@@ -122,10 +113,6 @@ WINDOW_ROUTES = {
 }
 
 
-def option(error, message, **options):
-    return Mistake(error, message, options=options)
-
-
 MISTAKES = {
     "not_a_tensor": Mistake(TypeError, "second must be a tensor, got list", lambda a, b: (a, [])),
     "integers": Mistake(
@@ -162,10 +149,6 @@ WINDOW_MISTAKES = {
 }
 
 
-def pairs(*values):
-    return st.tuples(st.sampled_from(values), st.sampled_from(values))
-
-
 @st.composite
 def random_cases(draw, windows):
     width = draw(st.integers(1, 40) | st.sampled_from([4, 8, 20, 36]))
@@ -177,13 +160,7 @@ def random_cases(draw, windows):
     }
     if windows and draw(st.booleans()):
         kernel, dilation = draw(pairs(1, 1, 2, 3, 6)), draw(pairs(1, 1, 2))
-        # At least the padding with which the kernel fits.
-        padding = tuple(
-            max(p, math.ceil((d * (k - 1) + 1 - n) / 2))
-            for p, d, k, n in zip(
-                draw(pairs(0, 1, 4, -1, -4)), dilation, kernel, size[2:], strict=True
-            )
-        )
+        padding = padding_that_fits(draw(pairs(0, 1, 4, -1, -4)), size[2:], kernel, dilation)
         options |= {"kernel_size": kernel, "dilation": dilation, "padding": padding}
         options["stride"] = draw(pairs(1, 1, 2, 3, 4))
     return Case(size, options)

@@ -1,21 +1,43 @@
 """What the contract suite needs to know of an operator."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
-from hypothesis.strategies import SearchStrategy
+from hypothesis import strategies as st
 
 import matchops
+
+from ..helpers import TOLERANCE, assert_all_close, assert_all_equal
 
 
 @dataclass(frozen=True)
 class Case:
     size: tuple[int, ...]  # as the spec's `shapes` reads it; the batch comes first
     options: dict = field(default_factory=dict)
+    adjust: Callable = lambda *tensors: tensors  # changes its inputs from standard normal
 
     def with_size(self, dim, value):
         return replace(self, size=(*self.size[:dim], value, *self.size[dim + 1 :]))
+
+
+def case(*size, **options):
+    return Case(size, options)
+
+
+def pair(value):
+    return value if isinstance(value, tuple) else (value, value)
+
+
+def pairs(*values):
+    return st.tuples(st.sampled_from(values), st.sampled_from(values))
+
+
+def padding_that_fits(padding, size, kernel, dilation):
+    """At least ``padding``, and enough for the kernel."""
+    axes = zip(padding, size, kernel, dilation, strict=True)
+    return tuple(max(p, math.ceil((d * (k - 1) + 1 - n) / 2)) for p, n, k, d in axes)
 
 
 @dataclass(frozen=True)
@@ -28,6 +50,8 @@ class Route:
     layout: str = "contiguous"
     limits: dict = field(default_factory=dict)  # for _native.limits
     needs_arch: int = 0
+    needs_data_centre_gpu: bool = False
+    dtypes: tuple = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -36,6 +60,10 @@ class Mistake:
     message: str  # a pattern for what follows the operator's name
     inputs: Callable = lambda *tensors: tensors  # spoils those of the typical case
     options: dict = field(default_factory=dict)
+
+
+def option(error, message, **options):
+    return Mistake(error, message, options=options)
 
 
 @dataclass(frozen=True)
@@ -47,9 +75,13 @@ class Spec:
     cases: dict[str, Case]
     routes: dict[str, Route]
     mistakes: dict[str, Mistake]
-    random_cases: SearchStrategy
+    random_cases: st.SearchStrategy
     many_samples: Case  # a batch over 65,535
     many_elements: dict[str, Case]  # a tensor of over 2^31 elements; the batch is a multiple of 3
+    positions: tuple[int, ...] = ()  # the inputs that may be float32 beside half features
+    channels_first: bool = True
+    twice_differentiable: bool = True
+    always_repeatable: bool = True  # on the GPU too, and outside deterministic mode
 
     def __str__(self):
         return self.name
@@ -68,4 +100,12 @@ class Spec:
         return lambda *tensors: function(*tensors, **case.options)
 
     def inputs(self, case, device, dtype=torch.float32):
-        return [torch.randn(shape).to(device, dtype) for shape in self.shapes(case)]
+        tensors = case.adjust(*(torch.randn(shape) for shape in self.shapes(case)))
+        return [tensor.to(device, dtype) for tensor in tensors]
+
+    def assert_same(self, actual, expected):
+        """Two runs agree: to the bit, unless the order of the sums may differ."""
+        if self.always_repeatable or actual[0].is_cpu:
+            assert_all_equal(actual, expected)
+        else:
+            assert_all_close(actual, expected, TOLERANCE[actual[0].dtype])

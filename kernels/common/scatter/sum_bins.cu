@@ -1,0 +1,205 @@
+// The second half of a scatter: every cell sums the points of its bins.
+//
+// Tiling: a warp owns a band of up to 31 rows of one span, and up to 32 channels. It walks down the
+// rows of bins, each of which finishes one row of cells and starts the next. A band with a crowded
+// row is left until the end, when all the block's warps share each of its rows.
+#include "common/scatter/row_sums.cuh"
+#include "common/tensor.h"
+#include "common/tune.h"
+
+namespace matchops::scatter {
+namespace {
+
+constexpr int kWarps = 4, kMaxRows = 31;
+// The most points that a warp sums in one go. Tensor cores truncate as they add, a bias that float
+// would see in much longer sums.
+constexpr int kCrowd = 512;
+
+// So many blocks share a multiprocessor.
+template <class T, int kRun>
+constexpr int kResident = sizeof(T) * kRun > 8 ? 6 : 8;
+
+struct Args {
+  Job job;
+  Slice slice;
+  Bins bins;
+  Divisor chunks, spans, span_bands;
+  int rows;  // of a band
+  int bands;
+};
+
+// One warp's work. The whole warp must call each of these.
+template <class T, int kRun>
+struct Band {
+  Sources<T, kRun> sources;
+  T* to;  // this lane's channels in the first row
+  int64_t row_pitch;
+  int channels;  // that exist from there on
+  int rows;
+  Range lane_range;  // lane r has that of row r of the bins
+
+  __device__ __forceinline__ Band(const Args& args, int index) {
+    const Job& job = args.job;
+    const int lane = threadIdx.x % 32, pitch = job.groups * job.channels;
+    const int chunk = args.chunks.peel(index) * 8 * kRun, group = args.slice.groups.peel(index);
+    const int span = args.spans.peel(index), top = args.span_bands.peel(index) * args.rows;
+    const int64_t sample = args.slice.first_sample + index;
+    const int channel = (args.slice.first_group + group) * job.channels + chunk;
+    const int x = span * kSpan + lane / 4, mine = lane % 4 * 2 * kRun;
+    sources = {static_cast<const Record<Wide<T>>*>(args.bins.records),
+               static_cast<const T*>(job.from) + sample * job.sources * pitch + channel, pitch,
+               job.channels - chunk};
+    to = static_cast<T*>(job.to) + ((sample * job.height + top) * job.width + x) * pitch + channel +
+         mine;
+    row_pitch = int64_t{job.width} * pitch;
+    channels = x < job.width ? sources.channels - mine : 0;
+    rows = min(args.rows, job.height - top);
+    const int plane = index * args.slice.groups.value + group;
+    const int* ends = args.bins.ends + args.bins.row(plane, top - 1 + min(lane, rows)) + 2 * span;
+    lane_range = {ends[0], ends[2], ends[3]};
+  }
+
+  __device__ __forceinline__ Range range(int row) const {
+    return {__shfl_sync(~0u, lane_range.begin, row), __shfl_sync(~0u, lane_range.next_span, row),
+            __shfl_sync(~0u, lane_range.end, row)};
+  }
+
+  __device__ __forceinline__ bool crowded() const {
+    return __any_sync(~0u, lane_range.end - lane_range.begin > kCrowd);
+  }
+
+  __device__ __forceinline__ void write(int row, const Wide<T> (&sums)[2 * kRun]) const {
+    T* cell = to + row * row_pitch;
+    if constexpr (kRun > 1) {
+      if (channels > 0) store(cell, narrow<T>(sums));
+    } else {
+      if (channels > 0) cell[0] = narrow<T>(sums[0]);
+      if (channels > 1) cell[1] = narrow<T>(sums[1]);
+    }
+  }
+};
+
+template <bool kTensorCores, class T, int kRun>
+__device__ __forceinline__ void walk_alone(const Band<T, kRun>& band) {
+  Wide<T> from_above[2 * kRun] = {};
+  Range range = band.range(0);
+  auto ahead = band.sources.fetch(range);
+#pragma unroll 1
+  for (int row = 0; row <= band.rows; ++row) {
+    const Range next = band.range(min(row + 1, band.rows));
+    const auto sums =
+        RowSums<T, kRun>::template over<kTensorCores>(band.sources, range, next, ahead);
+    range = next;
+    Wide<T> finished[2 * kRun];
+#pragma unroll
+    for (int c = 0; c < 2 * kRun; ++c) {
+      finished[c] = from_above[c] + sums.top(c);
+      from_above[c] = sums.bottom(c);
+    }
+    if (row > 0) band.write(row - 1, finished);
+  }
+}
+
+template <bool kTensorCores, class T, int kRun>
+__device__ __noinline__ void walk_together(const Args& args, int index) {
+  using W = Wide<T>;
+  __shared__ W parts[kWarps][2 * kRun][32];
+  const Band<T, kRun> band(args, index);
+  const int lane = threadIdx.x % 32, warp = ptx::warp_index();
+  W from_above[2 * kRun] = {};
+#pragma unroll 1
+  for (int row = 0; row <= band.rows; ++row) {
+    const Range range = band.range(row);
+    const int each = min(kCrowd, round_up(ceil_div(range.end - range.begin, kWarps), 8));
+#pragma unroll
+    for (int c = 0; c < 2 * kRun; ++c) parts[warp][c][lane] = from_above[c], from_above[c] = 0;
+#pragma unroll 1
+    for (int begin = range.begin + warp * each; begin < range.end; begin += kWarps * each) {
+      const Range part{begin, range.next_span, min(begin + each, range.end)};
+      auto ahead = band.sources.fetch(part);
+      const auto sums =
+          RowSums<T, kRun>::template over<kTensorCores>(band.sources, part, {}, ahead);
+#pragma unroll
+      for (int c = 0; c < 2 * kRun; ++c)
+        parts[warp][c][lane] += sums.top(c), from_above[c] += sums.bottom(c);
+    }
+    __syncthreads();
+    if (warp == 0 && row > 0) {
+      W finished[2 * kRun] = {};
+#pragma unroll
+      for (int i = 0; i < 2 * kRun * kWarps; ++i)
+        finished[i / kWarps] += parts[i % kWarps][i / kWarps][lane];
+      band.write(row - 1, finished);
+    }
+    __syncthreads();
+  }
+}
+
+template <class T, int kRun, bool kTensorCores>
+__global__ void __launch_bounds__(kWarps * 32, kResident<T, kRun>)
+    sum_kernel(const __grid_constant__ Args args) {
+  __shared__ bool left[kWarps];
+  const int warp = ptx::warp_index(), first = blockIdx.x * kWarps;
+  ptx::await_previous_kernel();
+  bool crowded = false;
+  if (first + warp < args.bands) {
+    const Band<T, kRun> band(args, first + warp);
+    crowded = band.crowded();
+    if (!crowded) walk_alone<kTensorCores>(band);
+  }
+  if (threadIdx.x % 32 == 0) left[warp] = crowded;
+  __syncthreads();
+#pragma unroll 1
+  for (int other = 0; other < kWarps; ++other) {
+    if (left[other]) walk_together<kTensorCores, T, kRun>(args, first + other);
+  }
+}
+
+// The rows of a band. Each band also reads the row of bins above it, and a last wave of warps takes
+// as long as a full one.
+int band_height(int height, int64_t bands_across, int resident_warps) {
+  const auto cost = [&](int rows) {
+    return ceil_div(bands_across * ceil_div(height, rows), resident_warps) * (rows + 2);
+  };
+  int best = 1;
+  for (int rows = 2; rows <= std::min(height, kMaxRows); ++rows) {
+    if (cost(rows) < cost(best)) best = rows;
+  }
+  return tune("ROWS", best);
+}
+
+template <class T, int kRun, bool kTensorCores>
+void launch(const Context& context, const char* name, const Job& job, const Slice& slice,
+            const Bins& bins) {
+  Args args{job, slice, bins, Divisor(ceil_div(job.channels, 8 * kRun)),
+            Divisor(ceil_div(job.width, kSpan))};
+  const int across = slice.planes() * args.chunks.value * args.spans.value;
+  const int multiprocessors = cuda::device_info(context.device).multiprocessors;
+  args.rows = band_height(job.height, across, multiprocessors * kResident<T, kRun> * kWarps);
+  args.span_bands = Divisor(ceil_div(job.height, args.rows));
+  args.bands = across * args.span_bands.value;
+  cuda::launch(context, name, sum_kernel<T, kRun, kTensorCores>,
+               {ceil_div(args.bands, kWarps), kWarps * 32}, args);
+}
+
+}  // namespace
+
+void sum_bins(const Context& context, const Job& job, const Slice& slice, const Bins& bins) {
+  dispatch(job.dtype, [&](auto type) {
+    using T = decltype(type);
+    if constexpr (sizeof(T) <= 4) {
+      const auto suits = [&](int run) {
+        return job.channels > 4 * run && job.channels % (2 * run) == 0 &&
+               aligned(job.from, run * sizeof(T)) && aligned(job.to, 2 * run * sizeof(T));
+      };
+      if (cuda::device_info(context.device).arch >= 80) {
+        if (suits(4)) return launch<T, 4, true>(context, "scatter.sum.32", job, slice, bins);
+        if (suits(2)) return launch<T, 2, true>(context, "scatter.sum.16", job, slice, bins);
+        return launch<T, 1, true>(context, "scatter.sum.8", job, slice, bins);
+      }
+    }
+    launch<T, 1, false>(context, "scatter.sum.general", job, slice, bins);
+  });
+}
+
+}  // namespace matchops::scatter

@@ -1,0 +1,189 @@
+// What a thread of the windowed kernels knows of its block's tile (see tiling.h).
+#pragma once
+
+#include "common/launch.cuh"
+#include "common/sampling.cuh"
+#include "deform2d/tiling.h"
+
+namespace matchops::deform2d {
+
+struct WindowedArgs {
+  Problem problem;
+  Tiling tiling;
+};
+
+template <class T, int kCellBytes>
+struct Tile {
+  static constexpr int kSize = 16 / sizeof(T);  // channels in a vector
+  static constexpr int kCellVectors = kCellBytes / 16;
+  static constexpr int kLanes = ceil_div(kCellBytes, kThreadBytes);  // for each pixel
+  static constexpr int kVectors = kCellVectors / kLanes;             // for each thread
+  static constexpr int kPixels = 32 / kLanes;                        // for each warp
+
+  const Problem& p;
+  const Tiling& t;
+  char* memory;
+  int lane, group;
+  int64_t sample;
+  int top, left;  // of the window
+  int y, x;       // this thread's pixel, or the nearest if that is past the end
+  bool valid;     // whether it is not
+  float* warp_points;
+
+  __device__ __forceinline__ explicit Tile(const WindowedArgs& args)
+      : p(args.problem), t(args.tiling), memory(ptx::shared_memory()), lane(threadIdx.x % 32) {
+    int block = blockIdx.x;
+    group = t.groups.peel(block);
+    const int first_x = t.tiles_x.peel(block) * t.runs.value * kRun;
+    const int first_y = t.tiles_y.peel(block) * t.rows;
+    sample = block;
+    top = window_start(p.y, t.y, first_y);
+    left = window_start(p.x, t.x, first_x);
+    int row = threadIdx.x / (kLanes * kRun);
+    x = first_x + t.runs.peel(row) * kRun + lane / kLanes % kRun;
+    y = first_y + row;
+    valid = row < t.rows && y < p.y.cells && x < p.x.cells;
+    y = min(y, p.y.cells - 1);
+    x = min(x, p.x.cells - 1);
+    warp_points =
+        reinterpret_cast<float*>(memory + t.points) + threadIdx.x / 32 * kPixels * t.site_floats;
+  }
+
+  // A window that would reach beyond the image's border of zeros is moved inwards.
+  static __device__ __forceinline__ int window_start(const Axis& axis, const Window& window,
+                                                     int cell) {
+    return max(-1, min(axis.anchor(cell) - window.before, axis.size + 1 - window.cells));
+  }
+
+  __device__ __forceinline__ int64_t pixel(int y, int x) const {
+    return sample * p.pixels() + (y * p.x.cells + x);
+  }
+
+  // The K offsets (x, y) and then the K weights of one of the warp's pixels.
+  __device__ __forceinline__ float* points(int pixel) const {
+    return warp_points + pixel * t.site_floats;
+  }
+  __device__ __forceinline__ float* points() const { return points(lane / kLanes); }
+
+  // Which vector of a cell a lane takes i-th. The order is for window.cuh's banks.
+  static __device__ __forceinline__ int vector(int lane, int i) {
+    return lane % kLanes * kVectors + (i ^ (lane / (8 / kVectors) % kVectors));
+  }
+
+  __device__ __forceinline__ bool has_vector(int index) const { return index * kSize < p.channels; }
+
+  // The points pass between global and shared memory with a lane for each of a pixel's numbers.
+  // This is one number of every pixel of the sample.
+  template <class P>
+  struct Column {
+    P* first;
+    int pitch;
+  };
+
+  template <class P>
+  __device__ __forceinline__ Column<P> column(const Points& all, int index) const {
+    P* offsets = all.offsets<P>(pixel(0, 0), group);
+    P* weights = all.weights<P>(pixel(0, 0), group) - 2 * p.points;
+    const bool is_offset = index < 2 * p.points;
+    P* first = (is_offset ? offsets : weights) + index;
+    return {ptx::pinned(first), ptx::pinned(is_offset ? all.offset_pixel : all.weight_pixel)};
+  }
+
+  // For each run of the warp's pixels, calls body(its first pixel in the warp, the same in the
+  // sample, how many of its pixels exist).
+  template <class Body>
+  __device__ __forceinline__ void for_each_run(Body&& body) const {
+    const int mine = y * p.x.cells + x, left = valid ? p.x.cells - x : 0;
+#pragma unroll
+    for (int run = 0; run < kPixels; run += kRun) {
+      body(run, __shfl_sync(~0u, mine, run * kLanes), __shfl_sync(~0u, left, run * kLanes));
+    }
+  }
+
+  // Copies the warp's points as floats, and turns offsets into displacements and logits into
+  // weights. A pixel that is past the end gets the points of another.
+  __device__ __forceinline__ void load_points() const {
+    dispatch_same_or_wide<T>(p.in.dtype, [&](auto type) {
+      using P = decltype(type);
+#pragma unroll 1
+      for (int pass = 0; pass < 3 * p.points; pass += 32) {
+        const int index = pass + lane;
+        const Column<P> from = column<P>(p.in, min(index, 3 * p.points - 1));
+        P held[kPixels];
+        for_each_run([&](int run, int first, int count) {
+          const int last = first + max(count, 1) - 1;
+#pragma unroll
+          for (int i = 0; i < kRun; ++i)
+            held[run + i] = *stepped(from.first, min(first + i, last), from.pitch);
+        });
+        if (index >= 3 * p.points) continue;
+#pragma unroll
+        for (int pixel = 0; pixel < kPixels; ++pixel) points(pixel)[index] = widen(held[pixel]);
+      }
+    });
+    __syncwarp();
+    if (lane % kLanes) return;
+    float* mine = points();
+    if (p.exact_scale != 1) {
+#pragma unroll 1
+      for (int k = 0; k < p.points; ++k) {
+        mine[2 * k] = p.displacement(p.tap(k).x, mine[2 * k]);
+        mine[2 * k + 1] = p.displacement(p.tap(k).y, mine[2 * k + 1]);
+      }
+    }
+    if (p.softmax) {
+      float* weights = mine + 2 * p.points;
+      const auto softmax = Softmax<float>::of(weights, p.points);
+#pragma unroll 1
+      for (int k = 0; k < p.points; ++k) weights[k] = softmax(weights[k]);
+    }
+  }
+
+  __device__ __forceinline__ Position<float> position(const float* points, int y, int x,
+                                                      int k) const {
+    return {coordinate(p.y.anchor(y) + int(t.taps[k].y), points[2 * k + 1]),
+            coordinate(p.x.anchor(x) + int(t.taps[k].x), points[2 * k])};
+  }
+
+  // Global memory wants a lane for each vector of a cell. So for far points and for the output the
+  // warp goes over its pixels again, in kVectors rounds. This is a lane's pixel in one of them.
+  struct Visit {
+    int pixel, y, x;
+    bool valid;
+    unsigned far;  // a bit for each point
+  };
+
+  __device__ __forceinline__ Visit visit(int round, unsigned far) const {
+    const int pixel = (round * 32 + lane) / kCellVectors, owner = pixel * kLanes;
+    const int its_y = __shfl_sync(~0u, valid ? y : -1, owner);
+    return {pixel, its_y, __shfl_sync(~0u, x, owner), its_y >= 0,
+            __shfl_sync(~0u, valid ? far : 0, owner)};
+  }
+};
+
+// Launches kernel_of(T{}, the cell's bytes, whether diagonal.cuh is used), if there is a tiling.
+// The last two are integral_constants.
+template <class KernelOf>
+bool launch_windowed(const Context& context, const Problem& p, const char* name,
+                     const char* diagonal_name, KernelOf&& kernel_of) {
+  const std::optional<Tiling> t = choose_tiling(context, p);
+  if (!t) return false;
+  const cuda::Grid grid{t->blocks, t->threads, t->shared_memory};
+  const WindowedArgs args{p, *t};
+  dispatch_up_to_float32(p.dtype, [&](auto type) {
+    const auto launch = [&](auto bytes) {
+      if constexpr (sizeof(type) == 2) {
+        if (t->diagonal)
+          return cuda::launch(context, diagonal_name, kernel_of(type, bytes, std::true_type{}),
+                              grid, args);
+      }
+      cuda::launch(context, name, kernel_of(type, bytes, std::false_type{}), grid, args);
+    };
+    if (t->cell_bytes == 32) launch(std::integral_constant<int, 32>{});
+    if (t->cell_bytes == 64) launch(std::integral_constant<int, 64>{});
+    if (t->cell_bytes == 128) launch(std::integral_constant<int, 128>{});
+  });
+  return true;
+}
+
+}  // namespace matchops::deform2d
