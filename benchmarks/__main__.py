@@ -11,10 +11,10 @@ import torch
 
 import matchops
 
-from . import correlation, report
+from . import clouds, correlation, deform, report
 from .race import race
 
-GROUPS = {"correlation": correlation.workloads}
+GROUPS = {"correlation": correlation.workloads, "deform": deform.workloads, "approx_emd": clouds.approx_emd}
 
 
 def _hardware(device: str) -> str:

@@ -1,6 +1,6 @@
 """The workloads of local correlation, and its peers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -12,9 +12,7 @@ from torch.nn.functional import pad
 
 import matchops
 
-from .race import Function, Workload
-
-_DTYPES = {"f32": torch.float32, "f16": torch.float16}
+from .race import DTYPES, Function, Peer, Workload, normal
 
 
 @dataclass(frozen=True)
@@ -91,17 +89,14 @@ def _compiled(function: Function) -> Function:
     return torch.compile(function)
 
 
-def _peers(case: _Case) -> dict[str, Callable[[], Function]]:
+def _peers(case: _Case) -> dict[str, Peer]:
     plain = case.bind(matchops.reference.correlation)
-    peers: dict[str, Callable[[], Function]] = {
-        "PyTorch": lambda: plain,
-        "sampler": partial(_sampler, case),
-    }
+    peers = {"PyTorch": Peer(lambda: plain), "sampler": Peer(partial(_sampler, case))}
     if isinstance(case.patch, int) and case.kernel == case.stride == 1:
-        peers["localcorr"] = partial(_localcorr, case)
+        peers["localcorr"] = Peer(partial(_localcorr, case))
         if case in _HEADLINE:
             unfolded = partial(_unfolded, patch=case.patch, step=case.patch_dilation)
-            peers["compile"] = partial(_compiled, unfolded)
+            peers["compile"] = Peer(partial(_compiled, unfolded))
     return peers
 
 
@@ -115,21 +110,27 @@ def _transpose(case: _Case, name: str) -> Workload:
     }
     return Workload(
         f"{case} {name} transpose",
-        [(batch, case.patch**2, height, width), case.shape],
-        _DTYPES[name],
+        normal((batch, case.patch**2, height, width), case.shape),
+        DTYPES[name],
         partial(matchops.correlation_transpose, **options),
-        {"PyTorch": lambda: partial(matchops.reference.correlation_transpose, **options)},
+        {"PyTorch": Peer(lambda: partial(matchops.reference.correlation_transpose, **options))},
         headline=False,
+        channels_first=True,
     )
 
 
 def workloads() -> Iterator[Workload]:
     for case in _HEADLINE + _AROUND:
-        for name, dtype in _DTYPES.items():
-            function, shapes = case.bind(matchops.correlation), [case.shape] * 2
+        for name, dtype in DTYPES.items():
             yield Workload(
-                f"{case} {name}", shapes, dtype, function, _peers(case), case in _HEADLINE
+                f"{case} {name}",
+                normal(case.shape, case.shape),
+                dtype,
+                case.bind(matchops.correlation),
+                _peers(case),
+                headline=case in _HEADLINE,
+                channels_first=True,
             )
     for case in _HEADLINE:
         if case.kernel == 1:
-            yield from (_transpose(case, name) for name in _DTYPES)
+            yield from (_transpose(case, name) for name in DTYPES)

@@ -14,17 +14,28 @@ from . import timing
 Function = Callable[..., Tensor]
 
 OURS = "matchops"
+DTYPES = {"f32": torch.float32, "f16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Peer:
+    load: Callable[[], Function]  # raises ImportError if the peer is not installed
+    arrange: Callable[..., Sequence[Tensor]] = lambda *inputs: inputs  # as it wants them, untimed
 
 
 @dataclass(frozen=True)
 class Workload:
     label: str
-    shapes: Sequence[Sequence[int]]  # of its inputs, which are standard normal
+    inputs: Callable[[], Sequence[Tensor]]  # in float32, on the default device
     dtype: torch.dtype
     function: Function
-    # Each makes a peer's function, and raises ImportError if the peer is not installed.
-    peers: dict[str, Callable[[], Function]] = field(default_factory=dict)
+    peers: dict[str, Peer] = field(default_factory=dict)
     headline: bool = True  # in the README's chart, and run on the CPU too
+    channels_first: bool = False  # whether its inputs also come as channels-last
+
+
+def normal(*shapes: Sequence[int]) -> Callable[[], list[Tensor]]:
+    return lambda: [torch.randn(*shape) for shape in shapes]
 
 
 class Figures(TypedDict, total=False):
@@ -64,11 +75,12 @@ def _one_thread() -> Iterator[None]:
 
 
 def _variants(
-    inputs: list[Tensor],
+    workload: Workload, inputs: list[Tensor]
 ) -> Iterator[tuple[str, list[Tensor], AbstractContextManager[None]]]:
     yield OURS, inputs, nullcontext()
-    channels_last = [tensor.contiguous(memory_format=torch.channels_last) for tensor in inputs]
-    yield "channels-last", channels_last, nullcontext()
+    if workload.channels_first:
+        channels_last = [tensor.contiguous(memory_format=torch.channels_last) for tensor in inputs]
+        yield "channels-last", channels_last, nullcontext()
     if inputs[0].dtype == torch.float16:
         yield "bfloat16", [tensor.bfloat16() for tensor in inputs], nullcontext()
     if inputs[0].is_cuda:
@@ -77,7 +89,7 @@ def _variants(
         yield "1 thread", inputs, _one_thread()
 
 
-def _measure(function: Function, inputs: list[Tensor], expected: Tensor) -> Figures:
+def _measure(function: Function, inputs: Sequence[Tensor], expected: Tensor) -> Figures:
     clock = timing.gpu_time if expected.is_cuda else timing.cpu_time
     with torch.no_grad():
         out = function(*inputs)
@@ -104,10 +116,11 @@ def _show(label: str, name: str, figures: Figures) -> None:
 def race(workload: Workload, device: str, wanted: Callable[[str], bool]) -> Row:
     """Time matchops and each peer whose name is ``wanted``, printing as it goes."""
     torch.manual_seed(0)
-    inputs = [torch.randn(*shape, device=device).to(workload.dtype) for shape in workload.shapes]
+    with torch.device(device):
+        inputs = [tensor.to(workload.dtype) for tensor in workload.inputs()]
     expected = workload.function(*inputs).float()
     row = Row(label=workload.label, headline=workload.headline, ours={}, peers={})
-    for name, arranged, context in _variants(inputs):
+    for name, arranged, context in _variants(workload, inputs):
         with context:
             row["ours"][name] = _measure(workload.function, arranged, expected)
         _show(workload.label, name, row["ours"][name])
@@ -115,8 +128,9 @@ def race(workload: Workload, device: str, wanted: Callable[[str], bool]) -> Row:
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]
         row["ours"][OURS]["host"] = timing.host_time(partial(workload.function, *leaves))
     for name in filter(wanted, workload.peers):
+        peer = workload.peers[name]
         try:
-            row["peers"][name] = _measure(workload.peers[name](), inputs, expected)
+            row["peers"][name] = _measure(peer.load(), peer.arrange(*inputs), expected)
         except Exception as failure:  # a peer that is missing or fails must not end the run
             reason = str(failure).partition("\n")[0][:80]
             print(f"{workload.label:36} {name:14} {type(failure).__name__}: {reason}", flush=True)

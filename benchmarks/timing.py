@@ -41,10 +41,11 @@ def gpu_time(step: Step) -> float:
 
 
 def cpu_time(step: Step) -> float:
-    """The median wall time after a warm-up. A step that takes seconds needs none, and runs once."""
+    """The median wall time after a warm-up. A step that takes many seconds needs none."""
     seconds = _wall_seconds(step)
-    if seconds < 2:
-        seconds = statistics.median(_wall_seconds(step) for _ in range(min(15, int(4 / seconds))))
+    if seconds < 5:
+        runs = max(1, min(15, int(4 / seconds)))
+        seconds = statistics.median(_wall_seconds(step) for _ in range(runs))
     return seconds * 1e6
 
 

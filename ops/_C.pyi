@@ -16,6 +16,24 @@ def recorded() -> dict[str, int]: ...
 def set_limits(
     shared_memory: int, multiprocessors: int, cuda_arch: int, cpu_vector: int, /
 ) -> None: ...
+def approx_emd(
+    device: int,
+    stream: int,
+    threads: int,
+    allocate: _Allocate,
+    x: _Tensor,
+    y: _Tensor,
+    x_lengths: _Tensor,
+    y_lengths: _Tensor,
+    cost: _Tensor,
+    grad_x: _Tensor,
+    grad_y: _Tensor,
+    plan: _Tensor,
+    x_lengths_on_host: bool,
+    y_lengths_on_host: bool,
+    squared: bool,
+    /,
+) -> None: ...
 def correlation(
     device: int,
     stream: int,

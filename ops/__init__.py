@@ -1,9 +1,10 @@
-"""Differentiable CUDA and CPU operators for dense matching."""
+"""Differentiable CUDA and CPU operators for dense matching and point clouds."""
 
 from . import compat, nn, reference
+from .functions._approx_emd import approx_emd, approx_match
 from .functions._correlation import correlation, correlation_transpose
 from .functions._deform2d import deform2d
 
 __version__ = "0.1.0"
 
-__all__ = ["compat", "correlation", "correlation_transpose", "deform2d", "nn", "reference"]
+__all__ = ["approx_emd", "approx_match", "compat", "correlation", "correlation_transpose", "deform2d", "nn", "reference"]

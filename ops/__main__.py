@@ -10,6 +10,8 @@ from . import _native
 
 # For each operator, the shapes of its tensors.
 _SAMPLES = {
+    "approx_emd": [(2, 70, 3), (2, 50, 3)],
+    "approx_match": [(2, 70, 3), (2, 50, 3)],
     "correlation": [(2, 24, 13, 20), (2, 24, 13, 20)],
     "correlation_transpose": [(2, 81, 13, 20), (2, 24, 13, 20)],
     "deform2d": [(2, 13, 20, 32), (2, 13, 20, 2, 9, 2), (2, 13, 20, 2, 9)],
@@ -26,7 +28,8 @@ def _error(name: str, device: str) -> float:
     for module, place in (matchops, device), (matchops.reference, torch.float64):
         leaves = [tensor.to(place).detach().requires_grad_() for tensor in inputs]
         out = getattr(module, name)(*leaves)
-        results.append([out.detach(), *torch.autograd.grad(out.square().sum(), leaves)])
+        grads = torch.autograd.grad(out.square().sum(), leaves) if out.requires_grad else ()
+        results.append([out.detach(), *grads])
     errors = [(a.cpu() - b).norm() / b.norm() for a, b in zip(*results, strict=True)]
     return torch.stack(errors).max().item()
 

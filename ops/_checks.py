@@ -37,13 +37,13 @@ def flag(op: str, name: str, value: Any) -> bool:
     return value
 
 
-def _is_integer(value: Any) -> bool:
+def is_integer(value: Any) -> bool:
     return isinstance(value, (int, numbers.Integral, torch.SymInt)) and not isinstance(value, bool)
 
 
 def count(op: str, name: str, value: Any) -> int:
     """A positive int."""
-    if type(value) is not int and not _is_integer(value):
+    if type(value) is not int and not is_integer(value):
         raise TypeError(f"{op}: {name} must be an int, got {value!r}")
     if not 1 <= value <= MAX_SIZE:
         raise ValueError(f"{op}: {name} must be from 1 to {MAX_SIZE}, got {value}")
@@ -57,7 +57,7 @@ def pair(op: str, name: str, value: Any) -> tuple[int, int]:
     both = value if isinstance(value, (tuple, list)) else (value, value)
     height, width = both if len(both) == 2 else (None, None)
     if type(height) is not int or type(width) is not int:
-        if not (_is_integer(height) and _is_integer(width)):
+        if not (is_integer(height) and is_integer(width)):
             raise TypeError(f"{op}: {name} must be an int or a pair of ints, got {value!r}")
         height, width = operator.index(both[0]), operator.index(both[1])
     if not (-MAX_SIZE <= height <= MAX_SIZE and -MAX_SIZE <= width <= MAX_SIZE):
@@ -98,7 +98,7 @@ def like(
     """A tensor with another's dtype, device and shape, or with ``shape`` if that is given."""
     if value.dtype != other.dtype:
         raise TypeError(f"{op}: {name} must be {other.dtype} like {other_name}, got {value.dtype}")
-    _beside(op, name, value, other_name, other)
+    beside(op, name, value, other_name, other)
     if value.shape != (shape or other.shape):
         expected = tuple(shape) if shape else f"{tuple(other.shape)} like {other_name}"
         raise ValueError(f"{op}: {name} must have shape {expected}, got {tuple(value.shape)}")
@@ -111,10 +111,10 @@ def positions(op: str, name: str, value: Tensor, other_name: str, other: Tensor)
         raise TypeError(
             f"{op}: {name} must be {other.dtype} like {other_name}{wide}, got {value.dtype}"
         )
-    _beside(op, name, value, other_name, other)
+    beside(op, name, value, other_name, other)
 
 
-def _beside(op: str, name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+def beside(op: str, name: str, value: Tensor, other_name: str, other: Tensor) -> None:
     if value.layout is not torch.strided:
         raise TypeError(f"{op}: {name} must be a dense tensor, got {value.layout}")
     if value.device != other.device:

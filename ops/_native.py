@@ -20,6 +20,8 @@ except ImportError as error:
 # In the order of DType in kernels/common/scalar.h.
 DTYPES = {torch.float64: 0, torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
 
+_CODES = {**DTYPES, torch.int64: -1}  # a kernel knows which of its tensors hold integers
+
 CUDA_VERSION = _C.cuda_version  # 12080 for 12.8; None in a CPU-only build
 CUDA_ARCHITECTURES = _C.cuda_architectures
 NO_CUDA = (
@@ -60,7 +62,7 @@ def run(
     else:
         raise ValueError(f"{kernel}: tensors must be on the CPU or on CUDA, got {like.device}")
     for t in tensors:
-        args.append(None if t is None else (t.data_ptr(), DTYPES[t.dtype], t.shape, t.stride()))
+        args.append(None if t is None else (t.data_ptr(), _CODES[t.dtype], t.shape, t.stride()))
     getattr(_C, kernel)(*args, *options)
 
 

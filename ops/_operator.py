@@ -25,12 +25,16 @@ class Operator(torch.autograd.Function):
     - ``gradients(needed, grads, *args)`` returns one gradient or None for each tensor argument. It
       is made of operators, so that it can be differentiated in turn. An entry of ``grads`` is None
       if its output was not used; at least one is not. Without this method, differentiating raises.
+      With ``by_products``, the outputs after the first are only there for this method, which gets
+      them as one argument after ``grads``.
 
     Never use ``apply``: traced, it loses gradients.
     """
 
     schema: ClassVar[str]
     autocast: ClassVar[tuple[int, ...]] = ()  # the positions of the arguments that autocast casts
+    by_products: ClassVar[bool] = False
+    differentiable: ClassVar[bool] = True  # if not, its results never require a gradient
     allocate: ClassVar[Callable[..., Any]]
     compute: ClassVar[Callable[..., None]]
     gradients: ClassVar[Callable[..., tuple[Tensor | None, ...]] | None] = None
@@ -41,6 +45,7 @@ class Operator(torch.autograd.Function):
         op = getattr(torch.ops.matchops, name).default
         count = sum("Tensor" in str(argument.type) for argument in op._schema.arguments)
         allocate, compute, gradients, casts = cls.allocate, cls.compute, cls.gradients, cls.autocast
+        by_products, differentiable = cls.by_products, cls.differentiable
         # Without the wrapper that serves torch.func, which never comes this way.
         bare_apply = super(torch.autograd.Function, cls).apply  # type: ignore[misc]
 
@@ -57,9 +62,13 @@ class Operator(torch.autograd.Function):
             """``job`` is what to run and its arguments, packed as each costs ``apply`` time."""
             run, args = job
             ctx.set_materialize_grads(False)
-            ctx.save_for_backward(*tensors)
             ctx.options = args[count:]
-            return run(*args)
+            outputs = run(*args)
+            if by_products:
+                ctx.mark_non_differentiable(*outputs[1:])
+                tensors += outputs[1:]
+            ctx.save_for_backward(*tensors)
+            return outputs
 
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
             needed = ctx.needs_input_grad[1:]
@@ -68,13 +77,16 @@ class Operator(torch.autograd.Function):
             if gradients is None:
                 raise NotImplementedError(
                     f"{name}: this gradient cannot be differentiated again. For second "
-                    "derivatives use the function of the same name in matchops.reference"
+                    "derivatives use the operator's twin in matchops.reference"
                 )
+            saved = ctx.saved_tensors
+            if by_products:
+                saved = saved[count:], *saved[:count]
             with torch._C._DisableAutocast():
-                return None, *gradients(needed, grads, *ctx.saved_tensors, *ctx.options)
+                return None, *gradients(needed, grads, *saved, *ctx.options)
 
         def autograd(*args: Any) -> Any:
-            if _differentiating(args[:count]):
+            if differentiable and _differentiating(args[:count]):
                 return cls.apply((below_autograd, args), *args[:count])
             return below_autograd(*args)
 
@@ -88,7 +100,7 @@ class Operator(torch.autograd.Function):
                 if torch.is_autocast_enabled(device):
                     args = _cast(args, casts, device)
                     tensors = args[:count]
-            if _differentiating(tensors):
+            if differentiable and _differentiating(tensors):
                 return bare_apply((kernel, args), *tensors)
             return kernel(*args)
 

@@ -32,15 +32,18 @@ def value_and_grads(function, inputs, grad=None):
     """``[out, *gradients]``. The upstream gradient defaults to a fixed random one."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     out = function(*leaves)
+    if not out.requires_grad:
+        return [out]
     if grad is None:
         grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
         grad = torch.empty_like(out).copy_(grad)
     return [out.detach(), *torch.autograd.grad(out, leaves, grad.to(out))]
 
 
-def assert_all_close(actual, expected, tolerance=None):
+def assert_all_close(actual, expected, tolerance=None, by_dtype=TOLERANCE):
     for index, (a, e) in enumerate(zip(actual, expected, strict=True)):
-        assert_close(a, e, tolerance, f"gradient {index - 1}" if index else "value")
+        what = f"gradient {index - 1}" if index else "value"
+        assert_close(a, e, tolerance or by_dtype[a.dtype], what)
 
 
 def assert_all_equal(actual, expected):
@@ -57,8 +60,10 @@ def check(spec, inputs, options, arrange_grad=None):
     with deterministic():
         out = spec.function(*leaves, **options)
         grad = torch.randn_like(out)
-        grad = arrange_grad(grad) if arrange_grad else grad
-        runs = [torch.autograd.grad(out, leaves, grad, retain_graph=True)]
+        if arrange_grad:
+            grad = arrange_grad(grad) if grad.ndim > 1 else arrange_grad(grad[:, None])[:, 0]
+        assert out.requires_grad == spec.differentiable
+        runs = [torch.autograd.grad(out, leaves, grad, retain_graph=True) if spec.differentiable else ()]
         if not spec.always_repeatable:
             # The usual kernels, with the memory still filled.
             with patch("torch.are_deterministic_algorithms_enabled", lambda: False):
@@ -66,8 +71,8 @@ def check(spec, inputs, options, arrange_grad=None):
     exact = [tensor.double() for tensor in inputs]
     expected = value_and_grads(lambda *args: spec.reference(*args, **options), exact, grad)
     for grads in runs:
-        assert [t.dtype for t in grads] == [t.dtype for t in inputs]
-        assert_all_close([out, *grads], expected)
+        assert all(grad.dtype == t.dtype for grad, t in zip(grads, inputs, strict=False))
+        assert_all_close([out, *grads], expected, by_dtype=spec.tolerance)
     return [out.detach(), *runs[0]]
 
 

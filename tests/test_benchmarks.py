@@ -7,8 +7,8 @@ import torch
 
 import matchops
 from benchmarks import __main__ as command
-from benchmarks import correlation, report
-from benchmarks.race import Workload
+from benchmarks import clouds, correlation, deform, report
+from benchmarks.race import Peer, Workload, normal
 
 from .helpers import assert_close
 
@@ -19,11 +19,12 @@ def missing():
 
 def test_a_run_is_saved_and_replaces_its_tables(device, monkeypatch, tmp_path, capsys):
     peers = {
-        "PyTorch": lambda: matchops.reference.correlation,
-        "absent": missing,
-        "compile": missing,
+        "PyTorch": Peer(lambda: matchops.reference.correlation),
+        "absent": Peer(missing),
+        "compile": Peer(missing),
     }
-    workload = Workload("tiny", [(1, 2, 4, 4)] * 2, torch.float32, matchops.correlation, peers)
+    inputs = normal((1, 2, 4, 4), (1, 2, 4, 4))
+    workload = Workload("tiny", inputs, torch.float32, matchops.correlation, peers, True, True)
     monkeypatch.setattr(command, "GROUPS", {"correlation": lambda: [workload]})
     monkeypatch.setattr(sys, "argv", ["benchmarks", "--device", device, "--write"])
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
@@ -52,3 +53,23 @@ def test_the_compiled_peer_computes_the_same(patch, step):
     a, b = torch.randn(2, 1, 3, 6, 7)
     expected = matchops.correlation(a, b, patch, patch_dilation=step, scale=1 / 3)
     assert_close(correlation._unfolded(a, b, patch, step), expected)
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (5, 2)])
+def test_the_grid_sample_peer_computes_the_same(kernel, stride):
+    case = deform._Case((2, 9, 12, 6), 3, kernel=kernel, stride=stride)
+    workload = case.workload("f32")
+    inputs = workload.inputs()
+    assert_close(workload.peers["PyTorch"].load()(*inputs), workload.function(*inputs))
+
+
+def test_colliding_points_collide():
+    workload = deform._Case((1, 9, 12, 2), 1, "colliding").workload("f32")
+    value, packed = workload.inputs()
+    workload.function(value.requires_grad_(), packed).sum().backward()
+    assert value.grad[..., 0].count_nonzero() == 4
+
+
+def test_the_plain_emd_peer_computes_the_same():
+    x, y = torch.rand(2, 90, 3, dtype=torch.float64), torch.rand(2, 40, 3, dtype=torch.float64)
+    assert_close(clouds._plain(x, y), matchops.approx_emd(x, y))

@@ -46,7 +46,12 @@ def test_schemas_never_change():
     apart = f"Tensor value, Tensor offset, Tensor weight, {deform}"
     packed = f"Tensor value, Tensor offset_mask, int groups, {deform}"
     schemas = {str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith("matchops::")}
+    clouds = "Tensor x, Tensor y, Tensor? x_lengths, Tensor? y_lengths"
     assert schemas == {
+        f"matchops::approx_emd({clouds}, bool squared, bool[2] output_mask) "
+        "-> (Tensor, Tensor, Tensor)",
+        f"matchops::approx_match({clouds}) -> Tensor",
+        "matchops::cloud_gradient(Tensor grad, Tensor cloud, Tensor slopes) -> Tensor",
         f"matchops::correlation(Tensor first, Tensor second, {options}) -> Tensor",
         f"matchops::correlation_backward(Tensor grad, Tensor first, Tensor second, {options}, "
         "bool[2] output_mask) -> (Tensor, Tensor)",

@@ -13,6 +13,10 @@
 #include <omp.h>
 #endif
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 #include "common/context.h"
 
 namespace matchops::cpu {
@@ -41,6 +45,22 @@ struct Simd {
   }
 
   static void store(T* to, const Vector& vector) { memcpy(to, &vector, kBytes); }
+};
+
+// For a scope, lets this thread treat numbers too small to be normal as zero. Some x86 processors
+// take a hundred times as long over them.
+class FlushToZero {
+#ifdef __x86_64__
+  static constexpr unsigned kFlags = 0x8040;
+  const unsigned before_ = _mm_getcsr();
+
+ public:
+  FlushToZero() { _mm_setcsr(before_ | kFlags); }
+  ~FlushToZero() { _mm_setcsr(before_); }
+#else
+ public:
+  FlushToZero() {}
+#endif
 };
 
 namespace detail {

@@ -15,6 +15,18 @@ std::mutex cache_mutex;
 // Never launched: its attributes tell which of the compiled architectures a device runs.
 __global__ void probe() {}
 
+struct Upload {
+  static constexpr int kMost = 480;
+
+  int64_t* to;
+  int count;
+  int64_t values[kMost];
+};
+
+__global__ void upload_kernel(const __grid_constant__ Upload args) {
+  for_each_item(args.count, [&](int64_t i) { args.to[i] = args.values[i]; });
+}
+
 std::string advice(cudaError_t error) {
   switch (error) {
     case cudaErrorInsufficientDriver:
@@ -96,6 +108,16 @@ int runtime_version() { return CUDART_VERSION; }
 
 void zero(const Context& context, void* data, int64_t bytes) {
   check(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(context.stream)));
+}
+
+const int64_t* upload(const Context& context, const int64_t* values, int64_t count) {
+  auto* copy = static_cast<int64_t*>(context.scratch(count * sizeof(int64_t)));
+  for (int64_t first = 0; first < count; first += Upload::kMost) {
+    Upload args{copy + first, int(std::min<int64_t>(count - first, Upload::kMost))};
+    std::copy_n(values + first, args.count, args.values);
+    launch(context, "device.upload", upload_kernel, grid_for(args.count), args);
+  }
+  return copy;
 }
 
 }  // namespace matchops::cuda

@@ -42,4 +42,8 @@ int runtime_version();
 
 void zero(const Context& context, void* data, int64_t bytes);
 
+// A copy of some integers in scratch memory. They travel as kernel arguments, so the host does not
+// wait, and a captured graph keeps them.
+const int64_t* upload(const Context& context, const int64_t* values, int64_t count);
+
 }  // namespace matchops::cuda

@@ -1,4 +1,4 @@
-// One wrapper for each PTX instruction in use. All but `pack` need sm_80: in code for older
+// One wrapper for each PTX instruction in use. Those in MATCHOPS_PTX need sm_80: in code for older
 // architectures they are empty, and launchers must check DeviceInfo::arch.
 #pragma once
 
@@ -126,6 +126,17 @@ __device__ __forceinline__ void store_if(bool wanted, T* to, T value) {
   }
 }
 
+template <int kCount>
+__device__ __forceinline__ void store_words(void* global, const uint32_t (&words)[kCount]) {
+  if constexpr (kCount == 4) {
+    asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+  } else if constexpr (kCount == 2) {
+    asm volatile("st.global.v2.u32 [%0], {%1,%2};" ::"l"(global), "r"(words[0]), "r"(words[1]));
+  } else {
+    asm volatile("st.global.u32 [%0], %1;" ::"l"(global), "r"(words[0]));
+  }
+}
+
 // Closes a group of this thread's copies.
 __device__ __forceinline__ void commit_copies() { MATCHOPS_PTX("cp.async.commit_group;"); }
 
@@ -172,6 +183,21 @@ __device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&a)[4], uin
 #undef MATCHOPS_MMA
 }
 
+// The same with K = 8 for half types.
+template <class T>
+__device__ __forceinline__ void mma_shallow(float (&sum)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+#define MATCHOPS_MMA(type)                                                             \
+  MATCHOPS_PTX("mma.sync.aligned.m16n8k8.row.col.f32." type "." type                   \
+               ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" : "+f"(sum[0]),     \
+               "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) : "r"(a0), "r"(a1), "r"(b))
+  if constexpr (std::is_same_v<T, Half>) {
+    MATCHOPS_MMA("f16");
+  } else {
+    MATCHOPS_MMA("bf16");
+  }
+#undef MATCHOPS_MMA
+}
+
 // Rounds two floats to a half type and packs them into one register.
 template <class T>
 __device__ __forceinline__ uint32_t pack(float low, float high) {
@@ -195,6 +221,18 @@ __device__ __forceinline__ void await_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// Adds one to a counter in global memory. A thread that reads the result with load_acquired also
+// sees what this thread, or its block before a barrier, has written.
+__device__ __forceinline__ void count_released(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+__device__ __forceinline__ int load_acquired(const int* counter) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
 }
 
 // Hides a register's value from the optimiser, so that what is computed from it inside a loop

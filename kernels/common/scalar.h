@@ -10,8 +10,10 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #define MATCHOPS_INLINE __host__ __device__ __forceinline__
+#define MATCHOPS_LOCAL __device__ __forceinline__  // for the processor that a file is written for
 #else
 #define MATCHOPS_INLINE inline
+#define MATCHOPS_LOCAL inline
 #endif
 
 namespace matchops {

@@ -20,6 +20,20 @@ __device__ __forceinline__ void store(T* to, const Vector<T, kSize>& vector) {
   *reinterpret_cast<Vector<T, kSize>*>(to) = vector;
 }
 
+// The same in global memory, where the compiler is apt to split the store into its elements.
+template <class T, int kSize>
+__device__ __forceinline__ void store_global(T* to, const Vector<T, kSize>& vector) {
+  if constexpr (kSize == 1) {
+    *to = vector.value[0];
+  } else if constexpr (sizeof(vector) > 16) {
+    using Halves = Vector<Vector<T, kSize / 2>, 2>;
+    store_global(to, bit_cast<Halves>(vector).value[0]);
+    store_global(to + kSize / 2, bit_cast<Halves>(vector).value[1]);
+  } else {
+    ptx::store_words(to, bit_cast<Vector<uint32_t, sizeof(vector) / 4>>(vector).value);
+  }
+}
+
 // A Vector to read from. It keeps half types in pairs, which the compiler would split and rejoin.
 template <class T, int kSize>
 struct Packed {

@@ -75,6 +75,7 @@ void run(const Context& context, Tensor out, Tensor value, Tensor offset, Tensor
   p.kernel_height = Divisor(kernel.of_axis[0]);
   p.skipped = remove_center ? taps / 2 : taps;
   p.scale = scale;
+  p.float_scale = float(scale);
   p.exact_scale = exact_scale(p);
   p.softmax = softmax;
   p.dtype = value.dtype;

@@ -1,11 +1,10 @@
 // Half types on tensor cores, with a thread still in charge of each pixel.
 //
 // Threads spend half their instructions widening the values that they multiply. So instead each
-// lane names its corner's vector to ptx::load_matrices, which gives four matrices of 8 lanes by 8
-// channels. Two such matrices are the right operand of a product. The left one is zero but for a
-// block for each: a diagonal of weights, or the lanes' gradients, of whose products only the
-// diagonal is of use. Seven eighths of the work are wasted, which pays only where tensor cores are
-// fast.
+// lane names its corner's vector to ptx::load_matrices, which gives four `blocks` of 8 lanes by 8
+// channels. Forward multiplies a block by a diagonal matrix of its lanes' shares. Backward
+// multiplies it by their gradients, and uses only the diagonal of the product. Most of the work is
+// wasted, which pays only where tensor cores are fast.
 //
 // Row r of block j belongs to lane 8 * j + (r + 2 * j) % 8. That twist puts the 32 diagonal
 // elements into the registers of 32 different lanes, so that one shuffle moves them all.
@@ -34,17 +33,17 @@ struct Diagonal {
     return 4 * ((lane - 2 * (lane / 8)) & 7) + lane % 8 / 2;
   }
 
-  // products[n] += diag(blocks[2 * n], blocks[2 * n + 1]) * the matrices of those lanes' vectors.
-  template <class T, bool kTranspose>
-  static __device__ __forceinline__ void multiply(float (&products)[2][4],
-                                                  const uint32_t (&blocks)[4], uint32_t address) {
-    uint32_t vectors[4];
-    ptx::load_matrices<kTranspose>(vectors, ptx::shared_pointer(address));
+  // [i][j] is the matrix of the i-th vectors of a corner in block j.
+  template <bool kTranspose, class T, int kCellBytes>
+  static __device__ __forceinline__ auto load(const NearPoint<T, kCellBytes>& point, int corner) {
+    struct {
+      uint32_t value[Tile<T, kCellBytes>::kVectors][4];
+    } matrices;
 #pragma unroll
-    for (int n = 0; n < 2; ++n) {
-      ptx::mma<T>(products[n], {blocks[2 * n], 0, 0, blocks[2 * n + 1]}, vectors[2 * n],
-                  vectors[2 * n + 1]);
+    for (int i = 0; i < Tile<T, kCellBytes>::kVectors; ++i) {
+      ptx::load_matrices<kTranspose>(matrices.value[i], ptx::shared_pointer(point.address(corner, i)));
     }
+    return matrices;
   }
 };
 

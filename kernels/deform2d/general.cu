@@ -39,7 +39,7 @@ __global__ void forward_kernel(const __grid_constant__ Args args) {
       at.share(site.weight(k), shares);
       Corners<T, kRun>::load(image, at).add_to(sums, shares);
     }
-    store(p.out_at<T>(site.pixel, site.group) + channel, narrow<T>(sums));
+    store_global(p.out_at<T>(site.pixel, site.group) + channel, narrow<T>(sums));
   });
 }
 

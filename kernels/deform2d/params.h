@@ -51,6 +51,7 @@ struct Problem {
   Divisor kernel_height;
   int skipped;  // the tap that has no point, or K
   double scale;
+  float float_scale;
   int exact_scale;  // the same if it is a small power of two, or else 0
   bool softmax;
 

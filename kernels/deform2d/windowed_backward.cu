@@ -11,7 +11,7 @@ namespace {
 // Replaces a point by its gradients. Those of a softmax are finished later, and need the weight.
 __device__ __forceinline__ void put(const Problem& p, float* offset, float* weight, bool touches,
                                     const Slopes<float>& slopes) {
-  const float factor = touches ? float(p.scale) * *weight : 0;
+  const float factor = touches ? p.float_scale * *weight : 0;
   if (p.softmax && p.grad.weight) weight[p.points] = *weight;
   offset[0] = factor * slopes.by_x;
   offset[1] = factor * slopes.by_y;
@@ -48,10 +48,11 @@ struct DiagonalDots {
 
   int block, holder;
   bool second;
+  uint32_t zero;  // which the assembler does not know
   uint32_t grad[Me::kVectors][4];
 
   __device__ __forceinline__ explicit DiagonalDots(const Me& me)
-      : holder(ptx::pinned(Diagonal::holder(me.lane))) {
+      : holder(ptx::pinned(Diagonal::holder(me.lane))), zero(me.p.points >> 30) {
     const Diagonal diagonal(me.lane);
     block = ptx::pinned(diagonal.block());
     second = ptx::pinned(int{diagonal.second()});
@@ -72,20 +73,28 @@ struct DiagonalDots {
     }
   }
 
-  __device__ __forceinline__ void take(const NearPoint<T, kCellBytes>& point,
-                                       float (&dots)[4]) const {
+  __device__ __forceinline__ void take(NearPoint<T, kCellBytes> point, float (&dots)[4]) const {
 #pragma unroll
     for (int corner = 0; corner < 4; ++corner) {
-      float products[2][4] = {}, candidates[4];
+      const auto matrices = Diagonal::load<false>(point, corner);
+      float products[4][4] = {}, candidates[4];
 #pragma unroll
-      for (int i = 0; i < Me::kVectors; ++i)
-        Diagonal::multiply<T, false>(products, grad[i], point.address(corner, i));
+      for (int i = 0; i < Me::kVectors; ++i) {
 #pragma unroll
-      for (int j = 0; j < 4; ++j)
-        candidates[j] = second ? products[j / 2][j % 2 * 2 + 1] : products[j / 2][j % 2 * 2];
+        for (int j = 0; j < 4; ++j) {
+          ptx::mma_shallow<T>(products[j], grad[i][j & 2], grad[i][j | 1], matrices.value[i][j]);
+        }
+      }
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        candidates[j] = second ? products[j][j % 2 * 2 + 1] : products[j][j % 2 * 2];
+      }
       const float low = block & 1 ? candidates[1] : candidates[0],
                   high = block & 1 ? candidates[3] : candidates[2];
-      dots[corner] = __shfl_sync(~0u, block & 2 ? high : low, holder);
+      const float mine = block & 2 ? high : low;
+      dots[corner] = __shfl_sync(~0u, mine, holder);
+      // Without this false dependence the assembler starts all corners at once, and spills.
+      if (corner < 3) point.corners[corner + 1] |= bit_cast<uint32_t>(mine) & zero;
     }
   }
 };

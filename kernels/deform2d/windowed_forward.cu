@@ -105,9 +105,12 @@ struct DiagonalSums {
         const uint32_t twice = __byte_perm(pair, 0, column ? 0x3232 : 0x1010);
         const uint32_t blocks[4] = {twice & masks[0], twice & masks[1], twice & masks[2],
                                     twice & masks[3]};
+const auto corner = Diagonal::load<true>(point, 2 * row + column);
 #pragma unroll
-        for (int i = 0; i < Me::kVectors; ++i) {
-          Diagonal::multiply<T, true>(of[i], blocks, point.address(2 * row + column, i));
+        for (int i = 0; i < 2 * Me::kVectors; ++i) {
+          const int n = i % 2;
+          ptx::mma<T>(of[i / 2][n], {blocks[2 * n], 0, 0, blocks[2 * n + 1]},
+                      corner.value[i / 2][2 * n], corner.value[i / 2][2 * n + 1]);
         }
       }
     }
@@ -177,7 +180,7 @@ __global__ void __launch_bounds__(kMaxThreads, kResident)
       at.share(points[2 * p.points + k], shares);
       Corners<T, Me::kSize>::load(image, at).add_to(sum, shares);
     }
-    store(stepped(out, visit.y * p.x.cells + visit.x, p.pitch()), narrow<T>(sum));
+    store_global(stepped(out, visit.y * p.x.cells + visit.x, p.pitch()), narrow<T>(sum));
   }
 }
 

@@ -25,7 +25,7 @@ def test_raw_ops_check_every_tensor_and_size(spec, device):
     """``torch.ops.matchops``, the backward ops too, is as safe as the public function."""
     with Calls() as seen:
         value_and_grads(spec.bound(spec.typical), spec.inputs(spec.typical, device))
-    assert len(seen.calls) > 1
+    assert len(seen.calls) > spec.differentiable
     for op, args in seen.calls:
         for index, arg in enumerate(args):
             if torch.is_tensor(arg):

@@ -5,22 +5,23 @@ import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 from ..helpers import Calls, assert_all_close, assert_close, value_and_grads
-from ..specs import SPECS, each_spec
+from ..specs import each_spec_that
 
-TWICE = [spec for spec in SPECS if spec.twice_differentiable]
+each_spec = each_spec_that(lambda spec: spec.differentiable)
+each_twice = each_spec_that(lambda spec: spec.twice_differentiable)
 
 
 def tiny_leaves(spec, device):
     return [t.requires_grad_() for t in spec.inputs(spec.tiny, device, torch.float64)]
 
 
-@each_spec
+@each_spec_that(lambda spec: spec.differentiable and spec.true_gradient)
 def test_gradcheck(spec, device):
     noise = 0 if spec.always_repeatable else 1e-13
     assert gradcheck(spec.bound(spec.tiny), tiny_leaves(spec, device), nondet_tol=noise)
 
 
-@pytest.mark.parametrize("spec", [spec for spec in SPECS if spec not in TWICE], ids=str)
+@each_spec_that(lambda spec: spec.differentiable and not spec.twice_differentiable)
 def test_a_missing_second_derivative_raises(spec, device):
     leaves = tiny_leaves(spec, device)
     for grad in torch.autograd.grad(
@@ -30,12 +31,12 @@ def test_a_missing_second_derivative_raises(spec, device):
             grad.square().sum().backward(retain_graph=True)
 
 
-@pytest.mark.parametrize("spec", TWICE, ids=str)
+@each_twice
 def test_gradgradcheck(spec, device):
     assert gradgradcheck(spec.bound(spec.tiny), tiny_leaves(spec, device))
 
 
-@pytest.mark.parametrize("spec", TWICE, ids=str)
+@each_twice
 def test_third_derivatives(spec, device):
     leaves = tiny_leaves(spec, device)
 
@@ -55,10 +56,10 @@ def test_only_needed_gradients_are_computed(spec, device):
     grad = torch.randn_like(function(*inputs))
     expected = value_and_grads(function, inputs, grad)[1:]
     for index, leaf in enumerate(inputs):
-        out = function(*inputs[:index], leaf.requires_grad_(), *inputs[index + 1 :])
         with Calls() as seen:
-            out.backward(grad)
-        assert [t.shape for t in seen.results if t.numel()] == [leaf.shape]
+            function(*inputs[:index], leaf.requires_grad_(), *inputs[index + 1 :]).backward(grad)
+        shapes = [t.shape for t in seen.results[1:] if t.numel()]
+        assert shapes == [leaf.shape] * (1 if spec.true_gradient else 2)  # its slopes, then scaled
         assert_close(leaf.requires_grad_(False).grad, expected[index])
 
 

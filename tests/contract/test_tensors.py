@@ -11,7 +11,7 @@ from ..helpers import (
     name_of,
     value_and_grads,
 )
-from ..specs import SPECS, each, each_spec
+from ..specs import each, each_spec, each_spec_that
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=name_of)
@@ -32,7 +32,7 @@ def test_gradient_of_a_sum(spec, device):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=name_of)
-@pytest.mark.parametrize("spec", [spec for spec in SPECS if spec.channels_first], ids=str)
+@each_spec_that(lambda spec: spec.channels_first)
 def test_results_keep_the_layout(spec, layout, device):
     inputs = [t.contiguous(memory_format=layout) for t in spec.inputs(spec.typical, device)]
     for result in value_and_grads(spec.bound(spec.typical), inputs):
@@ -60,7 +60,7 @@ def test_offsets_past_32_bits(spec, dim, device):
     memory = torch.empty(2**31 + 2**24, dtype=torch.float16, device=device)
     for index, tensor in enumerate(inputs):
         strides = list(tensor.stride())
-        strides[dim] = 8 * (2**28 // (tensor.shape[dim] - 1) + 1)
+        strides[dim % tensor.ndim] = 8 * (2**28 // (tensor.shape[dim % tensor.ndim] - 1) + 1)
         far = memory.as_strided(tensor.shape, strides).copy_(tensor)
         check(spec, [*inputs[:index], far, *inputs[index + 1 :]], spec.typical.options)
 
@@ -75,9 +75,11 @@ def test_many_elements(spec, case, device):
     for index, leaf in enumerate(inputs):
         leaf.requires_grad_()
         out = spec.bound(case)(*inputs)
-        (grad,) = torch.autograd.grad(out, leaf, out.detach())
+        grads = torch.autograd.grad(out, leaf, out.detach()) if spec.differentiable else []
         assert max(t.numel() for t in (*inputs, out)) > 2**31
         for part in slice(3), slice(-3, None):
-            assert_all_close([out[part], grad[part]], [expected[0], expected[1 + index]])
+            actual = [t[part] for t in (out, *grads)]
+            alone = [expected[0], *expected[1 + index : 2 + index]]
+            assert_all_close(actual, alone, by_dtype=spec.tolerance)
         leaf.requires_grad_(False)
-        del out, grad
+        del out, grads, actual

@@ -32,7 +32,7 @@ def test_opcheck_forward_and_backward_ops(spec, layout, device):
     inputs = [LAYOUTS[layout](tensor) for tensor in spec.inputs(spec.tiny, device)]
     with Calls() as seen:
         value_and_grads(spec.bound(spec.tiny), inputs)
-    assert len(seen.calls) > 1
+    assert len(seen.calls) > spec.differentiable
     for op, args in seen.calls:
         needed = spec.twice_differentiable or op is seen.calls[0][0]
         args = [a.detach().requires_grad_(needed) if torch.is_tensor(a) else a for a in args]
@@ -62,7 +62,7 @@ def test_compile_under_autocast(spec, device):
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     with torch.autocast(device, torch.bfloat16):
         actual, expected = value_and_grads(compiled, inputs), value_and_grads(function, inputs)
-    assert actual[0].dtype == torch.bfloat16
+    assert actual[0].dtype == spec.result_dtype(torch.bfloat16)
     assert_all_close(actual, expected)
 
 

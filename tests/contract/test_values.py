@@ -12,7 +12,7 @@ import matchops
 from matchops import _native
 
 from ..helpers import DTYPES, LAYOUTS, ROOT, check, name_of, value_and_grads
-from ..specs import SPECS, each, each_spec
+from ..specs import SPECS, each, each_spec, each_spec_that
 
 DATA_CENTRE_GPUS = (8, 0), (9, 0), (10, 0), (10, 3)
 
@@ -51,7 +51,7 @@ def test_every_strategy_has_a_route():
 @each("cases", "case")
 def test_matches_reference(spec, case, layout, dtype, device):
     inputs = [LAYOUTS[layout](tensor) for tensor in spec.inputs(case, device, dtype)]
-    assert check(spec, inputs, case.options)[0].dtype == dtype
+    assert check(spec, inputs, case.options)[0].dtype == spec.result_dtype(dtype)
 
 
 @pytest.mark.parametrize(("spec", "route", "dtype"), ROUTES)
@@ -84,7 +84,7 @@ def test_random_cases(spec, device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[2:], ids=name_of)
-@pytest.mark.parametrize("spec", [spec for spec in SPECS if spec.positions], ids=str)
+@each_spec_that(lambda spec: spec.positions)
 def test_matches_reference_with_float32_positions(spec, dtype, device):
     inputs = spec.inputs(spec.typical, device)
     for count in range(len(spec.positions)):
@@ -94,7 +94,7 @@ def test_matches_reference_with_float32_positions(spec, dtype, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=name_of)
-@each_spec
+@each_spec_that(lambda spec: spec.casts)
 def test_autocast_casts_features_down(spec, dtype, device):
     function, inputs = spec.bound(spec.typical), spec.inputs(spec.typical, device)
     cast = [t if i in spec.positions else t.to(dtype) for i, t in enumerate(inputs)]
@@ -107,6 +107,15 @@ def test_autocast_casts_features_down(spec, dtype, device):
     spec.assert_same([a.to(e.dtype) for a, e in zip(actual, expected, strict=True)], expected)
     assert torch.equal(mixed, expected[0])
     assert double.dtype == torch.float64
+
+
+@each_spec_that(lambda spec: not spec.casts)
+def test_autocast_leaves_the_others_alone(spec, device):
+    function, inputs = spec.bound(spec.typical), spec.inputs(spec.typical, device)
+    with torch.autocast(device, torch.bfloat16):
+        actual = value_and_grads(function, inputs)
+    assert actual[0].dtype == torch.float32
+    spec.assert_same(actual, value_and_grads(function, inputs))
 
 
 @each_spec

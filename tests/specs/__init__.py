@@ -2,11 +2,15 @@
 
 import pytest
 
-from . import correlation, deform2d
+from . import approx_emd, correlation, deform2d
 
-SPECS = [correlation.CORRELATION, correlation.TRANSPOSE, deform2d.DEFORM2D]
+SPECS = [correlation.CORRELATION, correlation.TRANSPOSE, deform2d.DEFORM2D, approx_emd.APPROX_EMD, approx_emd.APPROX_MATCH]
 
 each_spec = pytest.mark.parametrize("spec", SPECS, ids=str)
+
+
+def each_spec_that(holds):
+    return pytest.mark.parametrize("spec", [spec for spec in SPECS if holds(spec)], ids=str)
 
 
 def each(table, argument):

@@ -3,7 +3,7 @@ from dataclasses import replace
 import torch
 from hypothesis import strategies as st
 
-from .spec import Case, Mistake, Route, Spec, case, option, padding_that_fits, pair, pairs
+from .spec import Case, Mistake, Route, Spec, case, option, padding_that_fits, pair, pairs, spoiled
 
 
 def shapes(case):
@@ -114,6 +114,7 @@ ROUTES = {
     "large_tiles": windowed(spread(WIDE, 3), multiprocessors=1),
     "64KB": windowed(spread(WIDE, 3), multiprocessors=1, shared_memory=64 * 1024),
     "softmax": windowed(CASES["softmax"], "deform2d.softmax"),
+    "colliding": windowed(CASES["colliding"], "scatter.crowds"),
     **{
         f"diagonal{n}": diagonal(spread(case(1, 2, n, 30, 35), 3), multiprocessors=1)
         for n in (16, 24, 32, 64)
@@ -135,10 +136,6 @@ ROUTES = {
         for size in (16, 32, 64)
     },
 }
-
-
-def spoiled(index, error, message, change):
-    return Mistake(error, message, lambda *t: (*t[:index], change(t[index]), *t[index + 1 :]))
 
 
 MISTAKES = {

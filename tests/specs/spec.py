@@ -66,6 +66,10 @@ def option(error, message, **options):
     return Mistake(error, message, options=options)
 
 
+def spoiled(index, error, message, change):
+    return Mistake(error, message, lambda *t: (*t[:index], change(t[index]), *t[index + 1 :]))
+
+
 @dataclass(frozen=True)
 class Spec:
     name: str
@@ -80,6 +84,10 @@ class Spec:
     many_elements: dict[str, Case]  # a tensor of over 2^31 elements; the batch is a multiple of 3
     positions: tuple[int, ...] = ()  # the inputs that may be float32 beside half features
     channels_first: bool = True
+    casts: bool = True  # whether autocast does; if not, half inputs give float32
+    tolerance: dict = field(default_factory=TOLERANCE.copy)
+    differentiable: bool = True
+    true_gradient: bool = True  # as against one that holds a matching constant
     twice_differentiable: bool = True
     always_repeatable: bool = True  # on the GPU too, and outside deterministic mode
 
@@ -93,6 +101,9 @@ class Spec:
     @property
     def reference(self):
         return getattr(matchops.reference, self.name)
+
+    def result_dtype(self, dtype):
+        return dtype if self.casts else torch.promote_types(dtype, torch.float32)
 
     def bound(self, case):
         """The function with the options of ``case``."""

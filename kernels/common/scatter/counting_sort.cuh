@@ -116,7 +116,7 @@ struct Staging {
 };
 
 template <class W, class Points>
-__global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 4 : 1)
+__global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 3 : 1)
     fill_kernel(const __grid_constant__ Args<Points> args) {
   auto& staging = *reinterpret_cast<Staging<W>*>(ptx::shared_memory());
   int* count_of = reinterpret_cast<int*>(staging.counts);

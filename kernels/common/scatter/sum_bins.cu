@@ -2,7 +2,7 @@
 //
 // Tiling: a warp owns a band of up to 31 rows of one span, and up to 32 channels. It walks down the
 // rows of bins, each of which finishes one row of cells and starts the next. A band with a crowded
-// row is left until the end, when all the block's warps share each of its rows.
+// row is left to a second kernel, in which a whole block shares each of its rows.
 #include "common/scatter/row_sums.cuh"
 #include "common/tensor.h"
 #include "common/tune.h"
@@ -10,7 +10,7 @@
 namespace matchops::scatter {
 namespace {
 
-constexpr int kWarps = 4, kMaxRows = 31;
+constexpr int kWarps = 4, kCrowdWarps = 16, kMaxRows = 31;
 // The most points that a warp sums in one go. Tensor cores truncate as they add, a bias that float
 // would see in much longer sums.
 constexpr int kCrowd = 512;
@@ -49,10 +49,9 @@ struct Band {
     sources = {static_cast<const Record<Wide<T>>*>(args.bins.records),
                static_cast<const T*>(job.from) + sample * job.sources * pitch + channel, pitch,
                job.channels - chunk};
-    to = static_cast<T*>(job.to) + ((sample * job.height + top) * job.width + x) * pitch + channel +
-         mine;
+    to = ptx::pinned(static_cast<T*>(job.to) + ((sample * job.height + top) * job.width + x) * pitch + channel + mine);
     row_pitch = int64_t{job.width} * pitch;
-    channels = x < job.width ? sources.channels - mine : 0;
+    channels = ptx::pinned(x < job.width ? sources.channels - mine : 0);
     rows = min(args.rows, job.height - top);
     const int plane = index * args.slice.groups.value + group;
     const int* ends = args.bins.ends + args.bins.row(plane, top - 1 + min(lane, rows)) + 2 * span;
@@ -71,7 +70,7 @@ struct Band {
   __device__ __forceinline__ void write(int row, const Wide<T> (&sums)[2 * kRun]) const {
     T* cell = to + row * row_pitch;
     if constexpr (kRun > 1) {
-      if (channels > 0) store(cell, narrow<T>(sums));
+      if (channels > 0) store_global(cell, narrow<T>(sums));
     } else {
       if (channels > 0) cell[0] = narrow<T>(sums[0]);
       if (channels > 1) cell[1] = narrow<T>(sums[1]);
@@ -79,8 +78,14 @@ struct Band {
   }
 };
 
-template <bool kTensorCores, class T, int kRun>
-__device__ __forceinline__ void walk_alone(const Band<T, kRun>& band) {
+template <class T, int kRun, bool kTensorCores>
+__global__ void __launch_bounds__(kWarps * 32, kResident<T, kRun>)
+    sum_kernel(const __grid_constant__ Args args) {
+  const int index = blockIdx.x * kWarps + ptx::warp_index();
+  ptx::await_previous_kernel();
+  if (index >= args.bands) return;
+  const Band<T, kRun> band(args, index);
+  if (band.crowded()) return;
   Wide<T> from_above[2 * kRun] = {};
   Range range = band.range(0);
   auto ahead = band.sources.fetch(range);
@@ -101,20 +106,20 @@ __device__ __forceinline__ void walk_alone(const Band<T, kRun>& band) {
 }
 
 template <bool kTensorCores, class T, int kRun>
-__device__ __noinline__ void walk_together(const Args& args, int index) {
+__device__ __forceinline__ void walk_together(const Args& args, int index) {
   using W = Wide<T>;
-  __shared__ W parts[kWarps][2 * kRun][32];
+  __shared__ W parts[kCrowdWarps][2 * kRun][32];
   const Band<T, kRun> band(args, index);
   const int lane = threadIdx.x % 32, warp = ptx::warp_index();
   W from_above[2 * kRun] = {};
 #pragma unroll 1
   for (int row = 0; row <= band.rows; ++row) {
     const Range range = band.range(row);
-    const int each = min(kCrowd, round_up(ceil_div(range.end - range.begin, kWarps), 8));
+    const int each = min(kCrowd, round_up(ceil_div(range.end - range.begin, kCrowdWarps), 8));
 #pragma unroll
     for (int c = 0; c < 2 * kRun; ++c) parts[warp][c][lane] = from_above[c], from_above[c] = 0;
 #pragma unroll 1
-    for (int begin = range.begin + warp * each; begin < range.end; begin += kWarps * each) {
+    for (int begin = range.begin + warp * each; begin < range.end; begin += kCrowdWarps * each) {
       const Range part{begin, range.next_span, min(begin + each, range.end)};
       auto ahead = band.sources.fetch(part);
       const auto sums =
@@ -127,32 +132,33 @@ __device__ __noinline__ void walk_together(const Args& args, int index) {
     if (warp == 0 && row > 0) {
       W finished[2 * kRun] = {};
 #pragma unroll
-      for (int i = 0; i < 2 * kRun * kWarps; ++i)
-        finished[i / kWarps] += parts[i % kWarps][i / kWarps][lane];
+      for (int i = 0; i < 2 * kRun * kCrowdWarps; ++i)
+        finished[i / kCrowdWarps] += parts[i % kCrowdWarps][i / kCrowdWarps][lane];
       band.write(row - 1, finished);
     }
     __syncthreads();
   }
 }
 
+// Neighbouring bands go to different blocks, as they are likely to be crowded together.
 template <class T, int kRun, bool kTensorCores>
-__global__ void __launch_bounds__(kWarps * 32, kResident<T, kRun>)
-    sum_kernel(const __grid_constant__ Args args) {
-  __shared__ bool left[kWarps];
-  const int warp = ptx::warp_index(), first = blockIdx.x * kWarps;
-  ptx::await_previous_kernel();
-  bool crowded = false;
-  if (first + warp < args.bands) {
-    const Band<T, kRun> band(args, first + warp);
-    crowded = band.crowded();
-    if (!crowded) walk_alone<kTensorCores>(band);
-  }
-  if (threadIdx.x % 32 == 0) left[warp] = crowded;
-  __syncthreads();
+__global__ void __launch_bounds__(kCrowdWarps * 32, 2) crowd_kernel(const __grid_constant__ Args args) {
+  __shared__ bool crowded[kCrowdWarps];
+  const int warp = ptx::warp_index();
+  // This needs only what sum_kernel has waited for, so it fills that kernel's last wave.
 #pragma unroll 1
-  for (int other = 0; other < kWarps; ++other) {
-    if (left[other]) walk_together<kTensorCores, T, kRun>(args, first + other);
+  for (int first = blockIdx.x; first < args.bands; first += kCrowdWarps * gridDim.x) {
+    const int index = first + warp * gridDim.x;
+    const bool mine = index < args.bands && Band<T, kRun>(args, index).crowded();
+    if (threadIdx.x % 32 == 0) crowded[warp] = mine;
+    if (!__syncthreads_or(mine)) continue;
+#pragma unroll 1
+    for (int other = 0; other < kCrowdWarps; ++other) {
+      if (crowded[other]) walk_together<kTensorCores, T, kRun>(args, first + other * gridDim.x);
+    }
+    __syncthreads();
   }
+  ptx::await_previous_kernel();
 }
 
 // The rows of a band. Each band also reads the row of bins above it, and a last wave of warps takes
@@ -180,6 +186,8 @@ void launch(const Context& context, const char* name, const Job& job, const Slic
   args.bands = across * args.span_bands.value;
   cuda::launch(context, name, sum_kernel<T, kRun, kTensorCores>,
                {ceil_div(args.bands, kWarps), kWarps * 32}, args);
+  cuda::launch(context, "scatter.crowds", crowd_kernel<T, kRun, kTensorCores>,
+               {std::min(args.bands, 2 * multiprocessors), kCrowdWarps * 32}, args);
 }
 
 }  // namespace

@@ -1,0 +1,119 @@
+"""Align a real stereo pair by fitting deform2d's offsets and weights with gradient descent.
+
+Each pixel of the left image samples the right one at nine points. They start far apart, which lets
+the gradient see far, and are drawn together as they find the match. The pair is the Middlebury 2014
+motorcycle that scikit-image ships (Scharstein et al.).
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+from skimage.data import stereo_motorcycle
+from torch import Tensor
+from torch.nn import functional as F
+from tqdm import trange
+
+import matchops
+
+SHRINK = 3
+TAPS = torch.cartesian_prod(*[torch.tensor([-1.0, 0.0, 1.0])] * 2)  # (x, y), with x the slow index
+
+
+def load(image: Tensor) -> Tensor:
+    """``[H, W, 3]`` bytes as a smaller ``[1, h, w, 3]`` in [0, 1]."""
+    return F.avg_pool2d(image.movedim(2, 0) / 255, SHRINK).movedim(0, 2)[None].contiguous()
+
+
+class Points(torch.nn.Module):
+    """A shift for each pixel, as a sum of coarse and fine maps, and a logit for each point."""
+
+    def __init__(self, height: int, width: int) -> None:
+        super().__init__()
+        self.size = height, width
+        self.shifts = torch.nn.ParameterList(
+            torch.zeros(1, 2, height // cell + 2, width // cell + 2) for cell in (64, 16, 4)
+        )
+        self.logits = torch.nn.Parameter(torch.zeros(1, height, width, 1, 9))
+
+    def shift(self) -> Tensor:
+        maps = [F.interpolate(shift, self.size, mode="bilinear") for shift in self.shifts]
+        return torch.stack(maps).sum(0).movedim(1, 3)
+
+    def offsets(self, shift: Tensor, spacing: float) -> Tensor:
+        return shift[:, :, :, None, None] + (spacing - 1) * TAPS.to(shift)
+
+
+def sample(image: Tensor, offset: Tensor, logits: Tensor) -> Tensor:
+    return matchops.deform2d(image, offset, logits, softmax=True)
+
+
+def fit(left: Tensor, right: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+    """The offsets and logits with which ``right`` looks like ``left``."""
+    points = Points(*left.shape[1:3]).to(left.device)
+    rates = zip((*points.shifts, points.logits), (0.3, 0.1, 0.05, 0.02), strict=True)
+    optimiser = torch.optim.Adam([{"params": [tensor], "lr": rate} for tensor, rate in rates])
+    for step in (progress := trange(steps, desc="fitting")):
+        spacing = 0.4 + 8 * (1 - (step + 1) / steps) ** 3
+        shift = points.shift()
+        offset = points.offsets(shift, spacing)
+        blurred = sample(left, points.offsets(0 * shift.detach(), spacing), 0 * points.logits.detach())
+        error = (sample(right, offset, points.logits) - blurred).abs().mean()
+        roughness = shift.diff(dim=1).abs().mean() + shift.diff(dim=2).abs().mean()
+        optimiser.zero_grad()
+        (error + 0.05 * roughness).backward()
+        optimiser.step()
+        progress.set_postfix(error=f"{error.item():.4f}", refresh=False)
+    return offset.detach(), points.logits.detach()
+
+
+def psnr(image: Tensor, truth: Tensor) -> float:
+    return -10 * F.mse_loss(image, truth).log10().item()
+
+
+def save_picture(path: Path, left: Tensor, right: Tensor, aligned: Tensor, offset: Tensor) -> None:
+    rows, columns = (torch.arange(12, size, 24) for size in left.shape[1:3])
+    pixels = torch.cartesian_prod(rows, columns)
+    points = pixels.flip(1)[:, None] + TAPS + offset[0, pixels[:, 0], pixels[:, 1], 0]
+    figure = Figure((12.6, 3.2), layout="constrained")
+    panels = figure.subplots(1, 3)
+    titles = "left image, and some pixels", "right image, and their points", "right image, sampled"
+    for axes, image, title in zip(panels, (left, right, aligned), titles, strict=True):
+        axes.imshow(image[0].clamp(0, 1).numpy())
+        axes.set_title(title)
+        axes.set_axis_off()
+        axes.autoscale(False)
+    panels[0].scatter(pixels[:, 1], pixels[:, 0], 12, "cyan")
+    ends = torch.stack([pixels.flip(1), points.mean(1)])
+    panels[1].plot(ends[..., 0], ends[..., 1], color="cyan", linewidth=1)
+    panels[1].scatter(points[..., 0], points[..., 1], 4, "yellow", zorder=3)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--output", type=Path, default=Path("out/align.png"))
+    args = parser.parse_args()
+    if args.steps < 1:
+        parser.error(f"--steps must be positive, got {args.steps}")
+    if args.device.startswith("cuda") and not torch.cuda.is_available():
+        parser.error("--device is a GPU, but torch sees none")
+
+    left, right, truth = map(torch.tensor, stereo_motorcycle())
+    left, right = load(left), load(right)
+    offset, logits = (t.cpu() for t in fit(left.to(args.device), right.to(args.device), args.steps))
+    aligned = sample(right, offset, logits)
+    print(f"PSNR {psnr(right, left):.1f} dB before, {psnr(aligned, left):.1f} dB after")
+    truth = truth[1::SHRINK, 1::SHRINK][: left.shape[1], : left.shape[2]] / SHRINK
+    errors = (offset[0, :, :, 0, 4, 0] + truth)[truth.isfinite()].abs()
+    print(f"{(errors <= 1).float().mean():.1%} of middle points are within 1 px of the true match")
+    save_picture(args.output, left, right, aligned, offset)
+    print(f"saved {args.output}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,16 @@
+// The kernels that cuda_solve launches before and after the sweeps.
+#pragma once
+
+#include "approx_emd/work.h"
+#include "common/clouds/block.cuh"
+#include "common/launch.cuh"
+
+namespace matchops::approx_emd {
+
+template <class W>
+void launch_sort(const Context& context, const Work<W>& work);
+
+template <class W>
+void launch_plan(const Context& context, const Work<W>& work);
+
+}  // namespace matchops::approx_emd

@@ -1,0 +1,53 @@
+// What a warp or a block does with the points of one cloud.
+#pragma once
+
+#include "common/clouds/cloud.h"
+#include "common/integer.h"
+
+namespace matchops::clouds {
+
+// The box around those of all lanes.
+template <class W>
+__device__ __forceinline__ Box<W> warp_bounds(Box<W> box) {
+#pragma unroll
+  for (int other = 16; other > 0; other /= 2) {
+    const auto from = [&](const Point<W>& point) {
+      return Point<W>{__shfl_xor_sync(~0u, point.x, other), __shfl_xor_sync(~0u, point.y, other),
+                      __shfl_xor_sync(~0u, point.z, other)};
+    };
+    box.include({from(box.low), from(box.high)});
+  }
+  return box;
+}
+
+// The same for all threads, with room in shared memory for a box for each warp.
+template <class W>
+__device__ __forceinline__ Box<W> block_bounds(const Box<W>& box, Box<W>* room) {
+  const int lane = threadIdx.x % 32;
+  const Box<W> of_warp = warp_bounds(box);
+  if (lane == 0) room[threadIdx.x / 32] = of_warp;
+  __syncthreads();
+  return warp_bounds(lane < blockDim.x / 32 ? room[lane] : Box<W>::empty());
+}
+
+// Sorts keys in shared or global memory with one block, between two barriers. CUB's sorts take a
+// size that is known when compiling, or several launches. This is a bitonic network whose
+// comparisons all point the same way, so those with keys past the end can be left out.
+__device__ __forceinline__ void block_sort(uint64_t* keys, int count) {
+  for (int run = 1; run < count; run *= 2) {
+    for (int gap = run; gap > 0; gap /= 2) {
+      __syncthreads();
+      const int partner = gap == run ? 2 * gap - 1 : gap;
+      for (int pair = threadIdx.x;; pair += blockDim.x) {
+        const int first = pair + (pair & -gap), second = first ^ partner;
+        if (first >= count) break;
+        if (second >= count) continue;
+        const uint64_t a = keys[first], b = keys[second];
+        if (a > b) keys[first] = b, keys[second] = a;
+      }
+    }
+  }
+  __syncthreads();
+}
+
+}  // namespace matchops::clouds

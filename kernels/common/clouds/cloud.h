@@ -1,0 +1,98 @@
+// Batches of point clouds, for the CPU and the GPU. A point in 2D has z = 0.
+#pragma once
+
+#include <cmath>
+
+#include "common/tensor.h"
+
+namespace matchops::clouds {
+
+template <class W>
+struct Point {
+  W x, y, z;
+
+  MATCHOPS_INLINE W dot(const Point& other) const {
+    return x * other.x + y * other.y + z * other.z;
+  }
+
+  // Whether it is finite, and squared distances between such points are too.
+  MATCHOPS_INLINE bool usable() const {
+    constexpr W kLimit = sizeof(W) == 4 ? 1e18 : 1e150;
+    return std::abs(x) <= kLimit && std::abs(y) <= kLimit && std::abs(z) <= kLimit;
+  }
+};
+
+// One instruction on either processor. What it makes of a NaN is not defined.
+template <class W>
+MATCHOPS_INLINE W larger(W a, W b) {
+#ifdef __CUDA_ARCH__
+  return fmax(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+template <class W>
+MATCHOPS_INLINE W smaller(W a, W b) {
+  return -larger(-a, -b);
+}
+
+template <class W>
+struct alignas(2 * sizeof(W)) Box {
+  Point<W> low, high;
+
+  static MATCHOPS_INLINE Box empty() {
+    return {{INFINITY, INFINITY, INFINITY}, {-INFINITY, -INFINITY, -INFINITY}};
+  }
+
+  static MATCHOPS_INLINE Box of(const Point<W>& point) { return {point, point}; }
+
+  MATCHOPS_INLINE void include(const Box& other) {
+    low = {smaller(low.x, other.low.x), smaller(low.y, other.low.y), smaller(low.z, other.low.z)};
+    high = {larger(high.x, other.high.x), larger(high.y, other.high.y),
+            larger(high.z, other.high.z)};
+  }
+
+  // The least squared distance from a point of this box to one of the other.
+  MATCHOPS_INLINE W gap(const Box& other) const {
+    const Point<W> apart{larger(larger(low.x - other.high.x, other.low.x - high.x), W(0)),
+                         larger(larger(low.y - other.high.y, other.low.y - high.y), W(0)),
+                         larger(larger(low.z - other.high.z, other.low.z - high.z), W(0))};
+    return apart.dot(apart);
+  }
+};
+
+// [B, size, dims] with any strides.
+struct Cloud {
+  const void* data;
+  DType dtype;
+  int64_t stride[3];
+  int size, dims;
+  const int64_t* lengths;  // on the same device, and unchecked; null if all are `size`
+
+  static Cloud of(const Tensor& t, const int64_t* lengths) {
+    return {t.data,         t.dtype,        {t.stride[0], t.stride[1], t.stride[2]},
+            int(t.size[1]), int(t.size[2]), lengths};
+  }
+
+  MATCHOPS_INLINE bool length_in_range(int64_t sample) const {
+    return !lengths || (lengths[sample] >= 0 && lengths[sample] <= size);
+  }
+
+  // One that is out of range counts as `size`.
+  MATCHOPS_INLINE int length(int64_t sample) const {
+    return lengths && length_in_range(sample) ? int(lengths[sample]) : size;
+  }
+
+  template <class W>
+  MATCHOPS_INLINE Point<W> point(int64_t sample, int index) const {
+    Point<W> point;
+    dispatch_narrower<W>(dtype, [&](auto type) {
+      const auto* at = static_cast<const decltype(type)*>(data) + sample * stride[0] + index * stride[1];
+      point = {widen(at[0]), widen(at[stride[2]]), dims > 2 ? widen(at[2 * stride[2]]) : 0};
+    });
+    return point;
+  }
+};
+
+}  // namespace matchops::clouds

@@ -1,0 +1,168 @@
+"""The approximate Earth Mover's Distance, and its plan."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _checks, _clouds, _native
+from .._clouds import Lengths
+from .._operator import Operator, only_needed
+from ._cloud_gradient import CloudGradient
+
+_CLOUDS = "Tensor x, Tensor y, Tensor? x_lengths, Tensor? y_lengths"
+
+
+def _run(
+    op: str,
+    results: Sequence[Tensor | None],
+    x: Tensor,
+    y: Tensor,
+    x_lengths: Tensor | None,
+    y_lengths: Tensor | None,
+    squared: bool,
+) -> None:
+    """Fill the cost, its two gradients and the plan, or those of them that are not None."""
+    x_lengths = _clouds.readable_lengths(op, "x", x, x_lengths)
+    y_lengths = _clouds.readable_lengths(op, "y", y, y_lengths)
+    on_host = x_lengths is not None and x_lengths.is_cpu, y_lengths is not None and y_lengths.is_cpu
+    if x.shape[0]:
+        _native.run("approx_emd", x, (x, y, x_lengths, y_lengths, *results), (*on_host, squared))
+
+
+class _ApproxEmd(Operator):
+    """The costs, and their gradients for the clouds in ``output_mask``.
+
+    The sweeps have what the gradients need at hand, so forward computes them and backward only
+    scales them.
+    """
+
+    schema = f"approx_emd({_CLOUDS}, bool squared, bool[2] output_mask) -> (Tensor, Tensor, Tensor)"
+    by_products = True
+
+    @staticmethod
+    def allocate(x: Tensor, y: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+        x_lengths, y_lengths, _, mask = rest
+        dtype = _clouds.check("approx_emd", x, y, x_lengths, y_lengths)
+        _checks.output_mask("approx_emd", mask, 2)
+        cost = x.new_empty(x.shape[0], dtype=dtype)
+        return cost, cost.new_empty(x.shape if mask[0] else 0), cost.new_empty(y.shape if mask[1] else 0)
+
+    @staticmethod
+    def compute(outputs: Sequence[Tensor], *args: Any) -> None:
+        _run("approx_emd", (outputs[0], *only_needed(outputs[1:], args[-1]), None), *args[:-1])
+
+    @staticmethod
+    def gradients(
+        needed: Sequence[bool], grads: Sequence[Tensor], slopes: Sequence[Tensor], *args: Any
+    ) -> tuple[Tensor | None, ...]:
+        # An exported program keeps the mask of the inputs that it was traced with.
+        if any(wanted and not known for wanted, known in zip(needed, args[-1], strict=False)):
+            with torch.no_grad():
+                slopes = _ApproxEmd.call(*args[:-1], needed[:2])[1:]
+        grad_x, grad_y = (
+            CloudGradient.call(grads[0], args[i], slopes[i]) if needed[i] else None for i in (0, 1)
+        )
+        return grad_x, grad_y, None, None
+
+
+def _memory_of(device: torch.device) -> float:
+    if device.type == "cuda" and torch.cuda.is_available():
+        return torch.cuda.get_device_properties(device).total_memory
+    if device.type == "cpu" and hasattr(os, "sysconf"):
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return torch.inf
+
+
+class _ApproxMatch(Operator):
+    schema = f"approx_match({_CLOUDS}) -> Tensor"
+    differentiable = False
+
+    @staticmethod
+    def allocate(x: Tensor, y: Tensor, *lengths: Tensor | None) -> Tensor:
+        dtype = _clouds.check("approx_match", x, y, *lengths)
+        shape = x.shape[0], x.shape[1], y.shape[1]
+        size = shape[0] * shape[1] * shape[2] * dtype.itemsize
+        if type(size) is int and size > (room := _memory_of(x.device)):
+            raise ValueError(
+                f"approx_match: the plan must fit the {room / 2**30:.1f} GiB of {x.device}, got "
+                f"{shape}, which is {size / 2**30:.1f} GiB. approx_emd needs no plan"
+            )
+        return x.new_empty(shape, dtype=dtype)
+
+    @staticmethod
+    def compute(plan: Tensor, *args: Any) -> None:
+        _run("approx_match", (None, None, None, plan), *(*args, True))
+
+
+# torch.compile can follow a plain function, but no attribute of an autograd.Function.
+_emd_op, _match_op = _ApproxEmd.call, _ApproxMatch.call
+
+
+def _parse(op: str, x: Tensor, y: Tensor, x_lengths: Lengths, y_lengths: Lengths) -> Sequence[Any]:
+    _checks.tensor(op, "x", x)
+    _checks.tensor(op, "y", y)
+    parse = _clouds.parse_lengths
+    return x, y, parse(op, "x_lengths", x_lengths), parse(op, "y_lengths", y_lengths)
+
+
+def approx_emd(
+    x: Tensor,
+    y: Tensor,
+    *,
+    squared: bool = False,
+    x_lengths: Lengths = None,
+    y_lengths: Lengths = None,
+) -> Tensor:
+    """The approximate Earth Mover's Distance that point-cloud papers report, in O(N + M) memory.
+
+    It is ``sum(plan * distance)`` with the plan of :func:`approx_match`: a total and not a mean, so
+    divide by the number of points to compare sizes. It is meant for clouds of about unit size, where
+    it is 20 to 40% above the true distance. Identical clouds need not give 0.
+
+    Both clouds get gradients, which hold the plan constant and are zero between coincident points.
+    There are no second derivatives. A sample with an empty cloud gives 0, and one with a point that
+    is not finite gives NaN.
+
+    Args:
+        x: ``[B, N, D]``, with ``D`` 2 or 3.
+        y: ``[B, M, D]``. Either both clouds are float64 or neither is.
+        squared: Whether the cost of a match is its squared distance. The plan is the same.
+        x_lengths: How many points of each ``x`` count, as a list or an integer tensor; the rest is
+            ignored. A length out of range raises, or on the GPU makes its sample NaN.
+        y_lengths: The same for ``y``.
+
+    Returns:
+        ``[B]``, in float32, or float64 for float64. Autocast does not change it.
+
+    Example:
+        >>> x = torch.tensor([[[0.0, 0.0], [1.0, 0.0]]])
+        >>> round(matchops.approx_emd(x, x + torch.tensor([0.0, 0.25])).item(), 4)
+        0.5
+    """
+    clouds = _parse("approx_emd", x, y, x_lengths, y_lengths)
+    recording = torch.is_grad_enabled()
+    mask = recording and x.requires_grad, recording and y.requires_grad
+    return _emd_op(*clouds, _checks.flag("approx_emd", "squared", squared), mask)[0]
+
+
+def approx_match(
+    x: Tensor, y: Tensor, *, x_lengths: Lengths = None, y_lengths: Lengths = None
+) -> Tensor:
+    """The plan behind :func:`approx_emd`, whose arguments these are.
+
+    With ``n`` and ``m`` points, each of ``x`` has the mass ``max(n, m) // n`` and each of ``y``
+    takes ``max(n, m) // m``. Unless one size divides the other, some mass stays unmatched.
+
+    Returns:
+        ``[B, N, M]``: the mass that moves from each ``x`` to each ``y``, and 0 for padding. It has
+        no gradient. A plan larger than the device's memory is refused before any work.
+
+    Example:
+        >>> x = torch.tensor([[[0.0, 0.0], [1.0, 0.0]]])
+        >>> matchops.approx_match(x, x.flip(1)).round().tolist()
+        [[[0.0, 1.0], [1.0, 0.0]]]
+    """
+    return _match_op(*_parse("approx_match", x, y, x_lengths, y_lengths))
