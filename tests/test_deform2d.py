@@ -63,14 +63,6 @@ def test_fractions_survive_far_from_the_origin(device):
     check(DEFORM2D, [value, 1e-3 * offset, weight], {})
 
 
-@pytest.mark.parametrize("size", [1e-6, 1e3])
-@pytest.mark.parametrize("channels", [16, 32])
-def test_float16_weights_of_any_size(size, channels, device):
-    value, offset, weight = DEFORM2D.inputs(PLAIN.with_size(2, channels), device)
-    inputs = (value / size**0.5).half(), offset, size * weight
-    assert_close(matchops.deform2d(*inputs), matchops.reference.deform2d(*map(torch.Tensor.double, inputs)))
-
-
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=name_of)
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("where", ["value", "weight", "grad"])

@@ -151,16 +151,16 @@ void launch_sweeps(const Context& context, const Work<W>& work) {
   const Problem& p = work.problem;
   const int64_t room = cuda::device_info(context.device).multiprocessors * kResident<W>;
   const int tiles = std::max({work.sides[0].places, work.sides[1].places, kTile}) / kTile;
-  // Enough warps to fill the device, but none with fewer than two tiles of columns.
+  // Enough warps to fill the device, and more for long rows, but none with under two tiles of columns.
   int warps = 1;
-  while (warps < kMaxWarps && 4 * warps <= tiles && (p.batch * tiles * warps < 2 * room || 32 * warps <= tiles)) {
+  while (warps < kMaxWarps && 4 * warps <= tiles && (p.batch * tiles * warps < room || 32 * warps <= tiles)) {
     warps *= 2;
   }
   warps = tune("WARPS", warps);
-  const int64_t resident = room / warps;
-  const int64_t wanted = ceil_div(tune("WAVES", 4) * resident / 2, p.batch);
-  const int most = p.batch * tiles * warps * 4 <= room ? tiles << tune("SPLIT", 1) : tiles;
-  const int items = tune("ITEMS", int(std::min<int64_t>(wanted, most)));
+  // Several waves of items even out their lengths, but each item has a cost.
+  const int64_t resident = room / warps, waves = tune("WAVES", std::clamp(tiles / 8, 1, 4));
+  const int most = 4 * p.batch * tiles * warps <= room ? 2 * tiles : tiles;
+  const int items = int(std::min<int64_t>(ceil_div(waves * resident, p.batch), most));
   const cuda::Grid grid{std::min(resident, p.batch * (items + 1)), 32 * warps,
                         warps * int{sizeof(WarpMemory<W>)}};
   cuda::launch(context, "approx_emd.sweeps", p.squared ? sweeps_kernel<W, true> : sweeps_kernel<W, false>,

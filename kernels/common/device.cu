@@ -47,10 +47,7 @@ std::string advice(cudaError_t error) {
 DeviceInfo query(int device) {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, probe));
-  int major, minor;
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
-  check(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device));
-  DeviceInfo info{attributes.ptxVersion, 0, 0, 10 * major + minor};
+  DeviceInfo info{attributes.ptxVersion, 0, 0};
   check(cudaDeviceGetAttribute(&info.multiprocessors, cudaDevAttrMultiProcessorCount, device));
   check(
       cudaDeviceGetAttribute(&info.shared_memory, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
@@ -76,7 +73,6 @@ void check(cudaError_t error) {
 DeviceInfo device_info(int device) {
   DeviceInfo info = hardware(device);
   info.arch = std::min<int>(info.arch, limits().cuda_arch);
-  info.capability = std::min<int>(info.capability, limits().cuda_arch);
   info.multiprocessors = std::min<int>(info.multiprocessors, limits().multiprocessors);
   info.shared_memory = std::min<int>(info.shared_memory, limits().shared_memory);
   return info;

@@ -12,14 +12,7 @@ struct DeviceInfo {
   int arch;  // of the code that runs there, which may be older than the device: 80 for sm_80
   int multiprocessors;
   int shared_memory;  // the most that one block can have, in bytes
-  int capability;     // of the device itself, written as `arch` is
-
-  // Whether it is a data-centre chip. The others multiply halves into floats a fourth as fast or
-  // less.
-  bool has_fast_tensor_cores() const {
-    return arch >= 80 && (capability == 80 || (capability >= 90 && capability < 110));
-  }
-};
+  };
 
 // `device` must be current. Throws, with advice, if the driver or the compiled code cannot serve
 // it.

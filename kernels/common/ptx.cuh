@@ -183,21 +183,6 @@ __device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&a)[4], uin
 #undef MATCHOPS_MMA
 }
 
-// The same with K = 8 for half types.
-template <class T>
-__device__ __forceinline__ void mma_shallow(float (&sum)[4], uint32_t a0, uint32_t a1, uint32_t b) {
-#define MATCHOPS_MMA(type)                                                             \
-  MATCHOPS_PTX("mma.sync.aligned.m16n8k8.row.col.f32." type "." type                   \
-               ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" : "+f"(sum[0]),     \
-               "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) : "r"(a0), "r"(a1), "r"(b))
-  if constexpr (std::is_same_v<T, Half>) {
-    MATCHOPS_MMA("f16");
-  } else {
-    MATCHOPS_MMA("bf16");
-  }
-#undef MATCHOPS_MMA
-}
-
 // Rounds two floats to a half type and packs them into one register.
 template <class T>
 __device__ __forceinline__ uint32_t pack(float low, float high) {

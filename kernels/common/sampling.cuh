@@ -13,13 +13,18 @@ struct Corners {
 
   Packed<T, kSize> of[4];
 
-  // From global memory, with zeros for the corners that the image does not have.
+  // From global memory, for a position that touches the image. Corners outside it are zeros.
   static __device__ __forceinline__ Corners load(const Image<const T>& image,
                                                  const Position<W>& at) {
+    const int pitch = image.pitch * int{sizeof(T)};
+    const char* upper =
+        reinterpret_cast<const char*>(image.data) + int64_t{at.y.cell * image.width + at.x.cell} * pitch;
+    const char* lower = upper + int64_t{image.width} * pitch;
+    const char* cells[4] = {upper, upper + pitch, lower, lower + pitch};
     Corners corners{};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (image.has(at, i)) corners.of[i] = Packed<T, kSize>::load(image.corner(at, i));
+      if (image.has(at, i)) corners.of[i] = Packed<T, kSize>::load(cells[i]);
     }
     return corners;
   }

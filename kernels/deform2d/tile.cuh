@@ -12,6 +12,21 @@ struct WindowedArgs {
   Tiling tiling;
 };
 
+// A coordinate of under 2^22. Adding 1.5 * 2^23 leaves a float's integer part in its low bits, which
+// takes the place of a floor, a conversion and a test for NaN.
+struct Anchor {
+  static constexpr int kMagicBits = 0x4b400000;
+
+  float magic;
+
+  static __device__ __forceinline__ Anchor at(int cell) { return {bit_cast<float>(kMagicBits + cell)}; }
+
+  __device__ __forceinline__ Coordinate<float> locate(float tap, float displacement) const {
+    const float base = magic + tap, sum = __fadd_rd(displacement, base);
+    return {int(bit_cast<uint32_t>(sum) - kMagicBits), displacement - (sum - base)};
+  }
+};
+
 template <class T, int kCellBytes>
 struct Tile {
   static constexpr int kSize = 16 / sizeof(T);  // channels in a vector
@@ -25,6 +40,7 @@ struct Tile {
   char* memory;
   int lane, group;
   int64_t sample;
+  int first_y, first_x;
   int top, left;  // of the window
   int y, x;       // this thread's pixel, or the nearest if that is past the end
   bool valid;     // whether it is not
@@ -34,11 +50,10 @@ struct Tile {
       : p(args.problem), t(args.tiling), memory(ptx::shared_memory()), lane(threadIdx.x % 32) {
     int block = blockIdx.x;
     group = t.groups.peel(block);
-    const int first_x = t.tiles_x.peel(block) * t.runs.value * kRun;
-    const int first_y = t.tiles_y.peel(block) * t.rows;
+    first_x = t.tiles_x.peel(block) * t.runs.value * kRun;
+    first_y = t.tiles_y.peel(block) * t.rows;
     sample = block;
-    top = window_start(p.y, t.y, first_y);
-    left = window_start(p.x, t.x, first_x);
+    place_window(0, 0);
     int row = threadIdx.x / (kLanes * kRun);
     x = first_x + t.runs.peel(row) * kRun + lane / kLanes % kRun;
     y = first_y + row;
@@ -50,9 +65,19 @@ struct Tile {
   }
 
   // A window that would reach beyond the image's border of zeros is moved inwards.
-  static __device__ __forceinline__ int window_start(const Axis& axis, const Window& window,
-                                                     int cell) {
-    return max(-1, min(axis.anchor(cell) - window.before, axis.size + 1 - window.cells));
+  __device__ __forceinline__ void place_window(int shift_y, int shift_x) {
+    const auto start = [](const Axis& axis, const Window& window, int pixel) {
+      return max(-1, min(pixel - window.before, axis.size + 1 - window.cells));
+    };
+    top = start(p.y, t.y, p.y.anchor(first_y) + shift_y);
+    left = start(p.x, t.x, p.x.anchor(first_x) + shift_x);
+  }
+
+  // One vector of the group's channels. The whole warp must call this.
+  __device__ __forceinline__ Image<const T> image(int vector) const {
+    Image<const T> image = p.image<T>(sample, group, vector * kSize);
+    image.data = ptx::pinned(image.data);
+    return image;
   }
 
   __device__ __forceinline__ int64_t pixel(int y, int x) const {
@@ -139,49 +164,45 @@ struct Tile {
     }
   }
 
-  __device__ __forceinline__ Position<float> position(const float* points, int y, int x,
-                                                      int k) const {
-    return {coordinate(p.y.anchor(y) + int(t.taps[k].y), points[2 * k + 1]),
-            coordinate(p.x.anchor(x) + int(t.taps[k].x), points[2 * k])};
-  }
-
   // Global memory wants a lane for each vector of a cell. So for far points and for the output the
   // warp goes over its pixels again, in kVectors rounds. This is a lane's pixel in one of them.
   struct Visit {
-    int pixel, y, x;
+    float* points;
+    int pixel;  // in the sample
+    Anchor y, x;
     bool valid;
-    unsigned far;  // a bit for each point
+    unsigned far;  // a bit for each point that is left
+
+    __device__ __forceinline__ int take() {
+      const int k = 31 - __clz(far);
+      far ^= 1u << k;
+      return k;
+    }
   };
 
   __device__ __forceinline__ Visit visit(int round, unsigned far) const {
-    const int pixel = (round * 32 + lane) / kCellVectors, owner = pixel * kLanes;
-    const int its_y = __shfl_sync(~0u, valid ? y : -1, owner);
-    return {pixel, its_y, __shfl_sync(~0u, x, owner), its_y >= 0,
-            __shfl_sync(~0u, valid ? far : 0, owner)};
+    const int index = (round * 32 + lane) / kCellVectors, owner = index * kLanes;
+    const int its_y = __shfl_sync(~0u, valid ? y : -1, owner), its_x = __shfl_sync(~0u, x, owner);
+    return {points(index), its_y * p.x.cells + its_x, Anchor::at(p.y.anchor(max(its_y, 0))),
+            Anchor::at(p.x.anchor(its_x)), its_y >= 0, __shfl_sync(~0u, valid ? far : 0, owner)};
+  }
+
+  __device__ __forceinline__ Position<float> far_position(const Visit& visit, int k) const {
+    return {visit.y.locate(t.taps[k].y, visit.points[2 * k + 1]),
+            visit.x.locate(t.taps[k].x, visit.points[2 * k])};
   }
 };
 
-// Launches kernel_of(T{}, the cell's bytes, whether diagonal.cuh is used), if there is a tiling.
-// The last two are integral_constants.
+// Launches kernel_of(T{}, the cell's bytes as an integral_constant), if there is a tiling.
 template <class KernelOf>
-bool launch_windowed(const Context& context, const Problem& p, const char* name,
-                     const char* diagonal_name, KernelOf&& kernel_of) {
+bool launch_windowed(const Context& context, const Problem& p, const char* name, KernelOf&& kernel_of) {
   const std::optional<Tiling> t = choose_tiling(context, p);
   if (!t) return false;
-  const cuda::Grid grid{t->blocks, t->threads, t->shared_memory};
-  const WindowedArgs args{p, *t};
   dispatch_up_to_float32(p.dtype, [&](auto type) {
-    const auto launch = [&](auto bytes) {
-      if constexpr (sizeof(type) == 2) {
-        if (t->diagonal)
-          return cuda::launch(context, diagonal_name, kernel_of(type, bytes, std::true_type{}),
-                              grid, args);
-      }
-      cuda::launch(context, name, kernel_of(type, bytes, std::false_type{}), grid, args);
-    };
-    if (t->cell_bytes == 32) launch(std::integral_constant<int, 32>{});
-    if (t->cell_bytes == 64) launch(std::integral_constant<int, 64>{});
-    if (t->cell_bytes == 128) launch(std::integral_constant<int, 128>{});
+    const auto kernel = t->cell_bytes == 32   ? kernel_of(type, std::integral_constant<int, 32>{})
+                        : t->cell_bytes == 64 ? kernel_of(type, std::integral_constant<int, 64>{})
+                                              : kernel_of(type, std::integral_constant<int, 128>{});
+    cuda::launch(context, name, kernel, {t->blocks, t->threads, t->shared_memory}, WindowedArgs{p, *t});
   });
   return true;
 }

@@ -19,6 +19,8 @@ Window window(const Axis& axis, int tile, double scale, int margin) {
 Tiling divide(const Problem& p, int cell_bytes, int rows, int runs, int margin) {
   Tiling t{};
   t.cell_bytes = cell_bytes;
+  t.margin = margin;
+  t.middle = rows / 2 * runs * kRun + std::min(runs * kRun, p.x.cells) / 2;
   t.rows = rows;
   t.runs.value = runs;
   t.y = window(p.y, rows, p.scale, margin);
@@ -32,7 +34,7 @@ Tiling divide(const Problem& p, int cell_bytes, int rows, int runs, int margin) 
   // Backward keeps a softmax beside the gradients that replace the points. An odd number of floats
   // spreads the pixels over the banks.
   t.site_floats = (p.softmax && p.grad.weight ? 4 : 3) * p.points | 1;
-  t.shared_memory = t.points + t.threads / lanes * t.site_floats * 4;
+  t.shared_memory = t.points + t.threads / lanes * t.site_floats * 4 + 8;
   t.blocks = p.batch * p.groups * ceil_div(p.y.cells, rows) * ceil_div(p.x.cells, runs * kRun);
   return t;
 }
@@ -89,7 +91,6 @@ std::optional<Tiling> choose_tiling(const Context& context, const Problem& p) {
   t->tiles_x = Divisor(ceil_div(p.x.cells, t->runs.value * kRun));
   t->tiles_y = Divisor(ceil_div(p.y.cells, t->rows));
   t->runs = Divisor(t->runs.value);
-  t->diagonal = size_of(p.dtype) == 2 && device.has_fast_tensor_cores() && tune("DIAG", 1);
   t->groups = Divisor(p.groups);
   t->pairs_x = Divisor(t->x.cells / 2);
   for (int k = 0; k < p.points; ++k) {

@@ -24,7 +24,8 @@ struct Window {
 
 struct Tiling {
   int cell_bytes;  // a group's channels, padded to 32, 64 or 128
-  bool diagonal;   // whether the products are those of diagonal.cuh
+  int margin;  // the offsets, in pixels, that the window allows for
+  int middle;  // a pixel of the tile
   int rows;
   Divisor runs;  // in a row
   Divisor groups, tiles_x, tiles_y;
@@ -33,7 +34,8 @@ struct Tiling {
   int window_bytes;
   int points;       // where the points begin in shared memory, in bytes
   int site_floats;  // from one pixel's points to the next
-  int threads, shared_memory;
+  int threads;
+  int shared_memory;  // ends with two ints for window.cuh
   int64_t blocks;
   struct {
     float y, x;

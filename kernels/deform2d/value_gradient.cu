@@ -1,6 +1,5 @@
 // The gradient of the value is a scatter of the output's gradient: this describes its points.
 #include "common/scatter/scatter.cuh"
-#include "common/tune.h"
 #include "deform2d/params.h"
 
 namespace matchops::deform2d {
@@ -63,20 +62,18 @@ struct Column {
 template <class W>
 struct Columns {
   Problem p;
-  Divisor points, width, bands;
-  int strip_shift;
+  Divisor points, width, bands, strip_width;
   Softmax<W>* softmax;  // [B, Ho, Wo, G], with that option
 
   // The first pixel of a column, from its index without the point.
   __device__ __forceinline__ scatter::Cell start(int index) const {
-    int strip = index >> strip_shift;
-    const int band = bands.peel(strip), y = (strip % 2 ? bands.value - 1 - band : band) * kBatch;
-    return {y, strip << strip_shift | (index & ((1 << strip_shift) - 1))};
+    const int x = strip_width.peel(index), band = bands.peel(index);
+    return {(index % 2 ? bands.value - 1 - band : band) * kBatch, index * strip_width.value + x};
   }
 
   __device__ __forceinline__ scatter::Cell expected(int index) const {
     const auto [y, x] = start(points.divide(index));
-    const int middle = (x >> strip_shift << strip_shift) + (1 << strip_shift) / 2;
+    const int middle = strip_width.divide(x) * strip_width.value + strip_width.value / 2;
     return {p.y.anchor(min(y + kBatch / 2, p.y.cells - 1)), p.x.anchor(min(middle, p.x.cells - 1))};
   }
 
@@ -110,10 +107,9 @@ void run(const Context& context, const Problem& p) {
   // A strip is so wide that a block's pixels reach over some 32 rows of the value.
   const int64_t wide =
       ceil_div(int64_t{scatter::kThreads} * kBatch * p.y.stride, int64_t{32} * p.points);
-  const int shift =
-      std::min({std::clamp(ceil_log2(wide), 3, 5) + tune("STRIP", 0), ceil_log2(p.x.cells)});
+  const int strips = ceil_div(p.x.cells, 1 << std::clamp(ceil_log2(wide), 3, 5));
   Columns<W> columns{p, Divisor(p.points), Divisor(p.x.cells), Divisor(ceil_div(p.y.cells, kBatch)),
-                     shift};
+                     Divisor(ceil_div(p.x.cells, strips))};
   const int64_t sites = p.batch * p.pixels() * p.groups;
   const int64_t softmax_bytes = p.softmax ? sites * sizeof(Softmax<W>) : 0;
   if (p.softmax) {
@@ -129,7 +125,7 @@ void run(const Context& context, const Problem& p) {
   job.channels = p.channels;
   job.sources = p.pixels();
   job.points = p.pixels() * p.points;
-  job.batches = columns.bands.value * round_up(p.x.cells, 1 << shift) * p.points;
+  job.batches = columns.bands.value * strips * columns.strip_width.value * p.points;
   job.height = p.y.size;
   job.width = p.x.size;
   job.dtype = p.dtype;
@@ -137,7 +133,6 @@ void run(const Context& context, const Problem& p) {
   job.to = p.grad_value;
   job.deterministic = p.deterministic;
   job.scratch_bytes = std::max<int64_t>(results * sizeof(W) - softmax_bytes, 1 << 20);
-  if (tune("MB", 0)) job.scratch_bytes = int64_t{tune("MB", 0)} << 20;
   scatter::run<W>(context, job, columns);
 }
 

@@ -10,14 +10,12 @@
 
 namespace matchops::deform2d {
 
-// The copy is complete after ptx::wait_copies and a barrier.
 template <class T, int kCellBytes>
 __device__ __forceinline__ void start_window(const Tile<T, kCellBytes>& me) {
   constexpr int kCellVectors = kCellBytes / 16, kSquare = 4 * kCellVectors;
   const Tiling& t = me.t;
   const int vector = me.lane % kCellVectors, cell = me.lane / kCellVectors % 4;
-  Image<const T> image = me.p.template image<T>(me.sample, me.group, vector * me.kSize);
-  image.data = ptx::pinned(image.data);
+  const Image<const T> image = me.image(vector);
   const int height = me.has_vector(vector) ? image.height : 0;
   const int top = me.top + cell / 2, left = me.left + cell % 2;
   // The block takes so many squares at a time.
@@ -37,6 +35,44 @@ __device__ __forceinline__ void start_window(const Tile<T, kCellBytes>& me) {
   ptx::commit_copies();
 }
 
+// Where points agree on a displacement that takes them out of the window, as they do when they follow
+// a flow: how far to move it. Otherwise zeros.
+__device__ __forceinline__ Vector<int, 2> common_shift(const float* points, int count, int margin) {
+  const int lane = threadIdx.x % 32;
+  const float* mine = points + 2 * min(lane, count - 1);
+  float mean[2] = {lane < count ? mine[0] : 0, lane < count ? mine[1] : 0};
+  for (float& sum : mean) {
+    for (int other = 1; other < 32; other *= 2) sum += __shfl_xor_sync(~0u, sum, other);
+    sum = __fdividef(sum, float(count));
+  }
+  const float size = fmaxf(fabsf(mean[0]), fabsf(mean[1]));
+  const bool agrees = fabsf(mine[0] - mean[0]) <= margin + 1 && fabsf(mine[1] - mean[1]) <= margin + 1;
+  if (!__all_sync(~0u, agrees) || size < margin - 0.5f || size > 1 << 22) return {};
+  return {__float2int_rn(mean[0]), __float2int_rn(mean[1])};
+}
+
+// Loads the points and waits for the window. If the points of a pixel in the middle of the tile show
+// that it is in the wrong place, it is moved and copied again.
+template <class T, int kCellBytes>
+__device__ __forceinline__ void finish_loading(Tile<T, kCellBytes>& me) {
+  const Tiling& t = me.t;
+  int* shift = reinterpret_cast<int*>(me.memory + t.shared_memory) - 2;
+  me.load_points();
+  __syncwarp();
+  if (ptx::warp_index() == t.middle / me.kPixels) {
+    const auto found = common_shift(me.points(t.middle % me.kPixels), me.p.points, t.margin);
+    if (me.lane == 0) store(shift, found);
+  }
+  ptx::wait_copies<0>(0);
+  __syncthreads();
+  const int shift_x = shift[0], shift_y = shift[1];
+  if (!__any_sync(~0u, shift_x | shift_y)) return;
+  me.place_window(shift_y, shift_x);
+  start_window(me);
+  ptx::wait_copies<0>(0);
+  __syncthreads();
+}
+
 template <class T, int kCellBytes>
 struct NearPoint {
   static constexpr int kSize = Tile<T, kCellBytes>::kSize;
@@ -50,38 +86,25 @@ struct NearPoint {
   Position<float> at;
   uint32_t corners[4];  // addresses
 
-  __device__ __forceinline__ uint32_t address(int corner, int i) const {
-    return corners[corner] ^ 16 * i;
-  }
-
   // This thread's i-th vector of each corner.
   __device__ __forceinline__ Corners<T, kSize> read(int i) const {
     Corners<T, kSize> vectors;
 #pragma unroll
     for (int corner = 0; corner < 4; ++corner) {
-      vectors.of[corner] = Packed<T, kSize>::load(ptx::shared_pointer(address(corner, i)));
+      vectors.of[corner] = Packed<T, kSize>::load(ptx::shared_pointer(corners[corner] ^ 16 * i));
     }
     return vectors;
   }
 };
 
-// One axis of the window, for one thread. Adding 1.5 * 2^23 leaves a float's integer part in its
-// low bits, which takes the place of a floor, a conversion and a test for NaN.
+// One axis of the window, for one thread.
 struct WindowAxis {
-  static constexpr float kMagic = 0x1.8p23f;
-  static constexpr int kMagicBits = 0x4b400000;
-
-  float anchor;  // in the window, plus kMagic
-  int limit;     // the first corners that are in the window and touch the image
+  Anchor anchor;  // in the window
+  int limit;      // the first corners that are in the window and touch the image
 
   __device__ __forceinline__ WindowAxis(const Axis& axis, const Window& window, int start, int cell)
-      : anchor(ptx::pinned(kMagic + float(axis.anchor(cell) - start))),
+      : anchor{ptx::pinned(Anchor::at(axis.anchor(cell) - start).magic)},
         limit(ptx::pinned(min(window.cells - 1, axis.size - start))) {}
-
-  __device__ __forceinline__ Coordinate<float> locate(float tap, float displacement) const {
-    const float base = anchor + tap, sum = __fadd_rd(displacement, base);
-    return {int(bit_cast<uint32_t>(sum) - kMagicBits), displacement - (sum - base)};
-  }
 };
 
 // Calls body(NearPoint) for each point of this thread's pixel. Returns a bit for each far one.
@@ -109,8 +132,8 @@ __device__ __forceinline__ unsigned for_each_near_point(const Tile<T, kCellBytes
 #pragma unroll 1
   for (int k = 0; k < p.points; ++k, point.offset += 2, ++point.weight) {
     auto& [y, x] = point.at;
-    y = rows.locate(t.taps[k].y, point.offset[1]);
-    x = columns.locate(t.taps[k].x, point.offset[0]);
+    y = rows.anchor.locate(t.taps[k].y, point.offset[1]);
+    x = columns.anchor.locate(t.taps[k].x, point.offset[0]);
     point.in_window = inside(y.cell, rows.limit) & inside(x.cell, columns.limit);
     point.far = !point.in_window & inside<unsigned>(y.cell + unsigned(me.top + 1), p.y.size + 1) &
                 inside<unsigned>(x.cell + unsigned(me.left + 1), p.x.size + 1);

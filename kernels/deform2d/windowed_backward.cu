@@ -3,7 +3,7 @@
 // Tiling: see tiling.h. A thread keeps its pixel's gradient in registers, and for each point takes
 // its dot products with the four corners. The point's gradients are their interpolation and its
 // slopes, and replace the point in shared memory, from where the warp writes them out.
-#include "deform2d/diagonal.cuh"
+#include "deform2d/window.cuh"
 
 namespace matchops::deform2d {
 namespace {
@@ -18,95 +18,34 @@ __device__ __forceinline__ void put(const Problem& p, float* offset, float* weig
   *weight = slopes.value;
 }
 
-// Each thread has its own channels of the output's gradient.
+// A thread's vectors of the output's gradient.
 template <class T, int kCellBytes>
-struct ThreadDots {
+struct Gradient {
   using Me = Tile<T, kCellBytes>;
 
-  Packed<T, Me::kSize> grad[Me::kVectors] = {};
+  Packed<T, Me::kSize> of[Me::kVectors] = {};
 
-  __device__ __forceinline__ explicit ThreadDots(const Me& me) {
+  __device__ __forceinline__ explicit Gradient(const Me& me) {
     const T* from = me.p.template out_at<T>(me.pixel(me.y, me.x), me.group);
 #pragma unroll
     for (int i = 0; i < Me::kVectors; ++i) {
       const int vector = Me::vector(me.lane, i);
-      if (me.has_vector(vector)) grad[i] = grad[i].load(from + vector * Me::kSize);
-    }
-  }
-
-  __device__ __forceinline__ void take(const NearPoint<T, kCellBytes>& point,
-                                       float (&dots)[4]) const {
-    if (!point.in_window) return;
-#pragma unroll
-    for (int i = 0; i < Me::kVectors; ++i) point.read(i).add_dots(dots, grad[i]);
-  }
-};
-
-template <class T, int kCellBytes>
-struct DiagonalDots {
-  using Me = Tile<T, kCellBytes>;
-
-  int block, holder;
-  bool second;
-  uint32_t zero;  // which the assembler does not know
-  uint32_t grad[Me::kVectors][4];
-
-  __device__ __forceinline__ explicit DiagonalDots(const Me& me)
-      : holder(ptx::pinned(Diagonal::holder(me.lane))), zero(me.p.points >> 30) {
-    const Diagonal diagonal(me.lane);
-    block = ptx::pinned(diagonal.block());
-    second = ptx::pinned(int{diagonal.second()});
-    const T* first =
-        ptx::pinned(me.p.template out_at<T>(me.pixel(0, 0), me.group) + 2 * diagonal.quarter);
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const int owner = diagonal.owner(j);
-      const T* from =
-          stepped(first, __shfl_sync(~0u, me.y * me.p.x.cells + me.x, owner), me.p.pitch());
-#pragma unroll
-      for (int i = 0; i < Me::kVectors; ++i) {
-        // The window has zeros for the vectors that do not exist, so any other will do.
-        const int vector = Me::vector(owner, i);
-        grad[i][j] = Packed<T, 2>::load(from + (me.has_vector(vector) ? vector * Me::kSize : 0))
-                         .words.value[0];
-      }
-    }
-  }
-
-  __device__ __forceinline__ void take(NearPoint<T, kCellBytes> point, float (&dots)[4]) const {
-#pragma unroll
-    for (int corner = 0; corner < 4; ++corner) {
-      const auto matrices = Diagonal::load<false>(point, corner);
-      float products[4][4] = {}, candidates[4];
-#pragma unroll
-      for (int i = 0; i < Me::kVectors; ++i) {
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          ptx::mma_shallow<T>(products[j], grad[i][j & 2], grad[i][j | 1], matrices.value[i][j]);
-        }
-      }
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        candidates[j] = second ? products[j][j % 2 * 2 + 1] : products[j][j % 2 * 2];
-      }
-      const float low = block & 1 ? candidates[1] : candidates[0],
-                  high = block & 1 ? candidates[3] : candidates[2];
-      const float mine = block & 2 ? high : low;
-      dots[corner] = __shfl_sync(~0u, mine, holder);
-      // Without this false dependence the assembler starts all corners at once, and spills.
-      if (corner < 3) point.corners[corner + 1] |= bit_cast<uint32_t>(mine) & zero;
+      if (me.has_vector(vector)) of[i] = of[i].load(from + vector * Me::kSize);
     }
   }
 };
 
 // Returns a bit for each point that is left to far_points.
-template <class T, int kCellBytes, class Dots>
+template <class T, int kCellBytes>
 __device__ __forceinline__ unsigned near_points(const Tile<T, kCellBytes>& me,
-                                                const Dots& products) {
+                                                const Gradient<T, kCellBytes>& grad) {
   using Me = Tile<T, kCellBytes>;
   return for_each_near_point(me, [&](const NearPoint<T, kCellBytes>& point) {
     float dots[4] = {};
-    products.take(point, dots);
+    if (point.in_window) {
+#pragma unroll
+      for (int i = 0; i < Me::kVectors; ++i) point.read(i).add_dots(dots, grad.of[i]);
+    }
     Slopes<float> slopes = point.at.interpolate(dots);
     if (point.flip_y) slopes.by_y = -slopes.by_y;
     if (point.flip_x) slopes.by_x = -slopes.by_x;
@@ -124,27 +63,27 @@ __device__ __forceinline__ void far_points(const Tile<T, kCellBytes>& me, unsign
   using Me = Tile<T, kCellBytes>;
   const Problem& p = me.p;
   const int vector = me.lane % Me::kCellVectors;
-  const Image<const T> image = p.image<T>(me.sample, me.group, vector * Me::kSize);
+  const Image<const T> image = me.image(vector);
+  const T* grads = p.out_at<T>(me.pixel(0, 0), me.group) + vector * Me::kSize;
 #pragma unroll 1
   for (int round = 0; round < Me::kVectors; ++round) {
-    const auto visit = me.visit(round, far);
-    float* points = me.points(visit.pixel);
+    auto visit = me.visit(round, far);
     Packed<T, Me::kSize> grad{};
-    if (visit.far && me.has_vector(vector)) {
-      grad = grad.load(p.out_at<T>(me.pixel(visit.y, visit.x), me.group) + vector * Me::kSize);
-    }
-    for (unsigned left = visit.far; __any_sync(~0u, left); left &= left - 1) {
-      const int k = __ffs(left) - 1;
+    if (visit.far && me.has_vector(vector)) grad = grad.load(stepped(grads, visit.pixel, p.pitch()));
+    while (__any_sync(~0u, visit.far)) {
+      const int k = visit.far ? visit.take() : -1;
       Slopes<float> slopes{};
-      if (left && me.has_vector(vector)) {
-        const Position<float> at = me.position(points, visit.y, visit.x, k);
+      if (k >= 0 && me.has_vector(vector)) {
+        const Position<float> at = me.far_position(visit, k);
         float dots[4] = {};
         Corners<T, Me::kSize>::load(image, at).add_dots(dots, grad);
         slopes = at.interpolate(dots);
       }
       slopes = sum_over_lanes(slopes, Me::kCellVectors);
       __syncwarp();
-      if (left && vector == 0) put(p, points + 2 * k, points + 2 * p.points + k, true, slopes);
+      if (k >= 0 && vector == 0) {
+        put(p, visit.points + 2 * k, visit.points + 2 * p.points + k, true, slopes);
+      }
     }
   }
 }
@@ -184,21 +123,18 @@ __device__ __forceinline__ void write_gradients(const Tile<T, kCellBytes>& me) {
   });
 }
 
-template <class T, int kCellBytes, bool kDiagonal>
+template <class T, int kCellBytes>
 __global__ void __launch_bounds__(kMaxThreads, kResident)
     backward_kernel(const __grid_constant__ WindowedArgs args) {
   using Me = Tile<T, kCellBytes>;
   const Problem& p = args.problem;
-  const Me me(args);
+  Me me(args);
   ptx::await_previous_kernel();
   start_window(me);
-  const std::conditional_t<kDiagonal, DiagonalDots<T, kCellBytes>, ThreadDots<T, kCellBytes>> dots(
-      me);
-  me.load_points();
-  ptx::wait_copies<0>(0);
-  __syncthreads();
+  const Gradient<T, kCellBytes> grad(me);
+  finish_loading(me);
 
-  const unsigned far = near_points(me, dots);
+  const unsigned far = near_points(me, grad);
   __syncwarp();
   if (__any_sync(~0u, far)) far_points(me, far);
   __syncwarp();
@@ -212,10 +148,9 @@ __global__ void __launch_bounds__(kMaxThreads, kResident)
 }  // namespace
 
 bool windowed_point_gradients(const Context& context, const Problem& p) {
-  return launch_windowed(context, p, "deform2d.windowed_backward", "deform2d.diagonal_backward",
-                         [](auto type, auto bytes, auto diagonal) {
-                           return backward_kernel<decltype(type), bytes, diagonal>;
-                         });
+  return launch_windowed(context, p, "deform2d.windowed_backward", [](auto type, auto bytes) {
+    return backward_kernel<decltype(type), bytes>;
+  });
 }
 
 }  // namespace matchops::deform2d

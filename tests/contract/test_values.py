@@ -14,8 +14,6 @@ from matchops import _native
 from ..helpers import DTYPES, LAYOUTS, ROOT, check, name_of, value_and_grads
 from ..specs import SPECS, each, each_spec, each_spec_that
 
-DATA_CENTRE_GPUS = (8, 0), (9, 0), (10, 0), (10, 3)
-
 ROUTES = [
     pytest.param(
         spec,
@@ -26,7 +24,7 @@ ROUTES = [
     )
     for spec in SPECS
     for name, route in spec.routes.items()
-    for dtype in route.dtypes
+    for dtype in DTYPES[1:]
 ]
 
 
@@ -58,8 +56,6 @@ def test_matches_reference(spec, case, layout, dtype, device):
 def test_strategy(spec, route, dtype):
     if route.needs_arch and _native.cuda_arch(0) < route.needs_arch:
         pytest.skip(f"needs code for sm_{route.needs_arch}")
-    if route.needs_data_centre_gpu and torch.cuda.get_device_capability() not in DATA_CENTRE_GPUS:
-        pytest.skip("needs a data-centre GPU")
     inputs = [LAYOUTS[route.layout](t) for t in spec.inputs(route.case, route.device, dtype)]
     with _native.limits(**route.limits), _native.strategies() as ran:
         check(spec, inputs, route.case.options)

@@ -81,6 +81,7 @@ CASES = {
     "tiny_offsets": spread(PLAIN, 1e-9),
     "far_offsets": spread(WIDE, 8),
     "random_positions": spread(case(1, 2, 8, 70, 150), 50),
+    "following_a_flow": moved(WIDE, lambda offset: offset + torch.tensor([-11.0, 6.0])),
     "all_outside": moved(PLAIN, lambda offset: offset + 100),
     "colliding": moved(case(2, 2, 32, 20, 22), colliding),
     "outliers": moved(PLAIN, outliers),
@@ -92,14 +93,7 @@ SORTS = {f"scatter.{step}" for step in ("count", "scan", "fill", "label", "searc
 
 def windowed(case, *more, **limits):
     names = {"deform2d.windowed_forward", "deform2d.windowed_backward", *SORTS, *more}
-    limits["cuda_arch"] = 86  # where half types do not take the diagonal kernels
     return Route(names, case, limits=limits, needs_arch=80)
-
-
-def diagonal(case, **limits):
-    names = {"deform2d.diagonal_forward", "deform2d.diagonal_backward"}
-    halves = torch.float16, torch.bfloat16
-    return Route(names, case, limits=limits, needs_data_centre_gpu=True, dtypes=halves)
 
 
 def general(case, loads, *more, **limits):
@@ -115,10 +109,8 @@ ROUTES = {
     "64KB": windowed(spread(WIDE, 3), multiprocessors=1, shared_memory=64 * 1024),
     "softmax": windowed(CASES["softmax"], "deform2d.softmax"),
     "colliding": windowed(CASES["colliding"], "scatter.crowds"),
-    **{
-        f"diagonal{n}": diagonal(spread(case(1, 2, n, 30, 35), 3), multiprocessors=1)
-        for n in (16, 24, 32, 64)
-    },
+    "following": windowed(CASES["following_a_flow"]),
+    "small_planes": Route({"scatter.sort_planes"}, case(3, 2, 16, 14, 14)),
     "vectors": general(CASES["channels72"], "vectors"),
     "scalars": general(CASES["channels3"], "scalars"),
     "sm75": general(PLAIN, "vectors", "scatter.sum.general", cuda_arch=75),

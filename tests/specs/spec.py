@@ -50,8 +50,6 @@ class Route:
     layout: str = "contiguous"
     limits: dict = field(default_factory=dict)  # for _native.limits
     needs_arch: int = 0
-    needs_data_centre_gpu: bool = False
-    dtypes: tuple = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)

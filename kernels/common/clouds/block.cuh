@@ -34,13 +34,20 @@ __device__ __forceinline__ Box<W> block_bounds(const Box<W>& box, Box<W>* room) 
 // size that is known when compiling, or several launches. This is a bitonic network whose
 // comparisons all point the same way, so those with keys past the end can be left out.
 __device__ __forceinline__ void block_sort(uint64_t* keys, int count) {
+  const int pairs = 1 << (31 - __clz(max(count - 1, 1)));
+#pragma unroll 1
   for (int run = 1; run < count; run *= 2) {
-    for (int gap = run; gap > 0; gap /= 2) {
-      __syncthreads();
-      const int partner = gap == run ? 2 * gap - 1 : gap;
-      for (int pair = threadIdx.x;; pair += blockDim.x) {
+#pragma unroll 1
+    for (int gap = run, partner = 2 * run - 1; gap > 0; partner = gap /= 2) {
+      // Up to a gap of 32 a warp keeps to its own keys.
+      if (run == 1 || (run > 32 && gap >= 32)) {
+        __syncthreads();
+      } else {
+        __syncwarp();
+      }
+#pragma unroll 1
+      for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
         const int first = pair + (pair & -gap), second = first ^ partner;
-        if (first >= count) break;
         if (second >= count) continue;
         const uint64_t a = keys[first], b = keys[second];
         if (a > b) keys[first] = b, keys[second] = a;

@@ -23,6 +23,7 @@ template <class Points>
 struct Args : Batches<Points> {
   Divisor columns;  // of a patch
   int rows;
+  bool whole;  // whether a block has all the points and bins of a plane, and so needs no counts
 };
 
 // The bins that have slots in a block.
@@ -140,7 +141,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 3 : 1)
 #pragma unroll
   for (int i = 0; i < kSlotsEach; ++i) {
     const int count = counts.value[i];
-    taken.value[i] = count ? atomicAdd(patch.end_of(threadIdx.x * kSlotsEach + i), count) : 0;
+    taken.value[i] = count && !args.whole ? atomicAdd(patch.end_of(threadIdx.x * kSlotsEach + i), count) : 0;
   }
   int total;
   Scan(staging.scan).ExclusiveSum(counts.value, begins.value, total);
@@ -156,7 +157,13 @@ __global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 3 : 1)
     staging.slots[at] = slot;
   }
 #pragma unroll
-  for (int i = 0; i < kSlotsEach; ++i) taken.value[i] -= begins.value[i];
+  for (int i = 0; i < kSlotsEach; ++i) {
+    const int slot = threadIdx.x * kSlotsEach + i;
+    taken.value[i] = args.whole ? plane * args.job.points : taken.value[i] - begins.value[i];
+    if (args.whole && slot < args.bins.per_plane()) {
+      *patch.end_of(slot) = taken.value[i] + begins.value[i] + counts.value[i];
+    }
+  }
   staging.shifts[threadIdx.x] = taken;
   __syncthreads();
 
@@ -172,15 +179,17 @@ __global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 3 : 1)
 template <class W, class Points>
 void sort(const Context& context, const Batches<Points>& batches) {
   const Bins& bins = batches.bins;
-  const int columns =
-      bins.per_plane() <= kSlots ? bins.per_row : std::min(bins.per_row, kPatchColumns);
-  const Args<Points> args{batches, Divisor(columns), kSlots / columns};
-  const int planes = args.slice.planes(), count = planes * bins.per_plane();
-  cuda::zero(context, bins.ends, (int64_t{count} + planes) * sizeof(int));
-  cuda::launch(context, "scatter.count", count_kernel<Points>, args.grid(), args);
-  counts_to_beginnings(context, bins, planes, args.job.points, bins.ends + count);
-  cuda::launch(context, "scatter.fill", fill_kernel<W, Points>, args.grid(sizeof(Staging<W>)),
-               args);
+  const bool few_bins = bins.per_plane() <= kSlots;
+  const int columns = few_bins ? bins.per_row : std::min(bins.per_row, kPatchColumns);
+  const Args<Points> args{batches, Divisor(columns), kSlots / columns, few_bins && batches.chunks.value == 1};
+  if (!args.whole) {
+    const int planes = args.slice.planes(), count = planes * bins.per_plane();
+    cuda::zero(context, bins.ends, (int64_t{count} + planes) * sizeof(int));
+    cuda::launch(context, "scatter.count", count_kernel<Points>, args.grid(), args);
+    counts_to_beginnings(context, bins, planes, args.job.points, bins.ends + count);
+  }
+  cuda::launch(context, args.whole ? "scatter.sort_planes" : "scatter.fill", fill_kernel<W, Points>,
+               args.grid(sizeof(Staging<W>)), args);
 }
 
 }  // namespace matchops::scatter::counting

@@ -5,7 +5,6 @@
 // row is left to a second kernel, in which a whole block shares each of its rows.
 #include "common/scatter/row_sums.cuh"
 #include "common/tensor.h"
-#include "common/tune.h"
 
 namespace matchops::scatter {
 namespace {
@@ -171,7 +170,7 @@ int band_height(int height, int64_t bands_across, int resident_warps) {
   for (int rows = 2; rows <= std::min(height, kMaxRows); ++rows) {
     if (cost(rows) < cost(best)) best = rows;
   }
-  return tune("ROWS", best);
+  return best;
 }
 
 template <class T, int kRun, bool kTensorCores>
