@@ -11,10 +11,10 @@ import torch
 
 import matchops
 
-from . import clouds, correlation, deform, report
+from . import clouds, correlation, deform, report, splat
 from .race import race
 
-GROUPS = {"correlation": correlation.workloads, "deform": deform.workloads, "approx_emd": clouds.approx_emd}
+GROUPS = {"correlation": correlation.workloads, "deform": deform.workloads, "approx_emd": clouds.approx_emd, "splat": splat.workloads}
 
 
 def _hardware(device: str) -> str:

@@ -21,6 +21,7 @@ DTYPES = {"f32": torch.float32, "f16": torch.float16}
 class Peer:
     load: Callable[[], Function]  # raises ImportError if the peer is not installed
     arrange: Callable[..., Sequence[Tensor]] = lambda *inputs: inputs  # as it wants them, untimed
+    forward_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ class Figures(TypedDict, total=False):
     peak: float  # MiB in a training step
     results: float  # MiB of its output and gradients
     error: float  # relative distance from matchops' output
-    host: float  # microseconds of a forward call that records a graph
+    host: float  # microseconds of a forward call
+    recording: float  # the same if it records a graph for autograd
 
 
 class Row(TypedDict):
@@ -79,7 +81,7 @@ def _variants(
 ) -> Iterator[tuple[str, list[Tensor], AbstractContextManager[None]]]:
     yield OURS, inputs, nullcontext()
     if workload.channels_first:
-        channels_last = [tensor.contiguous(memory_format=torch.channels_last) for tensor in inputs]
+        channels_last = [tensor.movedim(1, -1).contiguous().movedim(-1, 1) for tensor in inputs]
         yield "channels-last", channels_last, nullcontext()
     if inputs[0].dtype == torch.float16:
         yield "bfloat16", [tensor.bfloat16() for tensor in inputs], nullcontext()
@@ -89,17 +91,19 @@ def _variants(
         yield "1 thread", inputs, _one_thread()
 
 
-def _measure(function: Function, inputs: Sequence[Tensor], expected: Tensor) -> Figures:
+def _measure(function: Function, inputs: Sequence[Tensor], expected: Tensor, forward_only: bool = False) -> Figures:
     clock = timing.gpu_time if expected.is_cuda else timing.cpu_time
     with torch.no_grad():
         out = function(*inputs)
         forward = clock(partial(function, *inputs))
+    error = ((out.float().reshape(expected.shape) - expected).norm() / expected.norm()).item()
+    if forward_only:
+        return Figures(forward=forward, error=error)
     leaves, grad = [tensor.detach().requires_grad_() for tensor in inputs], torch.randn_like(out)
 
     def step() -> None:
         torch.autograd.grad(function(*leaves), leaves, grad)
 
-    error = ((out.float().reshape(expected.shape) - expected).norm() / expected.norm()).item()
     figures = Figures(forward=forward, both=clock(step), error=error)
     if expected.is_cuda:
         figures["peak"] = timing.peak_mib(step)
@@ -108,7 +112,7 @@ def _measure(function: Function, inputs: Sequence[Tensor], expected: Tensor) -> 
 
 
 def _show(label: str, name: str, figures: Figures) -> None:
-    times = f"{figures['forward']:11.1f} {figures['both']:11.1f}"
+    times = f"{figures['forward']:11.1f} {figures.get('both', torch.nan):11.1f}"
     memory = f"{figures['peak']:7.0f} MiB" if "peak" in figures else ""
     print(f"{label:36} {name:14} {times} {figures['error']:7.0e} {memory}", flush=True)
 
@@ -126,11 +130,13 @@ def race(workload: Workload, device: str, wanted: Callable[[str], bool]) -> Row:
         _show(workload.label, name, row["ours"][name])
     if expected.is_cuda:
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-        row["ours"][OURS]["host"] = timing.host_time(partial(workload.function, *leaves))
+        ours = row["ours"][OURS]
+        ours["host"] = timing.host_time(partial(workload.function, *inputs))
+        ours["recording"] = timing.host_time(partial(workload.function, *leaves))
     for name in filter(wanted, workload.peers):
         peer = workload.peers[name]
         try:
-            row["peers"][name] = _measure(peer.load(), peer.arrange(*inputs), expected)
+            row["peers"][name] = _measure(peer.load(), peer.arrange(*inputs), expected, peer.forward_only)
         except Exception as failure:  # a peer that is missing or fails must not end the run
             reason = str(failure).partition("\n")[0][:80]
             print(f"{workload.label:36} {name:14} {type(failure).__name__}: {reason}", flush=True)

@@ -1,6 +1,7 @@
 """Turns saved runs into the tables of docs/performance.md and the README's chart."""
 
 import json
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -41,13 +42,15 @@ def _number(value: float) -> str:
 def _times(figures: Figures | None, unit: float) -> str:
     if figures is None:
         return ""
-    return f"{_number(figures['forward'] / unit)} / {_number(figures['both'] / unit)}"
+    both = _number(figures["both"] / unit) if "both" in figures else "none"
+    return f"{_number(figures['forward'] / unit)} / {both}"
 
 
 def _best_peer(row: Row) -> Figures | None:
     if not (peers := row["peers"].values()):
         return None
-    return Figures(forward=min(p["forward"] for p in peers), both=min(p["both"] for p in peers))
+    both = min(p.get("both", math.inf) for p in peers)
+    return Figures(forward=min(p["forward"] for p in peers), both=both)
 
 
 def _lead(row: Row) -> str:
@@ -76,7 +79,7 @@ def _section(run: Run) -> str:
         cells = [row["label"], *(_times(row["ours"].get(name), unit) for name in variants)]
         if on_gpu:
             ours = row["ours"][OURS]
-            host = _number(ours["host"]) if "host" in ours else ""
+            host = f"{ours['host']:.0f} / {ours['recording']:.0f}" if "host" in ours else ""
             cells += [host, f"{ours['peak']:.0f} ({ours['results']:.0f})"]
         return cells
 

@@ -50,14 +50,12 @@ def cpu_time(step: Step) -> float:
 
 
 def host_time(step: Step) -> float:
-    """What a call costs the host while the GPU's queue has room: the median of 15 runs of 100."""
+    """What a call costs the host while the GPU's queue has room: the median of 9 runs of 10."""
     times = []
-    for _ in range(15):
+    for _ in range(9):
         torch.cuda.synchronize()
-        began = time.perf_counter()
-        for _ in range(100):
-            step()
-        times.append((time.perf_counter() - began) * 1e4)
+        step()
+        times.append(_wall_seconds(lambda: [step() is None for _ in range(10)]) * 1e5)
     return statistics.median(times)
 
 

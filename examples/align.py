@@ -5,9 +5,7 @@ the gradient see far, and are drawn together as they find the match. The pair is
 motorcycle that scikit-image ships (Scharstein et al.).
 """
 
-import argparse
-from pathlib import Path
-
+import _common
 import torch
 from matplotlib.figure import Figure
 from skimage.data import stereo_motorcycle
@@ -72,7 +70,7 @@ def psnr(image: Tensor, truth: Tensor) -> float:
     return -10 * F.mse_loss(image, truth).log10().item()
 
 
-def save_picture(path: Path, left: Tensor, right: Tensor, aligned: Tensor, offset: Tensor) -> None:
+def draw(left: Tensor, right: Tensor, aligned: Tensor, offset: Tensor) -> Figure:
     rows, columns = (torch.arange(12, size, 24) for size in left.shape[1:3])
     pixels = torch.cartesian_prod(rows, columns)
     points = pixels.flip(1)[:, None] + TAPS + offset[0, pixels[:, 0], pixels[:, 1], 0]
@@ -88,21 +86,13 @@ def save_picture(path: Path, left: Tensor, right: Tensor, aligned: Tensor, offse
     ends = torch.stack([pixels.flip(1), points.mean(1)])
     panels[1].plot(ends[..., 0], ends[..., 1], color="cyan", linewidth=1)
     panels[1].scatter(points[..., 0], points[..., 1], 4, "yellow", zorder=3)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path)
+    return figure
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--output", type=Path, default=Path("out/align.png"))
+    parser = _common.parser("align", __doc__)
+    parser.add_argument("--steps", type=_common.positive, default=200)
     args = parser.parse_args()
-    if args.steps < 1:
-        parser.error(f"--steps must be positive, got {args.steps}")
-    if args.device.startswith("cuda") and not torch.cuda.is_available():
-        parser.error("--device is a GPU, but torch sees none")
-
     left, right, truth = map(torch.tensor, stereo_motorcycle())
     left, right = load(left), load(right)
     offset, logits = (t.cpu() for t in fit(left.to(args.device), right.to(args.device), args.steps))
@@ -111,8 +101,7 @@ def main() -> None:
     truth = truth[1::SHRINK, 1::SHRINK][: left.shape[1], : left.shape[2]] / SHRINK
     errors = (offset[0, :, :, 0, 4, 0] + truth)[truth.isfinite()].abs()
     print(f"{(errors <= 1).float().mean():.1%} of middle points are within 1 px of the true match")
-    save_picture(args.output, left, right, aligned, offset)
-    print(f"saved {args.output}")
+    _common.save(draw(left, right, aligned, offset), args.output)
 
 
 if __name__ == "__main__":

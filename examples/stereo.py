@@ -9,8 +9,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-
+import _common
 import numpy as np
 import torch
 from matplotlib.figure import Figure
@@ -48,7 +47,7 @@ def milliseconds(step: Callable[[], Tensor], device: torch.device) -> float:
     return 1e3 * statistics.median(times[1:])
 
 
-def save_picture(path: Path, left: Tensor, maps: dict[str, Tensor], most: int) -> None:
+def draw(left: Tensor, maps: dict[str, Tensor], most: int) -> Figure:
     height, width, _ = left.shape
     figure = Figure((4 * len(maps) + 4.6, 0.5 + 4 * height / width), layout="constrained")
     first, *others = figure.subplots(1, 1 + len(maps))
@@ -60,8 +59,7 @@ def save_picture(path: Path, left: Tensor, maps: dict[str, Tensor], most: int) -
     for axes in first, *others:
         axes.set_axis_off()
     figure.colorbar(shown, label="disparity in pixels")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path)
+    return figure
 
 
 def read_image(path: str) -> Tensor:
@@ -77,26 +75,20 @@ def read_image(path: str) -> Tensor:
 
 
 def arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = _common.parser("stereo", __doc__)
     parser.add_argument("images", nargs="*", type=read_image, metavar="LEFT RIGHT")
-    parser.add_argument("--max-disparity", type=int, default=64, help="in pixels (default: 64)")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--output", type=Path, default=Path("out/stereo.png"))
+    parser.add_argument("--max-disparity", type=_common.positive, default=64, help="in pixels (default: 64)")
     args = parser.parse_args()
     if len(args.images) not in (0, 2):
         parser.error(f"give a left and a right image, or none; got {len(args.images)}")
     if len(sizes := {f"{i.shape[1]}x{i.shape[0]}" for i in args.images}) > 1:
         parser.error(f"the images must have the same size, got {' and '.join(sorted(sizes))}")
-    if args.max_disparity < 1:
-        parser.error(f"--max-disparity must be positive, got {args.max_disparity}")
-    if args.device.startswith("cuda") and not torch.cuda.is_available():
-        parser.error("--device is a GPU, but torch sees none")
     return args
 
 
 def main() -> None:
     args = arguments()
-    device, truth = torch.device(args.device), None
+    device, truth = args.device, None
     if args.images:
         left, right = args.images
     else:
@@ -121,8 +113,7 @@ def main() -> None:
         print(line)
     if truth is not None:
         maps["truth"] = truth
-    save_picture(args.output, left, maps, 2 * radius)
-    print(f"saved {args.output}")
+    _common.save(draw(left, maps, 2 * radius), args.output)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ def cuda_arch(device: int, /) -> int: ...
 def cpu_vector_bytes() -> int: ...
 def recorded() -> dict[str, int]: ...
 def set_limits(
-    shared_memory: int, multiprocessors: int, cuda_arch: int, cpu_vector: int, /
+    shared_memory: int, multiprocessors: int, cuda_arch: int, cpu_vector: int, indices: int, /
 ) -> None: ...
 def approx_emd(
     device: int,
@@ -73,6 +73,27 @@ def deform2d(
     offset_scale: float,
     softmax: bool,
     remove_center: bool,
+    deterministic: bool,
+    /,
+) -> None: ...
+def splat(
+    device: int,
+    stream: int,
+    threads: int,
+    allocate: _Allocate,
+    value: _Tensor,
+    flow: _Tensor,
+    weight: _Tensor,
+    out: _Tensor,
+    totals: _Tensor,
+    grad: _Tensor,
+    grad_value: _Tensor,
+    grad_flow: _Tensor,
+    grad_weight: _Tensor,
+    mode: int,
+    nearest: bool,
+    eps: float,
+    xy: bool,
     deterministic: bool,
     /,
 ) -> None: ...

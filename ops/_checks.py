@@ -37,6 +37,12 @@ def flag(op: str, name: str, value: Any) -> bool:
     return value
 
 
+def choice(op: str, name: str, value: Any, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(map(repr, choices[:-1]))
+        raise ValueError(f"{op}: {name} must be {listed} or {choices[-1]!r}, got {value!r}")
+
+
 def is_integer(value: Any) -> bool:
     return isinstance(value, (int, numbers.Integral, torch.SymInt)) and not isinstance(value, bool)
 
@@ -112,6 +118,17 @@ def positions(op: str, name: str, value: Tensor, other_name: str, other: Tensor)
             f"{op}: {name} must be {other.dtype} like {other_name}{wide}, got {value.dtype}"
         )
     beside(op, name, value, other_name, other)
+
+
+def wide(
+    op: str, name: str, value: Tensor, other_name: str, other: Tensor, shape: Sequence[int]
+) -> None:
+    """A tensor on the device of another, in the dtype in which that is summed."""
+    if value.dtype != (dtype := torch.promote_types(other.dtype, torch.float32)):
+        raise TypeError(f"{op}: {name} must be {dtype}, got {value.dtype}")
+    beside(op, name, value, other_name, other)
+    if value.shape != tuple(shape):
+        raise ValueError(f"{op}: {name} must have shape {tuple(shape)}, got {tuple(value.shape)}")
 
 
 def beside(op: str, name: str, value: Tensor, other_name: str, other: Tensor) -> None:

@@ -6,22 +6,33 @@ from torch import Tensor
 
 
 def is_channels_last(features: Tensor) -> bool:
-    """Whether the channels of a ``[B, C, H, W]`` map lie closer together than its pixels.
+    """Whether the channels of ``[B, C, ...]`` lie closer together than its pixels.
 
     Only the order of the strides of dimensions longer than 1 counts, as that is all that a
     compiled graph promises to keep.
     """
-    _, channels, height, width = features.shape
-    _, channel, row, column = features.stride()
-    if width > 1:
-        return 0 < channel < column and channels > 1
-    return height > 1 and 0 < channel < row and channels > 1
+    shape, strides = features.shape, features.stride()
+    for dim in range(len(shape) - 1, 1, -1):
+        if shape[dim] > 1:
+            return 0 < strides[1] < strides[dim] and shape[1] > 1
+    return False
 
 
 def empty_in_layout_of(features: Tensor, shape: Sequence[int]) -> Tensor:
     """A dense tensor with the dtype and device of ``features``, channels-last if they are."""
     if is_channels_last(features):
-        _, channels, height, width = shape
-        strides = height * width * channels, 1, width * channels, channels
-        return features.new_empty_strided(shape, strides)
+        strides = [shape[1]]
+        for size in shape[:1:-1]:
+            strides.append(strides[-1] * size)
+        return features.new_empty_strided(shape, (strides[-1], 1, *strides[-2::-1]))
     return features.new_empty(*shape)  # parsed a microsecond sooner than a tuple
+
+
+def evenly_spaced(shape: Sequence[int], strides: Sequence[int], step: int | None) -> bool:
+    """Whether the dimensions could be viewed as one, with stride ``step`` if that is given."""
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if size > 1:
+            if step is not None and stride != step:
+                return False
+            step = stride * size
+    return True

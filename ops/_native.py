@@ -91,10 +91,11 @@ def limits(
     multiprocessors: int = _UNLIMITED,
     cuda_arch: int = _UNLIMITED,
     cpu_vector: int = _UNLIMITED,
+    indices: int = _UNLIMITED,
 ) -> Iterator[None]:
     """Choose kernels as for lesser hardware. For tests; it holds for the whole process."""
-    _C.set_limits(shared_memory, multiprocessors, cuda_arch, cpu_vector)
+    _C.set_limits(shared_memory, multiprocessors, cuda_arch, cpu_vector, indices)
     try:
         yield
     finally:
-        _C.set_limits(_UNLIMITED, _UNLIMITED, _UNLIMITED, _UNLIMITED)
+        _C.set_limits(_UNLIMITED, _UNLIMITED, _UNLIMITED, _UNLIMITED, _UNLIMITED)

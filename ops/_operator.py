@@ -25,19 +25,20 @@ class Operator(torch.autograd.Function):
     - ``gradients(needed, grads, *args)`` returns one gradient or None for each tensor argument. It
       is made of operators, so that it can be differentiated in turn. An entry of ``grads`` is None
       if its output was not used; at least one is not. Without this method, differentiating raises.
-      With ``by_products``, the outputs after the first are only there for this method, which gets
-      them as one argument after ``grads``.
+
+    Where those need some of the outputs, ``keep(outputs, *args)`` picks them, and ``gradients`` gets
+    them as one argument after ``grads``. Only the first output is then differentiable.
 
     Never use ``apply``: traced, it loses gradients.
     """
 
     schema: ClassVar[str]
     autocast: ClassVar[tuple[int, ...]] = ()  # the positions of the arguments that autocast casts
-    by_products: ClassVar[bool] = False
     differentiable: ClassVar[bool] = True  # if not, its results never require a gradient
     allocate: ClassVar[Callable[..., Any]]
     compute: ClassVar[Callable[..., None]]
     gradients: ClassVar[Callable[..., tuple[Tensor | None, ...]] | None] = None
+    keep: ClassVar[Callable[..., Sequence[Tensor | None]] | None] = None
     call: ClassVar[Callable[..., Any]]
 
     def __init_subclass__(cls) -> None:
@@ -45,7 +46,7 @@ class Operator(torch.autograd.Function):
         op = getattr(torch.ops.matchops, name).default
         count = sum("Tensor" in str(argument.type) for argument in op._schema.arguments)
         allocate, compute, gradients, casts = cls.allocate, cls.compute, cls.gradients, cls.autocast
-        by_products, differentiable = cls.by_products, cls.differentiable
+        keep, differentiable = cls.keep, cls.differentiable
         # Without the wrapper that serves torch.func, which never comes this way.
         bare_apply = super(torch.autograd.Function, cls).apply  # type: ignore[misc]
 
@@ -64,9 +65,9 @@ class Operator(torch.autograd.Function):
             ctx.set_materialize_grads(False)
             ctx.options = args[count:]
             outputs = run(*args)
-            if by_products:
+            if keep:
                 ctx.mark_non_differentiable(*outputs[1:])
-                tensors += outputs[1:]
+                tensors = *tensors, *keep(outputs, *args)
             ctx.save_for_backward(*tensors)
             return outputs
 
@@ -80,7 +81,7 @@ class Operator(torch.autograd.Function):
                     "derivatives use the operator's twin in matchops.reference"
                 )
             saved = ctx.saved_tensors
-            if by_products:
+            if keep:
                 saved = saved[count:], *saved[:count]
             with torch._C._DisableAutocast():
                 return None, *gradients(needed, grads, *saved, *ctx.options)

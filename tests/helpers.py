@@ -1,7 +1,7 @@
 """Comparison with the reference, and tensors in awkward layouts."""
 
 import json
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -51,29 +51,31 @@ def assert_all_equal(actual, expected):
         assert torch.equal(a, e)
 
 
-def check(spec, inputs, options, arrange_grad=None):
+def check(spec, inputs, options, arrange_grad=lambda grad: grad):
     """Compare value and gradients with the reference in float64, and return them.
 
     Memory that a kernel fails to write holds NaN, so it cannot pass by luck.
     """
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    with deterministic():
-        out = spec.function(*leaves, **options)
-        grad = torch.randn_like(out)
-        if arrange_grad:
-            grad = arrange_grad(grad) if grad.ndim > 1 else arrange_grad(grad[:, None])[:, 0]
-        assert out.requires_grad == spec.differentiable
-        runs = [torch.autograd.grad(out, leaves, grad, retain_graph=True) if spec.differentiable else ()]
-        if not spec.always_repeatable:
-            # The usual kernels, with the memory still filled.
-            with patch("torch.are_deterministic_algorithms_enabled", lambda: False):
-                runs.append(torch.autograd.grad(out, leaves, grad))
+    grad, runs = None, []
+    for usual in [False] if spec.always_repeatable else [False, True]:
+        # The second time the kernels are the usual ones, with the memory still filled.
+        unaware = patch("torch.are_deterministic_algorithms_enabled", lambda: False)
+        with deterministic(), unaware if usual else nullcontext():
+            out = spec.function(*leaves, **options)
+            if grad is None:
+                grad = torch.randn_like(out)
+                grad = arrange_grad(grad) if grad.ndim > 1 else arrange_grad(grad[:, None])[:, 0]
+            assert out.requires_grad == spec.differentiable
+            grads = torch.autograd.grad(out, leaves, grad) if spec.differentiable else ()
+            runs.append([out.detach(), *grads])
     exact = [tensor.double() for tensor in inputs]
     expected = value_and_grads(lambda *args: spec.reference(*args, **options), exact, grad)
-    for grads in runs:
-        assert all(grad.dtype == t.dtype for grad, t in zip(grads, inputs, strict=False))
-        assert_all_close([out, *grads], expected, by_dtype=spec.tolerance)
-    return [out.detach(), *runs[0]]
+    tolerance = spec.tolerance[out.dtype] if spec.reads_its_result else None
+    for results in runs:
+        assert all(a.dtype == t.dtype for a, t in zip(results[1:], inputs, strict=False))
+        assert_all_close(results, expected, tolerance, spec.tolerance)
+    return runs[0]
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import torch
 
 import matchops
 from benchmarks import __main__ as command
-from benchmarks import clouds, correlation, deform, report
+from benchmarks import clouds, correlation, deform, report, splat
 from benchmarks.race import Peer, Workload, normal
 
 from .helpers import assert_close
@@ -73,3 +73,10 @@ def test_colliding_points_collide():
 def test_the_plain_emd_peer_computes_the_same():
     x, y = torch.rand(2, 90, 3, dtype=torch.float64), torch.rand(2, 40, 3, dtype=torch.float64)
     assert_close(clouds._plain(x, y), matchops.approx_emd(x, y))
+
+
+@pytest.mark.parametrize(("shape", "mode"), [((2, 3, 5, 6, 7), "mean"), ((2, 3, 9, 8), "softmax")])
+def test_the_plain_splat_peer_computes_the_same(shape, mode):
+    workload = splat._Case(shape, mode).workload()
+    inputs = [tensor.double() for tensor in workload.inputs()]
+    assert_close(workload.peers["PyTorch"].load()(*inputs), workload.function(*inputs), 1e-6)

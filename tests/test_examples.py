@@ -1,6 +1,7 @@
 import re
 import runpy
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,15 +13,47 @@ from .helpers import ROOT
 
 
 @pytest.fixture
-def stereo(monkeypatch, capsys, tmp_path):
-    def run(*args):
+def example(monkeypatch, capsys, tmp_path):
+    def run(name, *args):
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(sys, "argv", ["stereo.py", *args])
-        runpy.run_path(str(ROOT / "examples/stereo.py"), run_name="__main__")
-        assert Image.open(tmp_path / "out/stereo.png").width > 500
+        monkeypatch.syspath_prepend(ROOT / "examples")
+        monkeypatch.setattr(sys, "argv", [f"{name}.py", *args])
+        runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
+        assert Image.open(tmp_path / f"out/{name}.png").width > 500
         return capsys.readouterr().out
 
     return run
+
+
+@pytest.fixture
+def stereo(example):
+    return partial(example, "stereo")
+
+
+def numbers(pattern, text):
+    return [float(number) for number in re.findall(pattern.replace("#", r"([\d.]+)"), text)]
+
+
+def test_align(example, device):
+    printed = example("align", "--device", device)
+    before, after = numbers("# dB", printed)
+    assert after > before + 8
+    assert numbers("#% of", printed)[0] > 65
+
+
+def test_fit_cloud(example, device):
+    printed = example("fit_cloud", "--device", device, "--points", "1024")
+    before, after = numbers("# (?:before|after)", printed)
+    assert after < before / 20
+
+
+def test_new_view(example, device):
+    assert numbers("# dB", example("new_view", "--device", device)) == [25.9, 28.3]
+
+
+def test_motion3d(example, device):
+    pytest.importorskip("nibabel")
+    assert max(numbers("off by #", example("motion3d", "--device", device))) < 0.05
 
 
 def test_stereo_on_the_motorcycle(stereo, device):
@@ -45,6 +78,7 @@ def test_stereo_on_named_images(stereo, tmp_path):
         (["a.png", "b.png"], "the same size, got 8x6 and 9x6"),
         (["a.png", "missing.png"], "cannot read missing.png"),
         (["--max-disparity", "0"], "must be positive"),
+        (["--device", "gpu"], "must be cpu or cuda"),
     ],
 )
 def test_stereo_mistakes(args, message, stereo, tmp_path, capsys):

@@ -47,7 +47,14 @@ def test_schemas_never_change():
     packed = f"Tensor value, Tensor offset_mask, int groups, {deform}"
     schemas = {str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith("matchops::")}
     clouds = "Tensor x, Tensor y, Tensor? x_lengths, Tensor? y_lengths"
+    splat = (
+        "Tensor value, Tensor flow, Tensor? weight, str mode, str interpolation, Scalar eps, "
+        "str indexing"
+    )
     assert schemas == {
+        f"matchops::splat({splat}) -> (Tensor, Tensor)",
+        f"matchops::splat_backward(Tensor grad, Tensor? out, Tensor? totals, {splat}, "
+        "bool[3] output_mask) -> (Tensor, Tensor, Tensor)",
         f"matchops::approx_emd({clouds}, bool squared, bool[2] output_mask) "
         "-> (Tensor, Tensor, Tensor)",
         f"matchops::approx_match({clouds}) -> Tensor",

@@ -11,7 +11,9 @@
 #include <cuda_fp16.h>
 #define MATCHOPS_INLINE __host__ __device__ __forceinline__
 #define MATCHOPS_LOCAL __device__ __forceinline__  // for the processor that a file is written for
+#define MATCHOPS_UNROLL _Pragma("unroll")
 #else
+#define MATCHOPS_UNROLL _Pragma("GCC unroll 8")
 #define MATCHOPS_INLINE inline
 #define MATCHOPS_LOCAL inline
 #endif

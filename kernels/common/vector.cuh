@@ -34,6 +34,14 @@ __device__ __forceinline__ void store_global(T* to, const Vector<T, kSize>& vect
   }
 }
 
+template <class T, int kSize, int kCount>
+__device__ __forceinline__ auto flatten(const Vector<T, kSize> (&vectors)[kCount]) {
+  Vector<T, kSize * kCount> all;
+#pragma unroll
+  for (int i = 0; i < kSize * kCount; ++i) all.value[i] = vectors[i / kSize].value[i % kSize];
+  return all;
+}
+
 // A Vector to read from. It keeps half types in pairs, which the compiler would split and rejoin.
 template <class T, int kSize>
 struct Packed {

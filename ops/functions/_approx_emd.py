@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _checks, _clouds, _native
 from .._clouds import Lengths
-from .._operator import Operator, only_needed
+from .._operator import Operator
 from ._cloud_gradient import CloudGradient
 
 _CLOUDS = "Tensor x, Tensor y, Tensor? x_lengths, Tensor? y_lengths"
@@ -24,7 +24,7 @@ def _run(
     y_lengths: Tensor | None,
     squared: bool,
 ) -> None:
-    """Fill the cost, its two gradients and the plan, or those of them that are not None."""
+    """Fill the cost, its two gradients and the plan, or those of them that are not None or empty."""
     x_lengths = _clouds.readable_lengths(op, "x", x, x_lengths)
     y_lengths = _clouds.readable_lengths(op, "y", y, y_lengths)
     on_host = x_lengths is not None and x_lengths.is_cpu, y_lengths is not None and y_lengths.is_cpu
@@ -40,19 +40,23 @@ class _ApproxEmd(Operator):
     """
 
     schema = f"approx_emd({_CLOUDS}, bool squared, bool[2] output_mask) -> (Tensor, Tensor, Tensor)"
-    by_products = True
 
     @staticmethod
     def allocate(x: Tensor, y: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
         x_lengths, y_lengths, _, mask = rest
         dtype = _clouds.check("approx_emd", x, y, x_lengths, y_lengths)
         _checks.output_mask("approx_emd", mask, 2)
-        cost = x.new_empty(x.shape[0], dtype=dtype)
-        return cost, cost.new_empty(x.shape if mask[0] else 0), cost.new_empty(y.shape if mask[1] else 0)
+        cost = x.new_empty(x.shape[0]) if x.dtype is dtype else x.new_empty(x.shape[0], dtype=dtype)
+        empty = cost.new_empty  # sizes that are not in a tuple are parsed a microsecond sooner
+        return cost, empty(*x.shape) if mask[0] else empty(0), empty(*y.shape) if mask[1] else empty(0)
 
     @staticmethod
     def compute(outputs: Sequence[Tensor], *args: Any) -> None:
-        _run("approx_emd", (outputs[0], *only_needed(outputs[1:], args[-1]), None), *args[:-1])
+        _run("approx_emd", (*outputs, None), *args[:-1])
+
+    @staticmethod
+    def keep(outputs: Sequence[Tensor], *args: Any) -> Sequence[Tensor]:
+        return outputs[1:]
 
     @staticmethod
     def gradients(

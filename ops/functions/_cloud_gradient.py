@@ -16,12 +16,8 @@ class CloudGradient(Operator):
     def allocate(grad: Tensor, cloud: Tensor, slopes: Tensor) -> Tensor:
         op = "cloud_gradient"
         _checks.features(op, "cloud", cloud, "BND")
-        wide = torch.promote_types(cloud.dtype, torch.float32)
-        if slopes.dtype != wide:
-            raise TypeError(f"{op}: slopes must be {wide}, got {slopes.dtype}")
-        _checks.beside(op, "cloud", cloud, "slopes", slopes)
-        _checks.like(op, "slopes", slopes, "cloud", slopes, cloud.shape)
-        _checks.like(op, "grad", grad, "slopes", slopes, cloud.shape[:1])
+        _checks.wide(op, "slopes", slopes, "cloud", cloud, cloud.shape)
+        _checks.wide(op, "grad", grad, "cloud", cloud, cloud.shape[:1])
         return cloud.new_empty(cloud.shape)
 
     @staticmethod

@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import _checks, _native
 from .._checks import Size2
 from .._geometry import output_size
+from .._layout import evenly_spaced
 from .._operator import Operator, only_needed
 
 _Options: TypeAlias = Sequence[Any]  # as _OPTIONS declares them
@@ -127,24 +128,14 @@ def _allocate_gradients(
     )
 
 
-def _evenly_spaced(shape: Sequence[int], strides: Sequence[int], step: int | None) -> bool:
-    """Whether the dimensions could be viewed as one, with stride ``step`` if that is given."""
-    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if size > 1:
-            if step is not None and stride != step:
-                return False
-            step = stride * size
-    return True
-
-
 def _readable(points: Tensor) -> Tensor:
     """Offsets or weights as the kernels take them: any stride between pixels and between groups."""
     if points.is_contiguous():
         return points
     shape, strides, inner = points.shape, points.stride(), min(points.ndim - 1, 4)
     readable = (
-        _evenly_spaced(shape[:3], strides[:3], None)
-        and _evenly_spaced(shape[inner:], strides[inner:], 1)
+        evenly_spaced(shape[:3], strides[:3], None)
+        and evenly_spaced(shape[inner:], strides[inner:], 1)
         and all(
             stride <= _MAX_LENGTH for size, stride in zip(shape, strides, strict=True) if size > 1
         )

@@ -2,6 +2,7 @@ from typing import Literal, TypeAlias
 
 from torch import Tensor
 
+from .. import _checks
 from .._clouds import Lengths
 from ..functions._approx_emd import approx_emd
 from ._options import OptionsModule
@@ -9,9 +10,7 @@ from ._options import OptionsModule
 _Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 
-def _check_reduction(op: str, reduction: str) -> None:
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"{op}: reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+_REDUCTIONS = "mean", "sum", "none"
 
 
 class ApproxEMD(OptionsModule):
@@ -26,12 +25,12 @@ class ApproxEMD(OptionsModule):
     reduction: _Reduction
 
     def __init__(self, *, squared: bool = False, reduction: _Reduction = "mean") -> None:
-        _check_reduction(type(self).__name__, reduction)
+        _checks.choice(type(self).__name__, "reduction", reduction, _REDUCTIONS)
         super().__init__(squared=squared, reduction=reduction)
 
     def forward(
         self, x: Tensor, y: Tensor, x_lengths: Lengths = None, y_lengths: Lengths = None
     ) -> Tensor:
-        _check_reduction(type(self).__name__, self.reduction)
+        _checks.choice(type(self).__name__, "reduction", self.reduction, _REDUCTIONS)
         costs = approx_emd(x, y, squared=self.squared, x_lengths=x_lengths, y_lengths=y_lengths)
         return costs if self.reduction == "none" else getattr(costs, self.reduction)()

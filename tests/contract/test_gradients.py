@@ -58,8 +58,10 @@ def test_only_needed_gradients_are_computed(spec, device):
     for index, leaf in enumerate(inputs):
         with Calls() as seen:
             function(*inputs[:index], leaf.requires_grad_(), *inputs[index + 1 :]).backward(grad)
-        shapes = [t.shape for t in seen.results[1:] if t.numel()]
-        assert shapes == [leaf.shape] * (1 if spec.true_gradient else 2)  # its slopes, then scaled
+        # Where the gradient holds a matching constant, forward has computed it too.
+        first = len(seen.calls[0][0]._schema.returns) if spec.true_gradient else 1
+        shapes = [t.shape for t in seen.results[first:] if t.numel()]
+        assert shapes == [leaf.shape] * (1 if spec.true_gradient else 2)
         assert_close(leaf.requires_grad_(False).grad, expected[index])
 
 

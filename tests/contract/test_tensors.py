@@ -60,7 +60,7 @@ def test_offsets_past_32_bits(spec, dim, device):
     memory = torch.empty(2**31 + 2**24, dtype=torch.float16, device=device)
     for index, tensor in enumerate(inputs):
         strides = list(tensor.stride())
-        strides[dim % tensor.ndim] = 8 * (2**28 // (tensor.shape[dim % tensor.ndim] - 1) + 1)
+        strides[dim % tensor.ndim] = 8 * (2**28 // max(1, tensor.shape[dim % tensor.ndim] - 1) + 1)
         far = memory.as_strided(tensor.shape, strides).copy_(tensor)
         check(spec, [*inputs[:index], far, *inputs[index + 1 :]], spec.typical.options)
 

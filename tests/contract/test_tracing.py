@@ -62,7 +62,7 @@ def test_compile_under_autocast(spec, device):
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     with torch.autocast(device, torch.bfloat16):
         actual, expected = value_and_grads(compiled, inputs), value_and_grads(function, inputs)
-    assert actual[0].dtype == spec.result_dtype(torch.bfloat16)
+    assert actual[0].dtype == (torch.bfloat16 if spec.casts else torch.float32)
     assert_all_close(actual, expected)
 
 

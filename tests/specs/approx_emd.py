@@ -137,6 +137,7 @@ APPROX_EMD = Spec(
     many_elements={},
     channels_first=False,
     casts=False,
+    widens=True,
     tolerance=TOLERANCE | {torch.float32: 1e-3},
     true_gradient=False,
     twice_differentiable=False,

@@ -3,7 +3,7 @@ from dataclasses import replace
 import torch
 from hypothesis import strategies as st
 
-from .spec import Case, Mistake, Route, Spec, case, option, padding_that_fits, pair, pairs, spoiled
+from .spec import Case, Mistake, Route, Spec, case, option, outliers, padding_that_fits, pair, pairs, spoiled
 
 
 def shapes(case):
@@ -39,11 +39,6 @@ def colliding(offset):
     return (
         0.03 * offset + torch.tensor([7.5, 4.5]) - torch.stack([x, y], -1)[:, :, None, None] - taps
     )
-
-
-def outliers(offset):
-    values = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e30, -1e30, 2.0**31, -(2.0**32), 6e4])
-    return offset.where(torch.rand_like(offset) > 0.1, values[torch.randint(8, offset.shape)])
 
 
 PLAIN = case(3, 4, 16, 13, 20)

@@ -40,6 +40,12 @@ def padding_that_fits(padding, size, kernel, dilation):
     return tuple(max(p, math.ceil((d * (k - 1) + 1 - n) / 2)) for p, n, k, d in axes)
 
 
+def outliers(positions):
+    values = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e30, -1e30, 2.0**31, -(2.0**32), 6e4])
+    chosen = values[torch.randint(len(values), positions.shape)]
+    return positions.where(torch.rand_like(positions) > 0.1, chosen)
+
+
 @dataclass(frozen=True)
 class Route:
     """A way to reach some kernel strategies."""
@@ -82,9 +88,11 @@ class Spec:
     many_elements: dict[str, Case]  # a tensor of over 2^31 elements; the batch is a multiple of 3
     positions: tuple[int, ...] = ()  # the inputs that may be float32 beside half features
     channels_first: bool = True
-    casts: bool = True  # whether autocast does; if not, half inputs give float32
+    casts: bool = True  # whether autocast does
+    widens: bool = False  # whether half inputs give float32
     tolerance: dict = field(default_factory=TOLERANCE.copy)
     differentiable: bool = True
+    reads_its_result: bool = False  # in backward, which is then as accurate as the result's dtype
     true_gradient: bool = True  # as against one that holds a matching constant
     twice_differentiable: bool = True
     always_repeatable: bool = True  # on the GPU too, and outside deterministic mode
@@ -101,7 +109,7 @@ class Spec:
         return getattr(matchops.reference, self.name)
 
     def result_dtype(self, dtype):
-        return dtype if self.casts else torch.promote_types(dtype, torch.float32)
+        return torch.promote_types(dtype, torch.float32) if self.widens else dtype
 
     def bound(self, case):
         """The function with the options of ``case``."""
@@ -117,4 +125,4 @@ class Spec:
         if self.always_repeatable or actual[0].is_cpu:
             assert_all_equal(actual, expected)
         else:
-            assert_all_close(actual, expected, TOLERANCE[actual[0].dtype])
+            assert_all_close(actual, expected, self.tolerance[actual[0].dtype])

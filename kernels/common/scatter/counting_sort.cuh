@@ -62,28 +62,17 @@ struct Patch {
       }
     }
     if (!__any_sync(~0u, strays)) return;
+int bins[kBatch], places[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const auto at = points.landing(i).at;
-      const bool mine = strays >> i & 1;
-      const int place =
-          take_place(mine ? args.bins.row(plane, at.y.cell) + Bins::column(at.x.cell) : -1);
-      if (mine) stray(i, place);
+      bins[i] = strays >> i & 1 ? args.bins.row(plane, at.y.cell) + Bins::column(at.x.cell) : -1;
     }
-  }
-
-  // In a bin, or in none for -1. The lanes that agree with the first share one atomic, which is all
-  // that points that collide need.
-  __device__ __forceinline__ int take_place(int bin) const {
-    const int lane = threadIdx.x % 32, leader = __ffs(__ballot_sync(~0u, bin >= 0)) - 1;
-    const bool follows = bin == __shfl_sync(~0u, bin, leader & 31);
-    const unsigned followers = __ballot_sync(~0u, follows);
-    int place = 0;
-    if (bin >= 0 && (lane == leader || !follows)) {
-      place = atomicAdd(args.bins.ends + bin, follows ? __popc(followers) : 1);
+    take_places(places, args.bins.ends, bins);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (bins[i] >= 0) stray(i, places[i]);
     }
-    const int first = __shfl_sync(~0u, place, leader & 31);
-    return follows ? first + __popc(followers & ((1u << lane) - 1)) : place;
   }
 };
 

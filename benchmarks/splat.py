@@ -1,0 +1,116 @@
+"""The workloads of forward warping, and its peers."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module
+from itertools import product
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+import matchops
+
+from .race import DTYPES, Function, Peer, Workload
+
+
+def _pixels(size: tuple[int, ...], device: torch.device | None = None) -> Tensor:
+    axes = (torch.arange(length, device=device) for length in size)
+    return torch.stack(torch.meshgrid(*axes, indexing="ij"))
+
+
+@dataclass(frozen=True)
+class _Case:
+    """A volume is warped as DSR-Net does it, and an image as softsplat does."""
+
+    shape: tuple[int, ...]
+    mode: Literal["mean", "softmax"]
+    flow: Literal["smooth", "random", "colliding"] = "smooth"
+    dtype: str = "f32"
+
+    def __str__(self) -> str:
+        flow = "" if self.flow == "smooth" else f" {self.flow}"
+        return f"{'x'.join(map(str, self.shape))} {self.mode}{flow} {self.dtype}"
+
+    def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
+        batch, size = self.shape[0], self.shape[2:]
+        pixels, each = _pixels(size), (batch, len(size), *size)
+        lengths = torch.tensor(size).view(-1, *[1] * len(size))
+        if self.flow == "random":
+            flow = torch.rand(each) * (lengths - 1) - pixels
+        elif self.flow == "colliding":
+            flow = torch.rand(each) / 2 + 0.25 + lengths // 2 - pixels
+        else:
+            # It varies over about 32 cells, and has a quarter pixel of noise.
+            coarse = torch.randn(batch, len(size), *(length // 32 + 2 for length in size))
+            kind, spread = ("bilinear", 8) if len(size) == 2 else ("trilinear", 3)
+            flow = interpolate(spread * coarse, size, mode=kind) + 0.25 * torch.randn(each)
+        if len(size) == 2:
+            return torch.randn(self.shape), flow.flip(1), torch.randn(batch, 1, *size)
+        # The original is wrong below the low borders.
+        flow = (pixels + flow).clamp_min(0) - pixels
+        return torch.randn(self.shape), flow, torch.rand(batch, 1, *size)
+
+    def plain(self, value: Tensor, flow: Tensor, weight: Tensor) -> Tensor:
+        """Faster than ``matchops.reference``, but it rounds positions and its softmax is unstable."""
+        size = self.shape[2:]
+        at = (_pixels(size, flow.device) + (flow.flip(1) if len(size) == 2 else flow)).flatten(2)
+        weight = weight.exp() if self.mode == "softmax" else weight
+        parts = torch.cat([value * weight, weight], 1).flatten(2)
+        sums, low = torch.zeros_like(parts), at.detach().floor()
+        lengths = torch.tensor(size, device=flow.device)[:, None]
+        strides = lengths.new_tensor([math.prod(size[axis + 1 :]) for axis in range(len(size))])
+        for corner in product((0, 1), repeat=len(size)):
+            cell = low.long() + lengths.new_tensor(corner)[:, None]
+            there = ((cell >= 0) & (cell < lengths)).all(1, keepdim=True)
+            share = math.prod((1 - (at - cell).abs()).split(1, 1), start=there)
+            index = (cell * strides[:, None]).sum(1, keepdim=True) * there
+            sums.scatter_add_(2, index.expand_as(parts), parts * share)
+        divisor = sums[:, -1:].clamp_min(1e-3 if self.mode == "mean" else 1e-15)
+        return (sums[:, :-1] / divisor).view(self.shape)
+
+    def original(self) -> Function:
+        """See docs/performance.md for these two modules."""
+        if self.mode == "softmax":
+            splat = import_module("softsplat").FunctionSoftsplat
+            return lambda value, flow, weight: splat(value, flow, weight, "softmax")
+        warp = import_module("original_kernels").forward_warp_3d
+        return lambda value, flow, weight: warp(value, flow, weight[:, 0])
+
+    def workload(self) -> Workload:
+        volume = len(self.shape) == 5
+        options: dict[str, Any] = {"eps": 1e-3, "indexing": "ij"} if volume else {}
+        peers = {"PyTorch": Peer(lambda: self.plain)} if self.flow == "smooth" else {}
+        peers["DSR-Net" if volume else "softsplat"] = Peer(self.original, forward_only=volume)
+        return Workload(
+            str(self),
+            self.inputs,
+            DTYPES[self.dtype],
+            partial(matchops.splat, mode=self.mode, **options),
+            peers if self.dtype == "f32" else {},
+            headline=self in _HEADLINE,
+            channels_first=True,
+        )
+
+
+_HEADLINE = [
+    _Case((12, 8, 128, 128, 48), "mean"),
+    _Case((2, 32, 96, 96, 96), "mean"),
+    _Case((2, 3, 1080, 1920), "softmax"),
+    _Case((8, 64, 256, 448), "softmax"),
+]
+
+_AROUND = [
+    *(replace(case, dtype="f16") for case in _HEADLINE),
+    *(replace(case, flow="random") for case in _HEADLINE[1:3]),
+    *(replace(case, flow="colliding") for case in _HEADLINE[1:3]),
+    _Case((1, 1, 161, 193, 157), "mean"),
+    _Case((4, 35, 135, 241), "softmax"),
+]
+
+
+def workloads() -> Iterator[Workload]:
+    return (case.workload() for case in _HEADLINE + _AROUND)

@@ -1,0 +1,75 @@
+"""Deform a sphere of points onto a real scan by gradient descent on the Earth Mover's Distance.
+
+The scan is the Middlebury 2014 motorcycle that scikit-image ships (Scharstein et al.), with its
+343,274 known disparities turned into points.
+"""
+
+import _common
+import torch
+from matplotlib.figure import Figure
+from skimage.data import stereo_motorcycle
+from torch import Tensor
+from torch.nn.functional import normalize
+from tqdm import trange
+
+import matchops
+
+FOCAL, BASELINE, SHIFT = 994.978, 0.193001, 31.086  # pixels, metres, pixels
+
+
+def scan() -> Tensor:
+    """``[N, 3]``, centred and scaled to the unit size that approx_emd is meant for."""
+    disparity = torch.tensor(stereo_motorcycle()[2])
+    pixels = disparity.isfinite().nonzero().flip(1) - torch.tensor(disparity.shape[::-1]) / 2
+    depth = FOCAL * BASELINE / (disparity[disparity.isfinite(), None] + SHIFT)
+    points = torch.cat([pixels * depth / FOCAL, depth], 1)
+    low, high = points.aminmax(dim=0)
+    return (points - (low + high) / 2) / (high - low).max()
+
+
+def fit(start: Tensor, target: Tensor, steps: int) -> Tensor:
+    points = start.clone().requires_grad_()
+    optimiser = torch.optim.Adam([points], lr=0.02, betas=(0.7, 0.99))
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
+    loss = matchops.nn.ApproxEMD()
+    for _ in (progress := trange(steps, desc="fitting")):
+        cost = loss(points, target)
+        optimiser.zero_grad()
+        cost.backward()
+        optimiser.step()
+        schedule.step()
+        progress.set_postfix(distance=f"{cost.item() / points.shape[1]:.4f}", refresh=False)
+    return points.detach()
+
+
+def draw(clouds: dict[str, Tensor]) -> Figure:
+    """As the camera sees them, coloured by depth."""
+    figure = Figure((12.6, 3.2), layout="constrained")
+    for axes, (title, cloud) in zip(figure.subplots(1, 3), clouds.items(), strict=True):
+        x, y, z = cloud[0, cloud[0, :, 2].argsort(descending=True)].cpu().T
+        size = 6e4 / len(x)
+        axes.scatter(x / (z + 1), -y / (z + 1), size, z, cmap="turbo_r", vmin=-0.4, vmax=0.4, lw=0)
+        axes.set(title=title, aspect="equal", xlim=(-0.5, 0.5), ylim=(-0.33, 0.33))
+        axes.set_axis_off()
+    return figure
+
+
+def main() -> None:
+    parser = _common.parser("fit_cloud", __doc__)
+    parser.add_argument("--points", type=_common.positive, default=8192)
+    parser.add_argument("--steps", type=_common.positive, default=100)
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    whole = scan()
+    if args.points > len(whole):
+        parser.error(f"--points must be at most the scan's {len(whole)}, got {args.points}")
+    target = whole[torch.randperm(len(whole))[: args.points]][None].to(args.device)
+    sphere = 0.25 * normalize(torch.randn_like(target), dim=2)
+    fitted = fit(sphere, target, args.steps)
+    before, after = (matchops.approx_emd(c, target).item() / args.points for c in (sphere, fitted))
+    print(f"{args.points} points; distance for each: {before:.4f} before, {after:.4f} after")
+    _common.save(draw({"before": sphere, "after": fitted, "scan": target}), args.output)
+
+
+if __name__ == "__main__":
+    main()

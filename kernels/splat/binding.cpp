@@ -1,0 +1,62 @@
+#include "common/binding.h"
+#include "splat/params.h"
+
+namespace matchops::splat {
+namespace {
+
+Field field_of(const Tensor& t, int dims) {
+  // The stride of a dimension of size 1 means nothing.
+  int last = 1 + dims;
+  while (last > 2 && t.size[last] == 1) --last;
+  Field field{t.data, t.dtype, t.stride[0], t.stride[1], t.size[last] > 1 ? int(t.stride[last]) : 0};
+  field.quads = field.channel == 1 && t.size[1] % 4 == 0 && field.cell % 4 == 0 &&
+                field.batch % 4 == 0 && aligned(t.data, 4 * size_of(t.dtype));
+  return field;
+}
+
+// With its channels in the order of the axes.
+Field flow_of(const Tensor& t, int dims, bool xy) {
+  Field field = field_of(t, dims);
+  if (xy && field.data) {
+    field.data = static_cast<char*>(field.data) + (dims - 1) * field.channel * size_of(field.dtype);
+    field.channel = -field.channel;
+  }
+  return field;
+}
+
+// Computes `out` and `totals`, or if `grad` is given the gradients from them.
+void run(const Context& context, Tensor value, Tensor flow, Tensor weight, Tensor out, Tensor totals,
+         Tensor grad, Tensor grad_value, Tensor grad_flow, Tensor grad_weight, int mode, bool nearest,
+         double eps, bool xy, bool deterministic) {
+  Problem p{};
+  p.batch = value.size[0];
+  p.channels = int(value.size[1]);
+  p.dims = int(flow.size[1]);
+  p.cells = 1;
+  for (int axis = 0; axis < p.dims; ++axis) {
+    p.size[axis] = Divisor(value.size[2 + axis]);
+    p.cells *= p.size[axis].value;
+  }
+  p.mode = Mode(mode);
+  p.nearest = nearest;
+  p.deterministic = deterministic;
+  p.eps = eps;
+  p.value = field_of(value, p.dims);
+  p.weight = field_of(weight, p.dims);
+  p.flow = flow_of(flow, p.dims, xy);
+  p.out = field_of(out, p.dims);
+  p.totals = p.mode == Mode::sum ? nullptr : totals.data;
+  p.grad = field_of(grad, p.dims);
+  p.grad_value = field_of(grad_value, p.dims);
+  p.grad_flow = flow_of(grad_flow, p.dims, xy);
+  p.grad_weight = field_of(grad_weight, p.dims);
+  if (!context.on_cuda()) return grad.data ? cpu_backward(context, p) : cpu_forward(context, p);
+#ifdef MATCHOPS_WITH_CUDA
+  grad.data ? cuda_backward(context, p) : cuda_forward(context, p);
+#endif
+}
+
+MATCHOPS_BINDINGS(module) { bind(module, "splat", run); }
+
+}  // namespace
+}  // namespace matchops::splat

@@ -1,0 +1,104 @@
+// Sorts the sources by counting, or by radix in deterministic mode.
+#include <cub/device/device_scan.cuh>
+
+#include "common/scatter/bins.cuh"
+#include "splat/bins.cuh"
+
+namespace matchops::splat {
+namespace {
+
+constexpr int kThreads = 256, kEach = 4;
+
+struct Args {
+  Problem p;
+  Bins bins;
+  int count;
+  int *labels, *ranks, *sources;  // the bin of each source, and its place from the end of that
+
+  cuda::Grid grid() const { return {ceil_div(count, kEach * kThreads), kThreads}; }
+
+  __device__ __forceinline__ int source(int i) const {
+    return (blockIdx.x * kEach + i) * kThreads + threadIdx.x;
+  }
+};
+
+template <class W, int kDims>
+__global__ void __launch_bounds__(kThreads) label_kernel(const __grid_constant__ Args args) {
+  ptx::await_previous_kernel();
+  int bins[kEach], ranks[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    bins[i] = args.bins.of_source<W, kDims>(args.p, min(args.source(i), args.count - 1));
+    if (args.source(i) >= args.count) bins[i] = -1;
+  }
+  if (args.p.deterministic) {
+    // The radix sort wants the sources beside their bins, and those that have none last.
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      ranks[i] = args.source(i);
+      if (bins[i] < 0) bins[i] = args.bins.count();
+    }
+  } else {
+    scatter::take_places(ranks, args.bins.ends, bins);
+  }
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (args.source(i) >= args.count) break;
+    args.labels[args.source(i)] = bins[i];
+    args.ranks[args.source(i)] = ranks[i];
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) fill_kernel(const __grid_constant__ Args args) {
+  ptx::await_previous_kernel();
+  int bins[kEach], places[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const int source = min(args.source(i), args.count - 1);
+    bins[i] = args.labels[source];
+    places[i] = -1 - args.ranks[source];
+  }
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) places[i] += args.bins.ends[max(bins[i], 0)];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (bins[i] >= 0 && args.source(i) < args.count) args.sources[places[i]] = args.source(i);
+  }
+}
+
+}  // namespace
+
+Sorter::Sorter(const Context& context, const Problem& p, int samples)
+    : context_(context), p_(p), pitch_(round_up(int64_t{samples} * p.cells, 64)) {
+  const int bins = 1 + samples * bins_per_sample(p);
+  const int64_t words = (p.deterministic ? 4 : 3) * pitch_;
+  if (!p.deterministic) {
+    ends_ = nullptr;
+    cuda::check(cub::DeviceScan::InclusiveSum(nullptr, scan_bytes_, ends_, ends_, bins));
+  }
+  arrays_ = static_cast<int*>(context.scratch((words + round_up(bins, 64)) * sizeof(int) + scan_bytes_));
+  ends_ = arrays_ + words;
+  scan_memory_ = ends_ + round_up(bins, 64);
+}
+
+Bins Sorter::sort(int64_t first_sample, int samples) const {
+  const Bins bins{first_sample, samples, bins_per_sample(p_), Divisor(p_.cells), ends_};
+  Args args{p_, bins, samples * p_.cells, arrays_, arrays_ + pitch_, arrays_ + 2 * pitch_};
+  if (!p_.deterministic) cuda::zero(context_, ends_, int64_t{bins.count()} * sizeof(int));
+  p_.dispatch_shape([&](auto type, auto dims) {
+    cuda::launch(context_, "splat.label", label_kernel<decltype(type), dims>, args.grid(), args);
+  });
+  if (p_.deterministic) {
+    const scatter::SortBuffers buffers{args.labels, args.sources, args.ranks, arrays_ + 3 * pitch_};
+    args.bins.sources = scatter::sort_points(context_, buffers, args.count, ends_, bins.count());
+    return args.bins;
+  }
+  size_t bytes = scan_bytes_;
+  cuda::check(cub::DeviceScan::InclusiveSum(scan_memory_, bytes, ends_, ends_, bins.count(),
+                                            static_cast<cudaStream_t>(context_.stream)));
+  cuda::launch(context_, "splat.fill", fill_kernel, args.grid(), args);
+  args.bins.sources = args.sources;
+  return args.bins;
+}
+
+}  // namespace matchops::splat

@@ -1,0 +1,64 @@
+// The sources of some samples, sorted by the cell of their corner 0.
+//
+// So a cell's sources are in the 2^dims bins around it, and it can gather them: every cell has one
+// writer, and knows its largest weight. Along each axis there is a bin more than cells, for cell -1.
+#pragma once
+
+#include "common/launch.cuh"
+#include "splat/landing.h"
+
+namespace matchops::splat {
+
+struct Bins {
+  int64_t first_sample;
+  int samples;
+  int per_sample;
+  Divisor cells;  // of a sample
+  // Where each bin ends in `sources`. Bin 0 is empty, and those of the samples follow.
+  int* ends;
+  const int* sources;  // numbered through the samples
+
+  MATCHOPS_INLINE int count() const { return 1 + samples * per_sample; }
+
+  template <int kDims>
+  __device__ __forceinline__ int of_cell(const Problem& p, int sample, const int (&cell)[kDims]) const {
+    int bin = 0;
+    for (int axis = 0; axis < kDims; ++axis) bin = bin * (p.size[axis].value + 1) + cell[axis] + 1;
+    return 1 + sample * per_sample + bin;
+  }
+
+  // -1 for a source that touches no cell.
+  template <class W, int kDims>
+  __device__ __forceinline__ int of_source(const Problem& p, int index) const {
+    const int source = cells.peel(index);
+    W flow[kDims];
+    p.flow.read(flow, first_sample + index, source);
+    const Landing<kDims> landing(p, source, flow);
+    return landing.touches ? of_cell(p, index, landing.cell) : -1;
+  }
+};
+
+// Holds the scratch memory for sorting up to `samples` samples at a time.
+class Sorter {
+ public:
+  Sorter(const Context& context, const Problem& problem, int samples);
+
+  // Within a bin, the order is that of the sources in deterministic mode and otherwise chance's.
+  Bins sort(int64_t first_sample, int samples) const;
+
+  static int bins_per_sample(const Problem& p) {
+    int bins = 1;
+    for (int axis = 0; axis < p.dims; ++axis) bins *= p.size[axis].value + 1;
+    return bins;
+  }
+
+ private:
+  const Context& context_;
+  const Problem& p_;
+  int64_t pitch_;  // of the arrays that have an int for each source
+  int *arrays_, *ends_;
+  void* scan_memory_;
+  size_t scan_bytes_ = 0;
+};
+
+}  // namespace matchops::splat

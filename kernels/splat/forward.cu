@@ -1,0 +1,338 @@
+// Forward warping as a gather over sorted sources (bins.cuh).
+//
+// Tiling: a block owns 256 cells and up to 16 channels. It copies the sources of the bins around
+// them into shared memory, with a thread for each source, and then each cell's thread goes through
+// those of its own bins. A tile with more sources than fit takes several rounds.
+// Why: bins hold anything from none to several sources. Going over them straight from global memory
+// would leave most lanes waiting, and fetch each value 2^dims times.
+#include <cub/block/block_scan.cuh>
+
+#include "common/tune.h"
+#include "splat/crowds.cuh"
+
+namespace matchops::splat {
+namespace {
+
+constexpr int kShift = 8, kThreads = 1 << kShift;
+constexpr int kBinsEach = 2, kMaxBins = kBinsEach * kThreads;
+
+using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+
+// Along each axis.
+struct Tiling {
+  int shift[3];      // a tile has 2^shift cells
+  Divisor bins[3];   // and a bin more
+  Divisor tiles[3];  // of a sample
+};
+
+template <class J>
+struct Args : J {
+  Tiling tiling;
+};
+
+template <class J>
+struct Stage {
+  using W = typename J::Wide;
+  static constexpr int kRoom = J::kAxes == 2 ? 480 : 640, kEach = ceil_div(kRoom, kThreads);
+
+  Shares<W, J::kAxes> shares[kRoom];
+  Vector<W, 4> values[J::kQuads][kRoom + 2];  // the padding spreads one source's over the banks
+  int sources[kRoom];
+  int begins[kMaxBins + 1];  // of each bin among the tile's sources, which leave out crowded bins
+  Scan::TempStorage scan;
+};
+
+template <class J>
+class Tile {
+  using W = typename J::Wide;
+  using Sum = typename J::Sum;
+  using Room = Stage<J>;
+  static constexpr int kDims = J::kAxes, kQuads = J::kQuads;
+
+ public:
+  __device__ __forceinline__ explicit Tile(const Args<J>& args)
+      : args_(args), p_(args.p), t_(args.tiling), stage_(*reinterpret_cast<Room*>(ptx::shared_memory())) {
+    int block = blockIdx.x, thread = threadIdx.x;
+    chunk_ = args.chunks.peel(block);
+#pragma unroll
+    for (int axis = kDims - 1; axis >= 0; --axis) {
+      origin_[axis] = t_.tiles[axis].peel(block) << t_.shift[axis];
+      mine_[axis] = thread & ((1 << t_.shift[axis]) - 1);
+      thread >>= t_.shift[axis];
+    }
+    index_ = block;
+  }
+
+  __device__ __forceinline__ void run() {
+    int places[kBinsEach], counts[kBinsEach], begins[kBinsEach], total;
+    bool crowds = false;
+#pragma unroll
+    for (int i = 0; i < kBinsEach; ++i) {
+      const int bin = bin_of_tile(kBinsEach * threadIdx.x + i);
+      places[i] = args_.bins.ends[max(bin - 1, 0)];
+      counts[i] = args_.bins.ends[bin] - places[i];
+      if (counts[i] >= kCrowd) counts[i] = 0, crowds = true;
+    }
+    Scan(stage_.scan).ExclusiveSum(counts, begins, total);
+#pragma unroll
+    for (int i = 0; i < kBinsEach; ++i) stage_.begins[kBinsEach * threadIdx.x + i] = begins[i];
+    if (threadIdx.x == 0) stage_.begins[kMaxBins] = total;
+
+    Sum sum;
+#pragma unroll 1
+    for (int first = 0; first < total; first += Room::kRoom) {
+#pragma unroll
+      for (int i = 0; i < kBinsEach; ++i) {
+        const int begin = begins[i] - first, end = min(begin + counts[i], Room::kRoom);
+#pragma unroll 1
+        for (int at = max(begin, 0); at < end; ++at) stage_.sources[at] = places[i] + at - begin;
+      }
+      __syncthreads();
+      copy_sources(min(total - first, Room::kRoom));
+      __syncthreads();
+      add_sources(sum, first);
+    }
+    if (__syncthreads_or(crowds)) add_crowds(sum);
+    write(sum);
+  }
+
+ private:
+  __device__ __forceinline__ int64_t sample() const { return args_.bins.first_sample + index_; }
+  __device__ __forceinline__ int channel() const { return chunk_ * 4 * kQuads; }
+
+  // The empty bin 0 if it is past the end.
+  __device__ __forceinline__ int bin_of_tile(int index) const {
+    int cell[kDims];
+    bool there = true;
+#pragma unroll
+    for (int axis = kDims - 1; axis >= 0; --axis) {
+      cell[axis] = origin_[axis] + t_.bins[axis].peel(index) - 1;
+      there &= cell[axis] < p_.size[axis].value;
+    }
+    return there && index == 0 ? args_.bins.of_cell(p_, index_, cell) : 0;
+  }
+
+  // This thread's, or -1 if it is past the end.
+  __device__ __forceinline__ int cell() const {
+    int cell = 0;
+    bool there = true;
+#pragma unroll
+    for (int axis = 0; axis < kDims; ++axis) {
+      cell = cell * p_.size[axis].value + origin_[axis] + mine_[axis];
+      there &= origin_[axis] + mine_[axis] < p_.size[axis].value;
+    }
+    return there ? cell : -1;
+  }
+
+  // Stage::sources comes with their places in Bins::sources.
+  __device__ __forceinline__ void copy_sources(int count) {
+    int sources[Room::kEach];
+#pragma unroll
+    for (int i = 0; i < Room::kEach; ++i) {
+      const int at = i * kThreads + threadIdx.x;
+      if (at < count) sources[i] = args_.bins.sources[stage_.sources[at]] - index_ * p_.cells;
+    }
+#pragma unroll
+    for (int i = 0; i < Room::kEach; ++i) {
+      const int at = i * kThreads + threadIdx.x;
+      if (at < count) stage_.sources[at] = sources[i];
+    }
+    if (p_.value.quads) __syncthreads();
+    dispatch_narrower<W>(p_.value.dtype, [&](auto type) {
+      using T = decltype(type);
+      p_.value.quads ? copy_vectors<T>(count) : copy_singly<T>(count);
+    });
+  }
+
+  template <class T>
+  __device__ __forceinline__ void copy_singly(int count) {
+    const T* values = p_.value.at<T>(sample(), channel(), 0);
+    const int64_t stride = p_.value.channel;
+#pragma unroll 1
+    for (int at = threadIdx.x; at < count; at += kThreads) {
+      const int source = stage_.sources[at];
+      Vector<W, 4> quads[kQuads];
+#pragma unroll
+      for (int q = 0; q < kQuads; ++q) {
+        quads[q] = load_quad<false>(stepped(values, source, p_.value.cell) + 4 * q * stride, stride,
+                                    p_.channels - channel() - 4 * q);
+      }
+      stage_.shares[at] = Shares<W, kDims>::read(p_, sample(), source);
+#pragma unroll
+      for (int q = 0; q < kQuads; ++q) stage_.values[q][at] = quads[q];
+    }
+  }
+
+  // Neighbouring lanes take the quads of one source.
+  template <class T>
+  __device__ __forceinline__ void copy_vectors(int count) {
+    const int q = threadIdx.x % kQuads, left = p_.channels - channel() - 4 * q;
+    const T* values = p_.value.at<T>(sample(), channel() + 4 * q, 0);
+#pragma unroll 1
+    for (int first = 0; first < count; first += kThreads) {
+      Vector<W, 4> quads[kQuads];
+      const auto at = [&](int i) { return first + (i * kThreads + threadIdx.x) / kQuads; };
+#pragma unroll
+      for (int i = 0; i < kQuads; ++i) {
+        const int source = stage_.sources[min(at(i), count - 1)];
+        quads[i] = load_quad<true>(stepped(values, source, p_.value.cell), 1, left);
+      }
+      if (const int mine = first + threadIdx.x; mine < count) {
+        stage_.shares[mine] = Shares<W, kDims>::read(p_, sample(), stage_.sources[mine]);
+      }
+#pragma unroll
+      for (int i = 0; i < kQuads; ++i) {
+        if (at(i) < count) stage_.values[q][at(i)] = quads[i];
+      }
+    }
+  }
+
+  // The two bins of a cell that differ in the last axis follow each other.
+  __device__ __forceinline__ void add_sources(Sum& sum, int first) const {
+#pragma unroll
+    for (int corner = 0; corner < J::kCorners; corner += 2) {
+      int bin = 0;
+#pragma unroll
+      for (int axis = 0; axis < kDims; ++axis) {
+        bin = bin * t_.bins[axis].value + mine_[axis] + !is_upper<kDims>(corner + 1, axis);
+      }
+      const int middle = stage_.begins[bin + 1] - first;
+      const int end = min(stage_.begins[bin + 2] - first, Room::kRoom);
+#pragma unroll 1
+      for (int at = max(stage_.begins[bin] - first, 0); at < end; ++at) {
+        const Shares<W, kDims> shares = stage_.shares[at];
+        Vector<W, 4> quads[kQuads];
+#pragma unroll
+        for (int q = 0; q < kQuads; ++q) quads[q] = stage_.values[q][at];
+        const W share = shares.share(corner, kDims - 1) * shares.along(kDims - 1, at < middle);
+        if (Sum::counts(share, shares.weight)) sum.add(share, shares.weight, flatten(quads).value);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void add_crowds(Sum& sum) const {
+    if (cell() < 0) return;
+#pragma unroll 1
+    for (int corner = 0; corner < J::kCorners; ++corner) {
+      int cell[kDims];
+#pragma unroll
+      for (int axis = 0; axis < kDims; ++axis) {
+        cell[axis] = origin_[axis] + mine_[axis] - is_upper<kDims>(corner, axis);
+      }
+      args_.add_crowd(sum, args_.bins.of_cell(p_, index_, cell), chunk_, corner);
+    }
+  }
+
+  // Channels-last results pass through shared memory, so that neighbouring lanes write one cell's.
+  __device__ __forceinline__ void write(Sum& sum) {
+    const int mine = cell();
+    if (p_.totals && chunk_ == 0 && mine >= 0) p_.totals_of<W>(sample())[mine] = sum.totals;
+    sum.divide(p_);
+    const auto quad = [&](int q) {
+      const W* four = sum.sums + 4 * q;
+      return Vector<W, 4>{four[0], four[1], four[2], four[3]};
+    };
+    if (p_.out.quads) {
+      stage_.sources[threadIdx.x] = mine;
+#pragma unroll
+      for (int q = 0; q < kQuads; ++q) stage_.values[q][threadIdx.x] = quad(q);
+      __syncwarp();
+    }
+    dispatch_narrower<W>(p_.out.dtype, [&](auto type) {
+      using T = decltype(type);
+      T* out = p_.out.at<T>(sample(), channel(), 0);
+      const int left = p_.channels - channel(), lane = threadIdx.x % 32;
+      if (p_.out.quads) {
+#pragma unroll
+        for (int i = 0; i < kQuads; ++i) {
+          const int q = lane % kQuads, at = threadIdx.x - lane + (32 * i + lane) / kQuads;
+          const int its = stage_.sources[at];
+          store_quad<true>(stepped(out, its, p_.out.cell) + 4 * q, 1, its < 0 ? 0 : left - 4 * q,
+                           stage_.values[q][at]);
+        }
+      } else if (mine >= 0) {
+#pragma unroll
+        for (int q = 0; q < kQuads; ++q) {
+          store_quad<false>(stepped(out, mine, p_.out.cell) + 4 * q * p_.out.channel, p_.out.channel,
+                            left - 4 * q, quad(q));
+        }
+      }
+    });
+  }
+
+  const Args<J>& args_;
+  const Problem& p_;
+  const Tiling& t_;
+  Room& stage_;
+  int index_, chunk_;  // the former of the sample, in Bins
+  int origin_[kDims], mine_[kDims];
+};
+
+template <class J>
+__global__ void __launch_bounds__(kThreads, sizeof(typename J::Wide) == 8 ? 1 : J::kQuads > 2 ? 4 : 5)
+    gather_kernel(const __grid_constant__ Args<J> args) {
+  Tile<J> tile(args);
+  ptx::await_previous_kernel();
+  tile.run();
+}
+
+// The shape with the fewest bins and rows of bins in all.
+Tiling choose_tiling(const Problem& p) {
+  Tiling best{};
+  int64_t least = 0;
+  for (int last = 0; last <= kShift; ++last) {
+    for (int first = p.dims == 2 ? kShift - last : 0; first + last <= kShift; ++first) {
+      Tiling t{{first, p.dims == 2 ? last : kShift - first - last, last}};
+      int64_t bins = 1, tiles = 1;
+      for (int axis = 0; axis < p.dims; ++axis) {
+        bins *= (1 << t.shift[axis]) + 1;
+        tiles *= ((p.size[axis].value - 1) >> t.shift[axis]) + 1;
+      }
+      const int64_t cost = tiles * (kThreads + bins + tune("ROW", 8) * (bins >> last));
+      if (bins <= kMaxBins && (!least || cost < least)) best = t, least = cost;
+    }
+  }
+  for (int axis = 0; axis < p.dims; ++axis) {
+    best.bins[axis] = Divisor((1 << best.shift[axis]) + 1);
+    best.tiles[axis] = Divisor(ceil_div(p.size[axis].value, 1 << best.shift[axis]));
+  }
+  return best;
+}
+
+template <class J>
+void run(const Context& context, const Problem& p, const char* name) {
+  Args<J> args{{p, {}, Divisor(ceil_div(p.channels, 4 * J::kQuads))}, choose_tiling(p)};
+  int64_t blocks = args.chunks.value;  // for each sample
+  for (int axis = 0; axis < p.dims; ++axis) blocks *= args.tiling.tiles[axis].value;
+  // As many samples at a time as keep all counts within 32 bits.
+  const int64_t most = limits().indices / std::max<int64_t>(Sorter::bins_per_sample(p), blocks);
+  const int samples = int(std::clamp<int64_t>(most, 1, p.batch));
+  const Sorter sorter(context, p, samples);
+  const int64_t slots = round_up(J::slots(samples * p.cells), 32);
+  args.pieces = static_cast<typename J::Sum*>(
+      context.scratch(J::slots(samples * p.cells) * args.chunks.value * J::kCorners * sizeof(typename J::Sum)));
+  for (int64_t first = 0; first < p.batch; first += samples) {
+    args.bins = sorter.sort(first, int(std::min<int64_t>(samples, p.batch - first)));
+    cuda::launch(context, "splat.crowds", crowd_kernel<J>, cuda::grid_for(slots, 128), J(args));
+    cuda::launch(context, name, gather_kernel<J>, {args.bins.samples * blocks, kThreads, sizeof(Stage<J>)}, args);
+  }
+}
+
+}  // namespace
+
+void cuda_forward(const Context& context, const Problem& p) {
+  p.dispatch_shape([&](auto type, auto dims) {
+    using W = decltype(type);
+    const auto with = [&](auto channels, const char* name) {
+      p.mode == Mode::softmax ? run<Job<W, dims, channels, true>>(context, p, name)
+                              : run<Job<W, dims, channels, false>>(context, p, name);
+    };
+    if constexpr (sizeof(W) == 4) {
+      if (p.channels > tune("WIDE", 8)) return with(std::integral_constant<int, 16>{}, "splat.gather.16");
+      if (p.channels > 4) return with(std::integral_constant<int, 8>{}, "splat.gather.8");
+    }
+    with(std::integral_constant<int, 4>{}, "splat.gather.4");
+  });
+}
+
+}  // namespace matchops::splat

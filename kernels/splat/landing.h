@@ -1,0 +1,147 @@
+// Where a source lands and what it adds to a cell, for the CPU and the GPU.
+//
+// Bit kDims - 1 - axis of a corner says whether it is on the upper side along that axis.
+#pragma once
+
+#include "splat/params.h"
+
+namespace matchops::splat {
+
+template <int kDims>
+MATCHOPS_INLINE constexpr bool is_upper(int corner, int axis) {
+  return corner >> (kDims - 1 - axis) & 1;
+}
+
+// A source without its place. Each of `rest` is its displacement less the nearest integer, which is
+// exact and gives both shares to full precision: a mean can depend on a share of 1e-9.
+template <class W, int kDims>
+struct alignas(4 * sizeof(W)) Shares {
+  W rest[kDims];
+  W weight;
+
+  static MATCHOPS_INLINE Shares of(const Problem& p, const W (&flow)[kDims], W weight) {
+    Shares shares;
+    for (int axis = 0; axis < kDims; ++axis) {
+      shares.rest[axis] = p.nearest ? 0 : flow[axis] - std::rint(flow[axis]);
+    }
+    shares.weight = weight;
+    return shares;
+  }
+
+  static MATCHOPS_INLINE Shares read(const Problem& p, int64_t sample, int source) {
+    W flow[kDims];
+    p.flow.read(flow, sample, source);
+    return of(p, flow, p.weight_of<W>(sample, source));
+  }
+
+  MATCHOPS_INLINE W along(int axis, bool upper) const {
+    const W share = upper ? rest[axis] : -rest[axis];
+    return (rest[axis] < 0) == upper ? 1 + share : share;
+  }
+
+  // The product along all axes but `skipped`.
+  MATCHOPS_INLINE W share(int corner, int skipped = -1) const {
+    W product = 1;
+    for (int axis = 0; axis < kDims; ++axis) {
+      if (axis != skipped) product *= along(axis, is_upper<kDims>(corner, axis));
+    }
+    return product;
+  }
+};
+
+// The cell of a source's corner 0.
+template <int kDims>
+struct Landing {
+  int cell[kDims];
+  bool touches = true;  // whether any corner is inside
+
+  template <class W>
+  MATCHOPS_INLINE Landing(const Problem& p, int source, const W (&flow)[kDims]) {
+    for (int axis = kDims - 1; axis >= 0; --axis) {
+      const int anchor = axis ? p.size[axis].peel(source) : source;
+      cell[axis] = coordinate(anchor, flow[axis]).cell;
+      if (p.nearest) {
+        // Ties go away from zero.
+        const W below = std::floor(flow[axis]), middle = below + W(0.5);
+        cell[axis] += flow[axis] > below && (cell[axis] < 0 ? flow[axis] > middle : flow[axis] >= middle);
+      }
+      touches &= inside(cell[axis] + 1, p.size[axis].value + 1);
+    }
+  }
+
+  // Of a corner in its sample, or -1 if it is outside. Only for a source that touches.
+  MATCHOPS_INLINE int index(const Problem& p, int corner) const {
+    int index = 0;
+    bool there = true;
+    for (int axis = 0; axis < kDims; ++axis) {
+      const int at = cell[axis] + is_upper<kDims>(corner, axis);
+      index = index * p.size[axis].value + at;
+      there &= inside(at, p.size[axis].value);
+    }
+    return there ? index : -1;
+  }
+};
+
+// For x <= 0. It is exactly 1 at 0.
+template <class W>
+MATCHOPS_INLINE W decay(W x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(W) == 4) return __expf(x);
+#endif
+  return std::exp(x);
+}
+
+// What one cell has received of kChannels channels. Softmax keeps it relative to the largest weight
+// so far.
+template <class W, int kChannels, bool kSoftmax>
+struct CellSum {
+  Totals<W> totals{0, kSoftmax ? -INFINITY : 0};
+  W sums[kChannels] = {};
+
+  // Whether a source adds anything. If not, even a NaN among its values stays out.
+  static MATCHOPS_INLINE bool counts(W share, W weight) {
+    return share > 0 && weight != (kSoftmax ? -INFINITY : 0);
+  }
+
+  template <class V>
+  MATCHOPS_INLINE void add(V share, V weight, const V (&values)[kChannels]) {
+    if constexpr (kSoftmax) {
+      add_scaled(weight, share, share, values);
+    } else {
+      const W part = share * weight;
+      totals.weight += part;
+      totals.top += std::abs(part);
+      for (int c = 0; c < kChannels; ++c) sums[c] += part * values[c];
+    }
+  }
+
+  MATCHOPS_INLINE void merge(const CellSum& other) {
+    if constexpr (kSoftmax) {
+      if (other.totals.weight != 0) add_scaled(other.totals.top, other.totals.weight, W(1), other.sums);
+    } else {
+      totals.weight += other.totals.weight;
+      totals.top += other.totals.top;
+      for (int c = 0; c < kChannels; ++c) sums[c] += other.sums[c];
+    }
+  }
+
+  MATCHOPS_INLINE void divide(const Problem& p) {
+    const W divisor = p.divisor(totals.weight);
+    // The reciprocal of a divisor that is too small to be normal would overflow.
+    const W scale = std::abs(divisor) < W(1e-30) ? W(0x1p60) : 1;
+    const W inverse = divisor == 0 ? 0 : 1 / (divisor * scale);
+    for (W& sum : sums) sum = sum * scale * inverse;
+  }
+
+ private:
+  template <class V>
+  MATCHOPS_INLINE void add_scaled(V top, V weight, V factor, const V (&values)[kChannels]) {
+    const bool larger = top > totals.top;
+    const W ratio = decay(-std::abs(top - V(totals.top)));
+    const W old = larger ? ratio : 1, part = larger ? 1 : ratio;
+    totals = {totals.weight * old + weight * part, larger ? top : totals.top};
+    for (int c = 0; c < kChannels; ++c) sums[c] = sums[c] * old + factor * part * values[c];
+  }
+};
+
+}  // namespace matchops::splat
