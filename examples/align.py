@@ -1,8 +1,8 @@
 """Align a real stereo pair by fitting deform2d's offsets and weights with gradient descent.
 
-Each pixel of the left image samples the right one at nine points. They start far apart, which lets
-the gradient see far, and are drawn together as they find the match. The pair is the Middlebury 2014
-motorcycle that scikit-image ships (Scharstein et al.).
+Each pixel of the left image samples the right one at nine points. They start far apart on a blurred
+image, which lets the gradient see far, and are drawn together as they find the match. The pair is
+the Middlebury 2014 motorcycle that scikit-image ships (Scharstein et al.).
 """
 
 import _common
@@ -43,6 +43,13 @@ class Points(torch.nn.Module):
         return shift[:, :, :, None, None] + (spacing - 1) * TAPS.to(shift)
 
 
+def blur(image: Tensor, sigma: float) -> Tensor:
+    radius = int(2 * sigma) + 1
+    taps = (-((torch.arange(-radius, radius + 1).to(image) / sigma) ** 2) / 2).softmax(0)
+    planes = F.pad(image.movedim(3, 0), [radius] * 4, mode="replicate")
+    return F.conv2d(F.conv2d(planes, taps.view(1, 1, 1, -1)), taps.view(1, 1, -1, 1)).movedim(0, 3)
+
+
 def sample(image: Tensor, offset: Tensor, logits: Tensor) -> Tensor:
     return matchops.deform2d(image, offset, logits, softmax=True)
 
@@ -53,14 +60,16 @@ def fit(left: Tensor, right: Tensor, steps: int) -> tuple[Tensor, Tensor]:
     rates = zip((*points.shifts, points.logits), (0.3, 0.1, 0.05, 0.02), strict=True)
     optimiser = torch.optim.Adam([{"params": [tensor], "lr": rate} for tensor, rate in rates])
     for step in (progress := trange(steps, desc="fitting")):
-        spacing = 0.4 + 8 * (1 - (step + 1) / steps) ** 3
+        spacing = 0.4 + 8 * (1 - (step + 1) / steps) ** 2
+        with torch.no_grad():  # the left image, as blurred as the points make the right one
+            still = points.offsets(0 * points.shift(), spacing)
+            target = sample(blur(left, spacing / 2), still, 0 * points.logits)
         shift = points.shift()
         offset = points.offsets(shift, spacing)
-        blurred = sample(left, points.offsets(0 * shift.detach(), spacing), 0 * points.logits.detach())
-        error = (sample(right, offset, points.logits) - blurred).abs().mean()
+        error = (sample(blur(right, spacing / 2), offset, points.logits) - target).abs().mean()
         roughness = shift.diff(dim=1).abs().mean() + shift.diff(dim=2).abs().mean()
         optimiser.zero_grad()
-        (error + 0.05 * roughness).backward()
+        (error + 0.03 * roughness + 0.01 * shift[..., 1].abs().mean()).backward()
         optimiser.step()
         progress.set_postfix(error=f"{error.item():.4f}", refresh=False)
     return offset.detach(), points.logits.detach()

@@ -29,16 +29,17 @@ def scan() -> Tensor:
 
 def fit(start: Tensor, target: Tensor, steps: int) -> Tensor:
     points = start.clone().requires_grad_()
-    optimiser = torch.optim.Adam([points], lr=0.02, betas=(0.7, 0.99))
+    optimiser = torch.optim.SGD([points], lr=0.3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
-    loss = matchops.nn.ApproxEMD()
+    # With squared distances a point slows down as it arrives, and does not pile up with others.
+    loss = matchops.nn.ApproxEMD(squared=True)
     for _ in (progress := trange(steps, desc="fitting")):
         cost = loss(points, target)
         optimiser.zero_grad()
         cost.backward()
         optimiser.step()
         schedule.step()
-        progress.set_postfix(distance=f"{cost.item() / points.shape[1]:.4f}", refresh=False)
+        progress.set_postfix(loss=f"{cost.item():.3f}", refresh=False)
     return points.detach()
 
 

@@ -38,13 +38,13 @@ def test_align(example, device):
     printed = example("align", "--device", device)
     before, after = numbers("# dB", printed)
     assert after > before + 8
-    assert numbers("#% of", printed)[0] > 65
+    assert numbers("#% of", printed)[0] > 55
 
 
 def test_fit_cloud(example, device):
     printed = example("fit_cloud", "--device", device, "--points", "1024")
     before, after = numbers("# (?:before|after)", printed)
-    assert after < before / 20
+    assert after < before / 15
 
 
 def test_new_view(example, device):

@@ -23,6 +23,9 @@ struct Grid {
   int64_t blocks;
   int threads;
   int shared_memory = 0;
+  // Whether it needs a large L1 cache. A kernel that starts beside the one before it inherits that
+  // one's division of memory between the cache and shared memory, so such a kernel waits.
+  bool needs_cache = false;
 };
 
 // Launches kernel(args) and records it as the strategy `name`. The kernel must call
@@ -42,7 +45,7 @@ void launch(const Context& context, const char* name, void (*kernel)(Args), Grid
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
   config.attrs = &overlap;
-  config.numAttrs = device_info(context.device).arch >= 90;
+  config.numAttrs = device_info(context.device).arch >= 90 && !grid.needs_cache;
   check(cudaLaunchKernelEx(&config, kernel, args));
   record(name);
 }

@@ -54,7 +54,7 @@ double cost(const Tiling& t, const Problem& p, const cuda::DeviceInfo& device) {
 std::optional<Tiling> search(const Problem& p, int cell_bytes, const cuda::DeviceInfo& device) {
   std::optional<Tiling> best;
   double least = 0;
-  const int margin = tune("MARGIN", cell_bytes == 32 ? 4 : 3);
+  const int margin = tune("MARGIN", cell_bytes == 128 ? 3 : p.dtype == DType::float32 ? 5 : 4);
   if (tune("TR", 0)) {
     const Tiling t = divide(p, cell_bytes, tune("TR", 0), tune("TW", 2), margin);
     if (t.threads > kMaxThreads || t.shared_memory > device.shared_memory) return {};

@@ -6,11 +6,13 @@ namespace {
 
 Field field_of(const Tensor& t, int dims) {
   // The stride of a dimension of size 1 means nothing.
+  const int bytes = size_of(t.dtype);
+  const auto stride = [&](int dim) { return t.size[dim] > 1 ? t.stride[dim] * bytes : 0; };
   int last = 1 + dims;
   while (last > 2 && t.size[last] == 1) --last;
-  Field field{t.data, t.dtype, t.stride[0], t.stride[1], t.size[last] > 1 ? int(t.stride[last]) : 0};
-  field.quads = field.channel == 1 && t.size[1] % 4 == 0 && field.cell % 4 == 0 &&
-                field.batch % 4 == 0 && aligned(t.data, 4 * size_of(t.dtype));
+  Field field{static_cast<char*>(t.data), t.dtype, stride(0), int(stride(1)), int(stride(last))};
+  field.quads = field.channel == bytes && t.size[1] % 4 == 0 && field.cell % (4 * bytes) == 0 &&
+                field.batch % (4 * bytes) == 0 && aligned(t.data, 4 * bytes);
   return field;
 }
 
@@ -18,7 +20,7 @@ Field field_of(const Tensor& t, int dims) {
 Field flow_of(const Tensor& t, int dims, bool xy) {
   Field field = field_of(t, dims);
   if (xy && field.data) {
-    field.data = static_cast<char*>(field.data) + (dims - 1) * field.channel * size_of(field.dtype);
+    field = field.from(0, dims - 1);
     field.channel = -field.channel;
   }
   return field;
@@ -40,7 +42,8 @@ void run(const Context& context, Tensor value, Tensor flow, Tensor weight, Tenso
   p.mode = Mode(mode);
   p.nearest = nearest;
   p.deterministic = deterministic;
-  p.eps = eps;
+  p.narrow_normaliser = {p.mode, eps};
+  p.wide_normaliser = {p.mode, eps};
   p.value = field_of(value, p.dims);
   p.weight = field_of(weight, p.dims);
   p.flow = flow_of(flow, p.dims, xy);

@@ -13,7 +13,8 @@ struct Args {
   Problem p;
   Bins bins;
   int count;
-  int *labels, *ranks, *sources;  // the bin of each source, and its place from the end of that
+  int *labels, *ranks;  // the bin of each source, and its place from the end of that
+  int *sources, *marks;
 
   cuda::Grid grid() const { return {ceil_div(count, kEach * kThreads), kThreads}; }
 
@@ -62,28 +63,30 @@ __global__ void __launch_bounds__(kThreads) fill_kernel(const __grid_constant__ 
   for (int i = 0; i < kEach; ++i) places[i] += args.bins.ends[max(bins[i], 0)];
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
-    if (bins[i] >= 0 && args.source(i) < args.count) args.sources[places[i]] = args.source(i);
+    if (bins[i] < 0 || args.source(i) >= args.count) continue;
+    args.sources[places[i]] = args.source(i);
+    if (unsigned(places[i]) % kCrowd == 0) args.marks[unsigned(places[i]) / kCrowd] = bins[i];
   }
 }
 
 }  // namespace
 
-Sorter::Sorter(const Context& context, const Problem& p, int samples)
+Sorter::Sorter(const Context& context, const Problem& p, int samples, int64_t extra_bytes)
     : context_(context), p_(p), pitch_(round_up(int64_t{samples} * p.cells, 64)) {
   const int bins = 1 + samples * bins_per_sample(p);
-  const int64_t words = (p.deterministic ? 4 : 3) * pitch_;
-  if (!p.deterministic) {
-    ends_ = nullptr;
-    cuda::check(cub::DeviceScan::InclusiveSum(nullptr, scan_bytes_, ends_, ends_, bins));
-  }
-  arrays_ = static_cast<int*>(context.scratch((words + round_up(bins, 64)) * sizeof(int) + scan_bytes_));
-  ends_ = arrays_ + words;
-  scan_memory_ = ends_ + round_up(bins, 64);
+  if (!p.deterministic) cuda::check(cub::DeviceScan::InclusiveSum(nullptr, scan_bytes_, ends_, ends_, bins));
+  const int64_t arrays = (p.deterministic ? 4 : 3) * pitch_, ends = round_up(bins, 64);
+  const int64_t marks = round_up(pitch_ / kCrowd, 64), extra = round_up(extra_bytes, 256) / sizeof(int);
+  arrays_ = static_cast<int*>(context.scratch((arrays + ends + marks + extra) * sizeof(int) + scan_bytes_));
+  ends_ = arrays_ + arrays;
+  marks_ = ends_ + ends;
+  extra_ = marks_ + marks;
+  scan_memory_ = marks_ + marks + extra;
 }
 
 Bins Sorter::sort(int64_t first_sample, int samples) const {
   const Bins bins{first_sample, samples, bins_per_sample(p_), Divisor(p_.cells), ends_};
-  Args args{p_, bins, samples * p_.cells, arrays_, arrays_ + pitch_, arrays_ + 2 * pitch_};
+  Args args{p_, bins, samples * p_.cells, arrays_, arrays_ + pitch_, arrays_ + 2 * pitch_, marks_};
   if (!p_.deterministic) cuda::zero(context_, ends_, int64_t{bins.count()} * sizeof(int));
   p_.dispatch_shape([&](auto type, auto dims) {
     cuda::launch(context_, "splat.label", label_kernel<decltype(type), dims>, args.grid(), args);
@@ -91,6 +94,8 @@ Bins Sorter::sort(int64_t first_sample, int samples) const {
   if (p_.deterministic) {
     const scatter::SortBuffers buffers{args.labels, args.sources, args.ranks, arrays_ + 3 * pitch_};
     args.bins.sources = scatter::sort_points(context_, buffers, args.count, ends_, bins.count());
+    args.bins.marks = args.bins.sources == args.ranks ? args.labels : args.sources;
+    args.bins.mark_pitch = kCrowd;
     return args.bins;
   }
   size_t bytes = scan_bytes_;
@@ -98,6 +103,8 @@ Bins Sorter::sort(int64_t first_sample, int samples) const {
                                             static_cast<cudaStream_t>(context_.stream)));
   cuda::launch(context_, "splat.fill", fill_kernel, args.grid(), args);
   args.bins.sources = args.sources;
+  args.bins.marks = marks_;
+  args.bins.mark_pitch = 1;
   return args.bins;
 }
 

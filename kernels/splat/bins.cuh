@@ -9,6 +9,8 @@
 
 namespace matchops::splat {
 
+constexpr int kCrowd = 64;  // sources in a bin
+
 struct Bins {
   int64_t first_sample;
   int samples;
@@ -17,6 +19,8 @@ struct Bins {
   // Where each bin ends in `sources`. Bin 0 is empty, and those of the samples follow.
   int* ends;
   const int* sources;  // numbered through the samples
+  const int* marks;  // the bin at every kCrowd-th place of those
+  int mark_pitch;
 
   MATCHOPS_INLINE int count() const { return 1 + samples * per_sample; }
 
@@ -32,7 +36,7 @@ struct Bins {
   __device__ __forceinline__ int of_source(const Problem& p, int index) const {
     const int source = cells.peel(index);
     W flow[kDims];
-    p.flow.read(flow, first_sample + index, source);
+    p.flow.from(first_sample + index).read(flow, source);
     const Landing<kDims> landing(p, source, flow);
     return landing.touches ? of_cell(p, index, landing.cell) : -1;
   }
@@ -41,7 +45,10 @@ struct Bins {
 // Holds the scratch memory for sorting up to `samples` samples at a time.
 class Sorter {
  public:
-  Sorter(const Context& context, const Problem& problem, int samples);
+  Sorter(const Context& context, const Problem& problem, int samples, int64_t extra_bytes);
+
+  // For the caller, which saves it a request.
+  void* extra() const { return extra_; }
 
   // Within a bin, the order is that of the sources in deterministic mode and otherwise chance's.
   Bins sort(int64_t first_sample, int samples) const;
@@ -56,8 +63,8 @@ class Sorter {
   const Context& context_;
   const Problem& p_;
   int64_t pitch_;  // of the arrays that have an int for each source
-  int *arrays_, *ends_;
-  void* scan_memory_;
+  int *arrays_, *ends_ = nullptr, *marks_;
+  void *extra_, *scan_memory_;
   size_t scan_bytes_ = 0;
 };
 

@@ -35,7 +35,7 @@ const Extent* find_extents(const Context& context, const Problem& p) {
     W least = INFINITY, most = -INFINITY;
     for (int source = begin; source < end; ++source) {
       W flow[1];
-      p.flow.read(flow, sample, source);
+      p.flow.from(sample).read(flow, source);
       least = flow[0] < least ? flow[0] : least;
       most = flow[0] > most ? flow[0] : most;
     }
@@ -52,13 +52,13 @@ void add_run(const Problem& p, int64_t sample, int channel, int begin, int end,
   W values[kRun][kChannels] = {};
   dispatch_narrower<W>(p.value.dtype, [&](auto type) {
     for (int c = 0; c < std::min(kChannels, p.channels - channel); ++c) {
-      const auto* from = p.value.at<decltype(type)>(sample, channel + c, begin);
-      for (int i = 0; i < end - begin; ++i) values[i][c] = widen(from[int64_t{i} * p.value.cell]);
+      const Field from = p.value.from(sample, channel + c);
+      for (int i = begin; i < end; ++i) values[i - begin][c] = widen(*from.at<decltype(type)>(0, i));
     }
   });
   for (int source = begin; source < end; ++source) {
     W flow[kDims];
-    p.flow.read(flow, sample, source);
+    p.flow.from(sample).read(flow, source);
     const Landing<kDims> landing(p, source, flow);
     if (!landing.touches) continue;
     const auto shares = Shares<W, kDims>::of(p, flow, p.weight_of<W>(sample, source));
@@ -66,7 +66,7 @@ void add_run(const Problem& p, int64_t sample, int channel, int begin, int end,
     for (int corner = 0; corner < 1 << kDims; ++corner) {
       const int cell = landing.index(p, corner) - first;
       const W share = shares.share(corner);
-      if (inside(cell, cells) && sums->counts(share, shares.weight)) {
+      if (landing.has(p, corner) && inside(cell, cells) && sums->counts(share, shares.weight)) {
         sums[cell].add(share, shares.weight, values[source - begin]);
       }
     }
@@ -86,8 +86,8 @@ void write_cells(const Problem& p, int64_t sample, int channel, Sum* sums, int f
     dispatch_narrower<W>(p.out.dtype, [&](auto type) {
       using T = decltype(type);
       for (int c = 0; c < count; ++c) {
-        T* to = p.out.at<T>(sample, channel + c, first);
-        for (int i = begin; i < end; ++i) to[int64_t{i} * p.out.cell] = narrow<T>(W(sums[i].sums[c]));
+        const Field to = p.out.from(sample, channel + c);
+        for (int i = begin; i < end; ++i) *to.at<T>(0, first + i) = narrow<T>(W(sums[i].sums[c]));
       }
     });
   }
@@ -126,8 +126,8 @@ const Wide<T>* find_worths(const Context& context, const Problem& p) {
     Wide<T>* to = worths + sample * p.cells;
     std::fill(to + begin, to + end, 0);
     for (int c = 0; c < p.channels; ++c) {
-      const T *grad = p.grad.at<T>(sample, c, 0), *out = p.out.at<T>(sample, c, 0);
-      for (int64_t i = begin; i < end; ++i) to[i] += widen(grad[i * p.grad.cell]) * widen(out[i * p.out.cell]);
+      const Field grad = p.grad.from(sample, c), out = p.out.from(sample, c);
+      for (int i = begin; i < end; ++i) to[i] += widen(*grad.at<T>(0, i)) * widen(*out.at<T>(0, i));
     }
   });
   return worths;
@@ -144,26 +144,25 @@ void backward(const Context& context, const Problem& p) {
     for (int first = begin; first < end; first += kTogether) {
       const int count = std::min(kTogether, end - first);
       Source sources[kTogether];
-      for (int i = 0; i < count; ++i) sources[i] = Source(p, sample, first + i);
+      for (int i = 0; i < count; ++i) sources[i] = Source(p, sample, first + i, worths);
       for (int c = 0; c < p.channels; ++c) {
-        const T* grad = p.grad.at<T>(sample, c, 0);
+        const Field grad = p.grad.from(sample, c), values = p.value.from(sample, c);
         for (int i = 0; i < count; ++i) {
           Source& source = sources[i];
-          const W value = widen(*p.value.at<T>(sample, c, first + i));
+          const W value = widen(*values.at<T>(0, first + i));
           W sum = 0;
           MATCHOPS_UNROLL
           for (int corner = 0; corner < Source::kCorners; ++corner) {
-            const int64_t cell = source.cells[corner];
-            const W its = cell < 0 ? 0 : widen(grad[cell * p.grad.cell]);
+            const W its = widen(*grad.at<T>(0, source.cells[corner]));
             sum += source.parts[corner] * its;
             source.dots[corner] += value * its;
           }
-          if (p.grad_value.data) *p.grad_value.at<T>(sample, c, first + i) = narrow<T>(sum);
+          if (p.grad_value.data) {
+            *p.grad_value.from(sample, c).at<T>(0, first + i) = narrow<T>(source.lands ? sum : 0);
+          }
         }
       }
-      for (int i = 0; i < count && p.wants_geometry(); ++i) {
-        sources[i].finish(p, sample, first + i, worths ? worths + sample * p.cells : nullptr);
-      }
+      for (int i = 0; i < count && p.wants_geometry(); ++i) sources[i].finish(p, sample, first + i);
     }
   });
 }

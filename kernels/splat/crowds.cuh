@@ -9,7 +9,8 @@
 
 namespace matchops::splat {
 
-constexpr int kCrowd = 32, kPiece = 1024;  // sources
+constexpr int kPiece = 1024;  // sources
+constexpr int kWarpSlots = 8;
 
 template <class W, int kDims, int kChannels, bool kSoftmax>
 struct Job {
@@ -24,6 +25,10 @@ struct Job {
 
   static MATCHOPS_INLINE int64_t slots(int64_t sources) { return ceil_div(sources, kCrowd); }
 
+  MATCHOPS_INLINE int64_t crowd_threads() const {
+    return 32 * ceil_div(slots(bins.samples * p.cells), kWarpSlots);
+  }
+
   __device__ __forceinline__ Sum& piece(int place, int chunk, int corner) const {
     return pieces[(int64_t{place / kCrowd} * chunks.value + chunk) * kCorners + corner];
   }
@@ -32,8 +37,9 @@ struct Job {
   __device__ __forceinline__ void add_crowd(Sum& sum, int bin, int chunk, int corner) const {
     const int begin = bins.ends[bin - 1], end = bins.ends[bin];
     if (end - begin < kCrowd) return;
-#pragma unroll 1
-    for (int place = round_up(begin, kCrowd); place < end; place = round_up(place + 1, kPiece)) {
+sum.merge(piece(round_up(begin, kCrowd), chunk, corner));
+#pragma unroll 2
+    for (int place = round_up(round_up(begin, kCrowd) + 1, kPiece); place < end; place += kPiece) {
       sum.merge(piece(place, chunk, corner));
     }
   }
@@ -46,16 +52,33 @@ __device__ __forceinline__ void sum_piece(const J& job, int begin, int end, int 
   using Sum = typename J::Sum;
   const int lane = threadIdx.x % 32, corner = lane % J::kCorners;
   Sum sum;
-#pragma unroll 2
-  for (int at = begin + lane / J::kCorners; at < end; at += 32 / J::kCorners) {
-    int index = job.bins.sources[at];
+const int last = job.p.channels - 1;
+#pragma unroll 1
+  for (int first = begin; first < end; first += 32) {
+    // A lane loads each source, and passes it on.
+    int index = job.bins.sources[min(first + lane, end - 1)];
     const int source = job.bins.cells.peel(index);
     const int64_t sample = job.bins.first_sample + index;
-    const auto shares = Shares<W, J::kAxes>::read(job.p, sample, source);
     Vector<W, 4> quads[J::kQuads];
-    load_quads(quads, job.p, sample, chunk * 4 * J::kQuads, source);
-    const W share = shares.share(corner);
-    if (Sum::counts(share, shares.weight)) sum.add(share, shares.weight, flatten(quads).value);
+    dispatch_narrower<W>(job.p.value.dtype, [&](auto type) {
+#pragma unroll
+      for (int q = 0; q < J::kQuads; ++q) {
+        quads[q] = load_quad<false, decltype(type)>(job.p.value.from(sample), 4 * (chunk * J::kQuads + q), last, source);
+      }
+    });
+    const auto mine = Shares<W, J::kAxes>::read(job.p, sample, source);
+#pragma unroll 1
+    for (int owner = lane / J::kCorners; owner < 32; owner += 32 / J::kCorners) {
+      auto shares = mine;
+      auto values = flatten(quads);
+      const auto take = [&](W& number) { number = __shfl_sync(~0u, number, owner); };
+      take(shares.weight);
+      for (W& rest : shares.rest) take(rest);
+#pragma unroll
+      for (W& value : values.value) take(value);
+      const W share = first + owner < end ? shares.share(corner) : 0;
+      if (Sum::counts(share, shares.weight)) sum.add(share, shares.weight, values.value);
+    }
   }
 #pragma unroll 1
   for (int other = J::kCorners; other < 32; other *= 2) {
@@ -68,16 +91,15 @@ __device__ __forceinline__ void sum_piece(const J& job, int begin, int end, int 
   if (lane < J::kCorners) job.piece(place, chunk, corner) = sum;
 }
 
-// A thread looks at one multiple of kCrowd, and its warp sums the pieces that its threads find.
+// A warp looks at kWarpSlots multiples of kCrowd, and sums the pieces that it finds there.
 template <class J>
 __global__ void crowd_kernel(const __grid_constant__ J job) {
   const Bins& bins = job.bins;
-  const int64_t slots = round_up(J::slots(bins.samples * job.p.cells), 32);
-  cuda::for_each_item(slots, [&](int64_t slot) {
-    const int place = int(slot) * kCrowd;
+  cuda::for_each_item(job.crowd_threads(), [&](int64_t thread) {
+    const int lane = threadIdx.x % 32, slot = int(thread / 32) * kWarpSlots + lane, place = slot * kCrowd;
     int begin = 0, end = 0;
-    if (place < bins.ends[bins.count() - 1]) {
-      const int bin = bins.of_source<typename J::Wide, J::kAxes>(job.p, bins.sources[place]);
+    if (lane < kWarpSlots && place < bins.ends[bins.count() - 1]) {
+      const int bin = bins.marks[slot * bins.mark_pitch];
       const int first = bins.ends[bin - 1], last = bins.ends[bin];
       if (last - first >= kCrowd && (place - first < kCrowd || place % kPiece == 0)) {
         begin = place - first < kCrowd ? first : place;

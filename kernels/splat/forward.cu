@@ -138,51 +138,41 @@ class Tile {
       if (at < count) stage_.sources[at] = sources[i];
     }
     if (p_.value.quads) __syncthreads();
-    dispatch_narrower<W>(p_.value.dtype, [&](auto type) {
-      using T = decltype(type);
-      p_.value.quads ? copy_vectors<T>(count) : copy_singly<T>(count);
-    });
-  }
-
-  template <class T>
-  __device__ __forceinline__ void copy_singly(int count) {
-    const T* values = p_.value.at<T>(sample(), channel(), 0);
-    const int64_t stride = p_.value.channel;
-#pragma unroll 1
-    for (int at = threadIdx.x; at < count; at += kThreads) {
-      const int source = stage_.sources[at];
-      Vector<W, 4> quads[kQuads];
-#pragma unroll
-      for (int q = 0; q < kQuads; ++q) {
-        quads[q] = load_quad<false>(stepped(values, source, p_.value.cell) + 4 * q * stride, stride,
-                                    p_.channels - channel() - 4 * q);
-      }
-      stage_.shares[at] = Shares<W, kDims>::read(p_, sample(), source);
-#pragma unroll
-      for (int q = 0; q < kQuads; ++q) stage_.values[q][at] = quads[q];
-    }
-  }
-
-  // Neighbouring lanes take the quads of one source.
-  template <class T>
-  __device__ __forceinline__ void copy_vectors(int count) {
-    const int q = threadIdx.x % kQuads, left = p_.channels - channel() - 4 * q;
-    const T* values = p_.value.at<T>(sample(), channel() + 4 * q, 0);
+    const Field values = p_.value.from(sample(), channel());
+    const Field flows = p_.flow.from(sample()), weights = p_.weight.from(sample());
+    const int last = p_.channels - 1 - channel();
 #pragma unroll 1
     for (int first = 0; first < count; first += kThreads) {
+      // With vectors, neighbouring lanes take the quads of one source.
+      const int mine = first + threadIdx.x;
+      const auto spread = [&](int i) { return first + (i * kThreads + threadIdx.x) / kQuads; };
+      if (!values.quads && mine >= count) break;
+      const int source = stage_.sources[min(mine, count - 1)];
       Vector<W, 4> quads[kQuads];
-      const auto at = [&](int i) { return first + (i * kThreads + threadIdx.x) / kQuads; };
+      dispatch_narrower<W>(values.dtype, [&](auto type) {
+        using T = decltype(type);
+        if (values.quads) {
+#pragma unroll
+          for (int i = 0; i < kQuads; ++i) {
+            const int its = stage_.sources[min(spread(i), count - 1)];
+            quads[i] = load_quad<true, T>(values, threadIdx.x % kQuads * 4, last, its);
+          }
+        } else {
+#pragma unroll
+          for (int q = 0; q < kQuads; ++q) quads[q] = load_quad<false, T>(values, 4 * q, last, source);
+        }
+      });
+      W flow[kDims], weight[1] = {1};
+      flows.read(flow, source);
+      if (p_.weight.data) weights.read(weight, source);
+      if (mine < count) stage_.shares[mine] = Shares<W, kDims>::of(p_, flow, weight[0]);
 #pragma unroll
       for (int i = 0; i < kQuads; ++i) {
-        const int source = stage_.sources[min(at(i), count - 1)];
-        quads[i] = load_quad<true>(stepped(values, source, p_.value.cell), 1, left);
-      }
-      if (const int mine = first + threadIdx.x; mine < count) {
-        stage_.shares[mine] = Shares<W, kDims>::read(p_, sample(), stage_.sources[mine]);
-      }
-#pragma unroll
-      for (int i = 0; i < kQuads; ++i) {
-        if (at(i) < count) stage_.values[q][at(i)] = quads[i];
+        if (!values.quads) {
+          stage_.values[i][mine] = quads[i];
+        } else if (spread(i) < count) {
+          stage_.values[threadIdx.x % kQuads][spread(i)] = quads[i];
+        }
       }
     }
   }
@@ -238,24 +228,20 @@ class Tile {
       for (int q = 0; q < kQuads; ++q) stage_.values[q][threadIdx.x] = quad(q);
       __syncwarp();
     }
-    dispatch_narrower<W>(p_.out.dtype, [&](auto type) {
+    const Field out = p_.out.from(sample(), channel());
+    const int last = p_.channels - 1 - channel(), lane = threadIdx.x % 32;
+    dispatch_narrower<W>(out.dtype, [&](auto type) {
       using T = decltype(type);
-      T* out = p_.out.at<T>(sample(), channel(), 0);
-      const int left = p_.channels - channel(), lane = threadIdx.x % 32;
-      if (p_.out.quads) {
+      if (out.quads) {
 #pragma unroll
         for (int i = 0; i < kQuads; ++i) {
           const int q = lane % kQuads, at = threadIdx.x - lane + (32 * i + lane) / kQuads;
           const int its = stage_.sources[at];
-          store_quad<true>(stepped(out, its, p_.out.cell) + 4 * q, 1, its < 0 ? 0 : left - 4 * q,
-                           stage_.values[q][at]);
+          if (its >= 0) store_quad<true, T>(out, 4 * q, last, its, stage_.values[q][at]);
         }
       } else if (mine >= 0) {
 #pragma unroll
-        for (int q = 0; q < kQuads; ++q) {
-          store_quad<false>(stepped(out, mine, p_.out.cell) + 4 * q * p_.out.channel, p_.out.channel,
-                            left - 4 * q, quad(q));
-        }
+        for (int q = 0; q < kQuads; ++q) store_quad<false, T>(out, 4 * q, last, mine, quad(q));
       }
     });
   }
@@ -307,13 +293,12 @@ void run(const Context& context, const Problem& p, const char* name) {
   // As many samples at a time as keep all counts within 32 bits.
   const int64_t most = limits().indices / std::max<int64_t>(Sorter::bins_per_sample(p), blocks);
   const int samples = int(std::clamp<int64_t>(most, 1, p.batch));
-  const Sorter sorter(context, p, samples);
-  const int64_t slots = round_up(J::slots(samples * p.cells), 32);
-  args.pieces = static_cast<typename J::Sum*>(
-      context.scratch(J::slots(samples * p.cells) * args.chunks.value * J::kCorners * sizeof(typename J::Sum)));
+  const int64_t pieces = J::slots(samples * p.cells) * args.chunks.value * J::kCorners;
+  const Sorter sorter(context, p, samples, pieces * sizeof(typename J::Sum));
+  args.pieces = static_cast<typename J::Sum*>(sorter.extra());
   for (int64_t first = 0; first < p.batch; first += samples) {
     args.bins = sorter.sort(first, int(std::min<int64_t>(samples, p.batch - first)));
-    cuda::launch(context, "splat.crowds", crowd_kernel<J>, cuda::grid_for(slots, 128), J(args));
+    cuda::launch(context, "splat.crowds", crowd_kernel<J>, cuda::grid_for(args.crowd_threads(), 128), J(args));
     cuda::launch(context, name, gather_kernel<J>, {args.bins.samples * blocks, kThreads, sizeof(Stage<J>)}, args);
   }
 }
@@ -327,8 +312,11 @@ void cuda_forward(const Context& context, const Problem& p) {
       p.mode == Mode::softmax ? run<Job<W, dims, channels, true>>(context, p, name)
                               : run<Job<W, dims, channels, false>>(context, p, name);
     };
+    // In 3D more channels would leave L1 too little beside the shared memory.
+    if constexpr (sizeof(W) == 4 && dims == 2) {
+      if (p.channels > 8) return with(std::integral_constant<int, 16>{}, "splat.gather.16");
+    }
     if constexpr (sizeof(W) == 4) {
-      if (p.channels > tune("WIDE", 8)) return with(std::integral_constant<int, 16>{}, "splat.gather.16");
       if (p.channels > 4) return with(std::integral_constant<int, 8>{}, "splat.gather.8");
     }
     with(std::integral_constant<int, 4>{}, "splat.gather.4");

@@ -3,6 +3,7 @@
 // Bit kDims - 1 - axis of a corner says whether it is on the upper side along that axis.
 #pragma once
 
+#include "common/fast_math.h"
 #include "splat/params.h"
 
 namespace matchops::splat {
@@ -30,7 +31,7 @@ struct alignas(4 * sizeof(W)) Shares {
 
   static MATCHOPS_INLINE Shares read(const Problem& p, int64_t sample, int source) {
     W flow[kDims];
-    p.flow.read(flow, sample, source);
+    p.flow.from(sample).read(flow, source);
     return of(p, flow, p.weight_of<W>(sample, source));
   }
 
@@ -69,16 +70,22 @@ struct Landing {
     }
   }
 
-  // Of a corner in its sample, or -1 if it is outside. Only for a source that touches.
-  MATCHOPS_INLINE int index(const Problem& p, int corner) const {
-    int index = 0;
+  MATCHOPS_INLINE bool has(const Problem& p, int corner) const {
     bool there = true;
     for (int axis = 0; axis < kDims; ++axis) {
-      const int at = cell[axis] + is_upper<kDims>(corner, axis);
-      index = index * p.size[axis].value + at;
-      there &= inside(at, p.size[axis].value);
+      there &= inside(cell[axis] + is_upper<kDims>(corner, axis), p.size[axis].value);
     }
-    return there ? index : -1;
+    return there;
+  }
+
+  // Of a corner in its sample. If that is outside, of the nearest cell.
+  MATCHOPS_INLINE int index(const Problem& p, int corner) const {
+    int index = 0;
+    for (int axis = 0; axis < kDims; ++axis) {
+      const int at = cell[axis] + is_upper<kDims>(corner, axis), size = p.size[axis].value;
+      index = index * size + (at < 0 ? 0 : at < size ? at : size - 1);
+    }
+    return index;
   }
 };
 
@@ -86,9 +93,18 @@ struct Landing {
 template <class W>
 MATCHOPS_INLINE W decay(W x) {
 #ifdef __CUDA_ARCH__
-  if constexpr (sizeof(W) == 4) return __expf(x);
+  if constexpr (sizeof(W) == 4) return fast::exp2(x * float(M_LOG2E));
 #endif
   return std::exp(x);
+}
+
+// It is exactly 1 at 1.
+template <class W>
+MATCHOPS_INLINE W reciprocal(W x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(W) == 4) return fast::reciprocal(x);
+#endif
+  return 1 / x;
 }
 
 // What one cell has received of kChannels channels. Softmax keeps it relative to the largest weight
@@ -126,10 +142,11 @@ struct CellSum {
   }
 
   MATCHOPS_INLINE void divide(const Problem& p) {
-    const W divisor = p.divisor(totals.weight);
+    if (p.mode == Mode::sum) return;
+    const W divisor = p.normaliser<W>().divisor(totals.weight);
     // The reciprocal of a divisor that is too small to be normal would overflow.
     const W scale = std::abs(divisor) < W(1e-30) ? W(0x1p60) : 1;
-    const W inverse = divisor == 0 ? 0 : 1 / (divisor * scale);
+    const W inverse = reciprocal(divisor * scale);
     for (W& sum : sums) sum = sum * scale * inverse;
   }
 

@@ -11,34 +11,72 @@ namespace matchops::splat {
 // total weight, but at least eps; plus eps; or 1 where it is zero.
 enum class Mode { sum, mean, softmax, mean_plus_eps, mean_or_sum };
 
+// An address in global memory plus count * bytes. The compiler would regroup such sums into several
+// instructions for each.
+MATCHOPS_INLINE char* advanced(char* address, int count, int bytes) {
+#ifdef __CUDA_ARCH__
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(bytes));
+  __builtin_assume(__isGlobal(address));
+  return address;
+#else
+  return address + int64_t{count} * bytes;
+#endif
+}
+
 // A [B, C, ...] tensor whose cells are evenly spaced.
 struct Field {
-  void* data;
+  char* data;
   DType dtype;
-  int64_t batch, channel;  // strides
-  int cell;                // the stride, of at most 2^27
-  bool quads;              // whether every four channels are an aligned vector
+  int64_t batch;      // strides, in bytes
+  int channel, cell;
+  bool quads;  // whether every four channels are an aligned vector
 
+  // One sample's channels from `first` on.
+  MATCHOPS_INLINE Field from(int64_t sample, int first = 0) const {
+    Field part = *this;
+    part.data = advanced(data + sample * batch, first, channel);
+    return part;
+  }
+
+  // In the first sample.
   template <class T>
-  MATCHOPS_INLINE T* at(int64_t sample, int64_t c, int index) const {
-    return stepped(static_cast<T*>(data) + (sample * batch + c * channel), index, cell);
+  MATCHOPS_INLINE T* at(int c, int index) const {
+    return reinterpret_cast<T*>(advanced(advanced(data, index, cell), c, channel));
   }
 
   // The first kCount channels of a cell, whatever their type.
   template <class W, int kCount>
-  MATCHOPS_INLINE void read(W (&to)[kCount], int64_t sample, int index) const {
+  MATCHOPS_INLINE void read(W (&to)[kCount], int index) const {
     dispatch_narrower<W>(dtype, [&](auto type) {
-      const auto* from = at<decltype(type)>(sample, 0, index);
-      for (int c = 0; c < kCount; ++c) to[c] = widen(from[c * channel]);
+      for (int c = 0; c < kCount; ++c) to[c] = widen(*at<decltype(type)>(c, index));
     });
   }
 
   template <class W, int kCount>
-  MATCHOPS_INLINE void write(const W (&from)[kCount], int64_t sample, int index) const {
+  MATCHOPS_INLINE void write(const W (&from)[kCount], int index) const {
     dispatch_narrower<W>(dtype, [&](auto type) {
-      auto* to = at<decltype(type)>(sample, 0, index);
-      for (int c = 0; c < kCount; ++c) to[c * channel] = narrow<decltype(type)>(from[c]);
+      for (int c = 0; c < kCount; ++c) *at<decltype(type)>(c, index) = narrow<decltype(type)>(from[c]);
     });
+  }
+};
+
+// What a cell's sums are divided by, given its total weight.
+template <class W>
+struct Normaliser {
+  W added, least;
+  W for_zero;  // an infinite one makes the result zero
+
+  Normaliser() = default;
+
+  Normaliser(Mode mode, double eps)
+      : added(mode == Mode::mean_plus_eps ? eps : 0),
+        least(mode == Mode::mean ? eps : mode == Mode::sum ? 1 : -INFINITY),
+        for_zero(mode == Mode::mean_or_sum ? 1 : INFINITY) {}
+
+  // A sum must give a total of zero.
+  MATCHOPS_INLINE W divisor(W total) const {
+    const W divisor = total + added < least ? least : total + added;
+    return divisor == 0 ? for_zero : divisor;
   }
 };
 
@@ -54,10 +92,11 @@ struct Problem {
   int channels;
   int dims;         // 2 or 3
   Divisor size[3];  // the first `dims` of them, slowest first
-  int cells;        // of a sample, at most 2^28
+  int cells;        // of a sample, at most 2^27
   Mode mode;
   bool nearest, deterministic;
-  double eps;
+  Normaliser<float> narrow_normaliser;
+  Normaliser<double> wide_normaliser;
 
   Field value, weight;  // the latter may be null
   Field flow;           // its channels are in the order of `size`
@@ -77,16 +116,17 @@ struct Problem {
   template <class W>
   MATCHOPS_INLINE W weight_of(int64_t sample, int source) const {
     W found[1] = {1};
-    if (weight.data) weight.read(found, sample, source);
+    if (weight.data) weight.from(sample).read(found, source);
     return found[0];
   }
 
-  // What a cell's sums are divided by. Where that is zero, so is the result.
   template <class W>
-  MATCHOPS_INLINE W divisor(W total) const {
-    if (mode == Mode::mean) return total < W(eps) ? W(eps) : total;
-    if (mode == Mode::mean_plus_eps) return total + W(eps);
-    return mode == Mode::sum || (mode == Mode::mean_or_sum && total == 0) ? 1 : total;
+  MATCHOPS_INLINE const Normaliser<W>& normaliser() const {
+    if constexpr (sizeof(W) == 4) {
+      return narrow_normaliser;
+    } else {
+      return wide_normaliser;
+    }
   }
 
   // Calls `function` with a value of the type of the sums, and `dims` as an integral_constant.

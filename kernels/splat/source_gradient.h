@@ -13,80 +13,79 @@ struct SourceGradient {
   static constexpr int kCorners = 1 << kDims;
 
   Shares<W, kDims> shares;
-  int cells[kCorners];  // -1 for none
+  bool lands;
+  int cells[kCorners];  // safe to read, even for a corner that is outside
   W parts[kCorners];    // of the value in each cell's result
-  W dots[kCorners] = {};  // for the caller to fill: each cell's gradient times the value
+  W gains[kCorners];    // what a unit of each of `dots` is worth, without the share
+  W dots[kCorners];     // the caller adds each cell's gradient times the value
 
   SourceGradient() = default;
 
-  MATCHOPS_INLINE SourceGradient(const Problem& p, int64_t sample, int source) {
+  // `worths` are the whole batch's, or null to leave them out.
+  MATCHOPS_INLINE SourceGradient(const Problem& p, int64_t sample, int source, const W* worths) {
     W flow[kDims];
-    p.flow.read(flow, sample, source);
-    shares = Shares<W, kDims>::of(p, flow, p.weight_of<W>(sample, source));
+    p.flow.from(sample).read(flow, source);
     const Landing<kDims> landing(p, source, flow);
-    const bool lands = landing.touches && (p.mode != Mode::softmax || shares.weight != -INFINITY);
+    for (W& moved : flow) moved = landing.touches ? moved : 0;
+    shares = Shares<W, kDims>::of(p, flow, p.weight_of<W>(sample, source));
+    const bool softmax = p.mode == Mode::softmax;
+    lands = landing.touches & !(softmax & (shares.weight == -INFINITY));
+    if (p.nearest) lands &= landing.has(p, 0);
+    Totals<W> totals[kCorners] = {};
     MATCHOPS_UNROLL
     for (int corner = 0; corner < kCorners; ++corner) {
-      cells[corner] = lands && !(p.nearest && corner) ? landing.index(p, corner) : -1;
+      cells[corner] = landing.index(p, corner);
+      dots[corner] = 0;
+    }
+    if (p.nearest) {
+      MATCHOPS_UNROLL
+      for (int& cell : cells) cell = cells[0];
+    }
+    if (p.totals) {
+      MATCHOPS_UNROLL
+      for (int i = 0; i < kCorners; ++i) totals[i] = *stepped(p.totals_of<W>(sample), cells[i], 1);
+    }
+    if (worths) {
+      MATCHOPS_UNROLL
+      for (int i = 0; i < kCorners; ++i) dots[i] = -*stepped(worths + sample * p.cells, cells[i], 1);
     }
     MATCHOPS_UNROLL
     for (int corner = 0; corner < kCorners; ++corner) {
-      const Corner at = look_at(p, sample, corner);
-      parts[corner] = cells[corner] >= 0 && at.share > 0 ? at.over_divisor(at.share * at.weight) : 0;
+      const auto [total, top] = totals[corner];
+      const W share = shares.share(corner), divisor = p.normaliser<W>().divisor(total);
+      const W inverse = reciprocal(divisor), mass = softmax ? total : top;
+      const W weight = !softmax ? shares.weight : shares.weight > top ? 1 : decay(shares.weight - top);
+      const bool there = lands & landing.has(p, corner) & !(p.nearest & (corner > 0));
+      // A source that is alone in a cell cannot change it. Its rounding errors over a small divisor
+      // would say otherwise.
+      const bool alone = (divisor == total) & (std::abs(share * weight) >= mass * kNearlyAll);
+      const bool empty = (p.mode != Mode::sum) & (mass == 0) & (share == 0);
+      parts[corner] = there & (share > 0) ? (alone ? 1 : share * weight * inverse) : 0;
+      gains[corner] = there & !alone & !empty ? (softmax ? weight * inverse : inverse) : 0;
+      if (divisor != total + p.normaliser<W>().added) dots[corner] = 0;
     }
   }
 
-  // Writes the gradients of the flow and the weight. `worths` are the sample's; a sum has none.
-  MATCHOPS_INLINE void finish(const Problem& p, int64_t sample, int source, const W* worths) const {
+  // Writes the gradients of the flow and the weight.
+  MATCHOPS_INLINE void finish(const Problem& p, int64_t sample, int source) const {
     W by_flow[kDims] = {}, by_weight[1] = {};
     MATCHOPS_UNROLL
     for (int corner = 0; corner < kCorners; ++corner) {
-      const Corner at = look_at(p, sample, corner);
-      const W worth = worths && cells[corner] >= 0 ? worths[cells[corner]] : 0;
-      const bool normalised = p.mode != Mode::sum;
-      const W mass = p.mode == Mode::softmax ? at.totals.weight : at.totals.top;
-      // A source that is alone in a cell cannot change it. Its rounding errors over a small divisor
-      // would say otherwise.
-      const bool alone = at.divisor == at.totals.weight && std::abs(at.share * at.weight) >= mass * kNearlyAll;
-      if (cells[corner] < 0 || (normalised && (alone || (at.share == 0 && mass == 0)))) continue;
-      const bool follows = at.divisor == at.totals.weight || p.mode == Mode::mean_plus_eps;
-      const W gain = at.over_divisor(dots[corner] - (follows ? worth : 0));
-      if (at.share > 0) by_weight[0] += at.share * gain * (p.mode == Mode::softmax ? at.weight : 1);
-      if (at.weight == 0 || p.nearest) continue;
+      const W gain = gains[corner] == 0 ? 0 : gains[corner] * dots[corner];
+      by_weight[0] += shares.share(corner) * gain;
       MATCHOPS_UNROLL
       for (int axis = 0; axis < kDims; ++axis) {
-        const W slope = shares.share(corner, axis) * at.weight * gain;
-        by_flow[axis] += is_upper<kDims>(corner, axis) ? slope : -slope;
+        by_flow[axis] += shares.share(corner, axis) * (is_upper<kDims>(corner, axis) ? gain : -gain);
       }
     }
-    if (p.grad_flow.data) p.grad_flow.write(by_flow, sample, source);
-    if (p.grad_weight.data) p.grad_weight.write(by_weight, sample, source);
+    const W factor = p.mode == Mode::softmax ? 1 : shares.weight;
+    for (W& slope : by_flow) slope = lands & !p.nearest & (factor != 0) ? factor * slope : 0;
+    if (p.grad_flow.data) p.grad_flow.from(sample).write(by_flow, source);
+    if (p.grad_weight.data) p.grad_weight.from(sample).write(by_weight, source);
   }
 
  private:
   static constexpr W kNearlyAll = sizeof(W) == 4 ? 1 - 0x1p-22 : 1 - 0x1p-51;
-
-  struct Corner {
-    Totals<W> totals;
-    W share, weight, divisor;  // for softmax the weight is exp(w - top), and at most 1
-
-    MATCHOPS_INLINE W over_divisor(W number) const {
-#ifdef __CUDA_ARCH__
-      if constexpr (sizeof(W) == 4) return divisor == 0 ? 0 : __fdividef(number, divisor);
-#endif
-      return divisor == 0 ? 0 : number / divisor;
-    }
-  };
-
-  MATCHOPS_INLINE Corner look_at(const Problem& p, int64_t sample, int corner) const {
-    Corner at{{}, shares.share(corner), shares.weight};
-    if (p.totals && cells[corner] >= 0) at.totals = p.totals_of<W>(sample)[cells[corner]];
-    if (p.mode == Mode::softmax) {
-      at.weight = at.weight > at.totals.top ? 1 : decay(at.weight - at.totals.top);
-    }
-    at.divisor = p.divisor(at.totals.weight);
-    return at;
-  }
 };
 
 }  // namespace matchops::splat

@@ -20,7 +20,7 @@ _OPTIONS = "str mode, str interpolation, Scalar eps, str indexing"
 _MODES = "sum", "mean", "softmax", "mean_plus_eps", "mean_or_sum"
 
 # The kernels count within a sample in 32 bits.
-_MAX_CELLS, _MAX_STRIDE, _MAX_CHANNELS = 2**28, 2**27, 2**20
+_MAX_SIZE = 2**27
 
 
 def _check(op: str, value: Tensor, flow: Tensor, weight: Tensor | None, options: _Options) -> None:
@@ -35,10 +35,10 @@ def _check(op: str, value: Tensor, flow: Tensor, weight: Tensor | None, options:
                     f"{op}: {name} must have shape {expected}, got {tuple(tensor.shape)}"
                 )
     cells = math.prod(size)
-    if type(cells * channels) is int and (cells > _MAX_CELLS or channels > _MAX_CHANNELS):
+    if type(batch * channels * cells) is int and max(batch, channels, cells) > _MAX_SIZE:
         raise ValueError(
-            f"{op}: value must have at most {_MAX_CHANNELS} channels and {_MAX_CELLS} cells, "
-            f"got {channels} and {cells}"
+            f"{op}: value must have at most {_MAX_SIZE} samples, channels and cells, "
+            f"got {batch}, {channels} and {cells}"
         )
     _checks.choice(op, "mode", mode, _MODES)
     _checks.choice(op, "interpolation", interpolation, ("linear", "nearest"))
@@ -55,9 +55,10 @@ def _readable(tensor: Tensor | None) -> Tensor | None:
     """A tensor as the kernels take it: any strides, as long as the cells are evenly spaced."""
     if tensor is None or tensor.is_contiguous():
         return tensor
-    sizes, strides = tensor.shape[2:], tensor.stride()[2:]
-    steps = [stride for size, stride in zip(sizes, strides, strict=True) if size > 1]
-    if evenly_spaced(sizes, strides, None) and min(steps, default=0) <= _MAX_STRIDE:
+    sizes, strides = tensor.shape, tensor.stride()
+    steps = [stride for size, stride in zip(sizes[2:], strides[2:], strict=True) if size > 1]
+    largest = max(min(steps, default=0), strides[1] if sizes[1] > 1 else 0)
+    if evenly_spaced(sizes[2:], strides[2:], None) and largest <= _MAX_SIZE:
         return tensor
     return empty_in_layout_of(tensor, tensor.shape).copy_(tensor)
 

@@ -104,7 +104,7 @@ MISTAKES = {
     "flat_weight": spoiled(2, ValueError, r"weight must have shape \(3, 1, 13, 20\)", lambda t: t[:, 0]),
     "too_many_cells": Mistake(
         ValueError,
-        "value must have at most .* cells, got 8 and 536870912",
+        "value must have at most .* cells, got 3, 8 and 536870912",
         lambda *tensors: [t[..., :1, :1].expand(-1, -1, 2**14, 2**15) for t in tensors],
     ),
     "mode": option(ValueError, "mode must be 'sum', 'mean' or 'softmax', got 'avg'", mode="avg"),

@@ -5,6 +5,7 @@
 // row is left to a second kernel, in which a whole block shares each of its rows.
 #include "common/scatter/row_sums.cuh"
 #include "common/tensor.h"
+#include "common/tune.h"
 
 namespace matchops::scatter {
 namespace {
@@ -184,7 +185,7 @@ void launch(const Context& context, const char* name, const Job& job, const Slic
   args.span_bands = Divisor(ceil_div(job.height, args.rows));
   args.bands = across * args.span_bands.value;
   cuda::launch(context, name, sum_kernel<T, kRun, kTensorCores>,
-               {ceil_div(args.bands, kWarps), kWarps * 32}, args);
+               {ceil_div(args.bands, kWarps), kWarps * 32, 0, bool(tune("CACHE", 1))}, args);
   cuda::launch(context, "scatter.crowds", crowd_kernel<T, kRun, kTensorCores>,
                {std::min(args.bands, 2 * multiprocessors), kCrowdWarps * 32}, args);
 }
