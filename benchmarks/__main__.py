@@ -14,7 +14,12 @@ import matchops
 from . import clouds, correlation, deform, report, splat
 from .race import race
 
-GROUPS = {"correlation": correlation.workloads, "deform": deform.workloads, "approx_emd": clouds.approx_emd, "splat": splat.workloads}
+GROUPS = {
+    "correlation": correlation.workloads,
+    "deform": deform.workloads,
+    "approx_emd": clouds.approx_emd,
+    "splat": splat.workloads,
+}
 
 
 def _hardware(device: str) -> str:

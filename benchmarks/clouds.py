@@ -18,7 +18,9 @@ _MOST_PAIRS = 2**31  # for a peer, as they store the plan
 def _surface(batch: int, size: int) -> Tensor:
     """Points on randomly stretched, jittered spheres inside the unit cube."""
     radii = 0.2 + 0.3 * torch.rand(batch, 1, 3)
-    return normalize(torch.randn(batch, size, 3), dim=2) * radii + 0.01 * torch.randn(batch, size, 3)
+    return normalize(torch.randn(batch, size, 3), dim=2) * radii + 0.01 * torch.randn(
+        batch, size, 3
+    )
 
 
 _KINDS: dict[str, Callable[[int, int, int], tuple[Tensor, Tensor]]] = {

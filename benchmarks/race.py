@@ -91,7 +91,9 @@ def _variants(
         yield "1 thread", inputs, _one_thread()
 
 
-def _measure(function: Function, inputs: Sequence[Tensor], expected: Tensor, forward_only: bool = False) -> Figures:
+def _measure(
+    function: Function, inputs: Sequence[Tensor], expected: Tensor, forward_only: bool = False
+) -> Figures:
     clock = timing.gpu_time if expected.is_cuda else timing.cpu_time
     with torch.no_grad():
         out = function(*inputs)
@@ -136,7 +138,9 @@ def race(workload: Workload, device: str, wanted: Callable[[str], bool]) -> Row:
     for name in filter(wanted, workload.peers):
         peer = workload.peers[name]
         try:
-            row["peers"][name] = _measure(peer.load(), peer.arrange(*inputs), expected, peer.forward_only)
+            row["peers"][name] = _measure(
+                peer.load(), peer.arrange(*inputs), expected, peer.forward_only
+            )
         except Exception as failure:  # a peer that is missing or fails must not end the run
             reason = str(failure).partition("\n")[0][:80]
             print(f"{workload.label:36} {name:14} {type(failure).__name__}: {reason}", flush=True)

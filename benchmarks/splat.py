@@ -55,7 +55,7 @@ class _Case:
         return torch.randn(self.shape), flow, torch.rand(batch, 1, *size)
 
     def plain(self, value: Tensor, flow: Tensor, weight: Tensor) -> Tensor:
-        """Faster than ``matchops.reference``, but it rounds positions and its softmax is unstable."""
+        """Faster than ``matchops.reference``, but with rounded positions and a plain exp."""
         size = self.shape[2:]
         at = (_pixels(size, flow.device) + (flow.flip(1) if len(size) == 2 else flow)).flatten(2)
         weight = weight.exp() if self.mode == "softmax" else weight

@@ -31,7 +31,7 @@ def fit(start: Tensor, target: Tensor, steps: int) -> Tensor:
     points = start.clone().requires_grad_()
     optimiser = torch.optim.SGD([points], lr=0.3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
-    # With squared distances a point slows down as it arrives, and does not pile up with others.
+    # With squared distances a point slows down as it arrives.
     loss = matchops.nn.ApproxEMD(squared=True)
     for _ in (progress := trange(steps, desc="fitting")):
         cost = loss(points, target)
@@ -50,7 +50,7 @@ def draw(clouds: dict[str, Tensor]) -> Figure:
         x, y, z = cloud[0, cloud[0, :, 2].argsort(descending=True)].cpu().T
         size = 6e4 / len(x)
         axes.scatter(x / (z + 1), -y / (z + 1), size, z, cmap="turbo_r", vmin=-0.4, vmax=0.4, lw=0)
-        axes.set(title=title, aspect="equal", xlim=(-0.5, 0.5), ylim=(-0.33, 0.33))
+        axes.set(title=title, aspect="equal", xlim=(-0.5, 0.5), ylim=(-0.4, 0.27))
         axes.set_axis_off()
     return figure
 

@@ -52,7 +52,9 @@ def fit(volume: Tensor, target: Tensor, steps: int) -> tuple[Tensor, Tensor]:
 
 def draw(volumes: dict[str, Tensor]) -> Figure:
     figure = Figure((2.2 * len(volumes), 2.9), layout="constrained")
-    for axes, (title, volume) in zip(figure.subplots(1, len(volumes)), volumes.items(), strict=True):
+    for axes, (title, volume) in zip(
+        figure.subplots(1, len(volumes)), volumes.items(), strict=True
+    ):
         middle = volume[0, 0, :, :, volume.shape[4] // 2]
         axes.imshow(middle.T.cpu().numpy(), cmap="gray", vmin=0, vmax=1, origin="lower")
         axes.set_title(title)

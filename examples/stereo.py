@@ -9,6 +9,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+
 import _common
 import numpy as np
 import torch
@@ -77,7 +78,9 @@ def read_image(path: str) -> Tensor:
 def arguments() -> argparse.Namespace:
     parser = _common.parser("stereo", __doc__)
     parser.add_argument("images", nargs="*", type=read_image, metavar="LEFT RIGHT")
-    parser.add_argument("--max-disparity", type=_common.positive, default=64, help="in pixels (default: 64)")
+    parser.add_argument(
+        "--max-disparity", type=_common.positive, default=64, help="in pixels (default: 64)"
+    )
     args = parser.parse_args()
     if len(args.images) not in (0, 2):
         parser.error(f"give a left and a right image, or none; got {len(args.images)}")

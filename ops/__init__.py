@@ -8,4 +8,14 @@ from .functions._splat import splat
 
 __version__ = "0.1.0"
 
-__all__ = ["approx_emd", "approx_match", "compat", "correlation", "correlation_transpose", "deform2d", "nn", "reference", "splat"]
+__all__ = [
+    "approx_emd",
+    "approx_match",
+    "compat",
+    "correlation",
+    "correlation_transpose",
+    "deform2d",
+    "nn",
+    "reference",
+    "splat",
+]

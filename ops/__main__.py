@@ -9,7 +9,7 @@ import matchops
 from . import _native
 
 # For each operator, the shapes of its tensors.
-_SAMPLES = {
+_SAMPLES: dict[str, list[tuple[int, ...]]] = {
     "approx_emd": [(2, 70, 3), (2, 50, 3)],
     "approx_match": [(2, 70, 3), (2, 50, 3)],
     "correlation": [(2, 24, 13, 20), (2, 24, 13, 20)],

@@ -26,8 +26,8 @@ class Operator(torch.autograd.Function):
       is made of operators, so that it can be differentiated in turn. An entry of ``grads`` is None
       if its output was not used; at least one is not. Without this method, differentiating raises.
 
-    Where those need some of the outputs, ``keep(outputs, *args)`` picks them, and ``gradients`` gets
-    them as one argument after ``grads``. Only the first output is then differentiable.
+    Where those need some of the outputs, ``keep(outputs, *args)`` picks them, and ``gradients``
+    gets them as one argument after ``grads``. Only the first output is then differentiable.
 
     Never use ``apply``: traced, it loses gradients.
     """

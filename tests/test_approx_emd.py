@@ -8,7 +8,14 @@ import matchops
 from matchops.compat import emd
 from matchops.nn import ApproxEMD
 
-from .helpers import assert_all_close, assert_all_equal, assert_close, check, golden, value_and_grads
+from .helpers import (
+    assert_all_close,
+    assert_all_equal,
+    assert_close,
+    check,
+    golden,
+    value_and_grads,
+)
 from .specs.approx_emd import APPROX_EMD, CASES, PLAIN
 
 THREE = PLAIN.with_size(0, 3)
@@ -54,11 +61,15 @@ def test_coincident_points_have_no_gradient(device):
 @pytest.mark.parametrize("on_device", [False, True])
 def test_a_ragged_sample_gives_what_it_would_alone(on_device, device):
     lengths = CASES["ragged"].options
-    given = {k: torch.tensor(v, device=device) for k, v in lengths.items()} if on_device else lengths
+    given = (
+        {k: torch.tensor(v, device=device) for k, v in lengths.items()} if on_device else lengths
+    )
     x, y = APPROX_EMD.inputs(CASES["ragged"], device)
     actual = value_and_grads(lambda *t: matchops.approx_emd(*t, **given), [x, y], torch.ones(5))
     for i, (n, m) in enumerate(zip(*lengths.values(), strict=True)):
-        alone = value_and_grads(matchops.approx_emd, [x[i, None, :n], y[i, None, :m]], torch.ones(1))
+        alone = value_and_grads(
+            matchops.approx_emd, [x[i, None, :n], y[i, None, :m]], torch.ones(1)
+        )
         mine = actual[0][i, None], actual[1][i, None, :n], actual[2][i, None, :m]
         assert_all_close(mine, alone, TOLERANCE)
         assert not actual[1][i, n:].any()
@@ -137,7 +148,8 @@ def test_ragged_batches_compile(kind, device):
     compiled, inputs = torch.compile(loss, fullgraph=True), APPROX_EMD.inputs(THREE, device)
     for lengths in kind([70, 3, 41]), kind([5, 66, 9]):
         actual, expected = (
-            value_and_grads(lambda x, y, f=f, n=lengths: f(x, y, n), inputs) for f in (compiled, loss)
+            value_and_grads(lambda x, y, f=f, n=lengths: f(x, y, n), inputs)
+            for f in (compiled, loss)
         )
         assert_all_equal(actual, expected)
 

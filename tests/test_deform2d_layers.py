@@ -84,7 +84,10 @@ def test_a_checkpoint_loads_and_trains(sequences, device):
 
 
 def test_optional_parts_have_no_keys():
-    assert list(Deform2d(8, pointwise=False).state_dict()) == ["offset_mask.weight", "offset_mask.bias"]
+    assert list(Deform2d(8, pointwise=False).state_dict()) == [
+        "offset_mask.weight",
+        "offset_mask.bias",
+    ]
     layer = dcnv4.DCNv4(16, group=1, remove_center=True, output_bias=False, act_layer="GELU")
     assert layer.offset_mask.out_features == 24
     assert "output_proj.bias" not in layer.state_dict()

@@ -65,7 +65,9 @@ def test_softsplat_records(record, device):
         softsplat.ModuleSoftsplat(mode),
         partial(softsplat.softsplat, strMode=newer.get(mode, "linear-zeroeps")),
     ):
-        actual = value_and_grads(lambda *t, f=function: f(*(*t, None)[:3]), inputs, record["grad_out"])
+        actual = value_and_grads(
+            lambda *t, f=function: f(*(*t, None)[:3]), inputs, record["grad_out"]
+        )
         assert_all_close(actual, [record["out"], *(record[f"grad_{n}"] for n in names)], TOLERANCE)
 
 
@@ -150,7 +152,7 @@ def test_softmax_is_stable(level, device):
 @BOTH
 @pytest.mark.parametrize(("mode", "second"), [("mean", 1.0), ("softmax", 1.0), ("softmax", -80.0)])
 def test_a_flow_of_zeros_can_learn(function, mode, second, device):
-    """Moving right mixes a source into the next cell, with its exponent capped, unless that is empty."""
+    """Moving right mixes a source into the next cell unless that is empty, with a capped exp."""
     inputs = row(device, 5, 2, 9), along_x(device, 0, 0, 9), row(device, 1, second, 1)
     grad_flow = value_and_grads(partial(function, mode=mode), inputs, row(device, 1, 1, 1))[2]
     assert grad_flow[0, 0].flatten().tolist() == pytest.approx([3, 0, 0])

@@ -15,9 +15,9 @@ Cloud cloud_of(const Context& context, const Tensor& points, const Tensor& lengt
   return Cloud::of(points, static_cast<const int64_t*>(data));
 }
 
-void run(const Context& context, Tensor x, Tensor y, Tensor x_lengths, Tensor y_lengths, Tensor cost,
-         Tensor grad_x, Tensor grad_y, Tensor plan, bool x_lengths_on_host, bool y_lengths_on_host,
-         bool squared) {
+void run(const Context& context, Tensor x, Tensor y, Tensor x_lengths, Tensor y_lengths,
+         Tensor cost, Tensor grad_x, Tensor grad_y, Tensor plan, bool x_lengths_on_host,
+         bool y_lengths_on_host, bool squared) {
   const Problem problem{x.size[0],
                         cloud_of(context, x, x_lengths, x_lengths_on_host),
                         cloud_of(context, y, y_lengths, y_lengths_on_host),

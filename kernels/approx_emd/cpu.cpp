@@ -1,8 +1,7 @@
 // The approximate matching on the CPU. A task is one tile of rows, which lie along the vectors.
-#include "common/cpu.h"
-
 #include "approx_emd/work.h"
 #include "common/clouds/curve.h"
+#include "common/cpu.h"
 
 namespace matchops::approx_emd {
 namespace {
@@ -113,7 +112,8 @@ void sweep_tile(const Sample<W>& sample, int step, int index) {
   tile.template sweep<K>(sample, columns, sample.pass(K::kOverX, step), sums);
   for (int i = 0; i < count; ++i) {
     Sums<W> mine{};
-    mine.template zip<K>(sums[i / T::kLanes], [&](W& to, const auto& all) { to = all[i % T::kLanes]; });
+    mine.template zip<K>(sums[i / T::kLanes],
+                         [&](W& to, const auto& all) { to = all[i % T::kLanes]; });
     sample.template update<K>(step, first + i, Weighted<W>(rows[i]), mine);
   }
 }
@@ -161,12 +161,14 @@ void write_plan(const Sample<W>& sample, int first) {
     for (int lane = 0; lane < count; ++lane) {
       const Point<W> at = p.y.point<W>(sample.index, j + lane);
       y.x[lane] = at.x, y.y[lane] = at.y, y.z[lane] = at.z;
-      for (int level = 0; level < kLevels; ++level) v[level][lane] = sample.history(1, level)[j + lane];
+      for (int level = 0; level < kLevels; ++level)
+        v[level][lane] = sample.history(1, level)[j + lane];
     }
     for (int i = 0; i < rows; ++i) {
       W u[kLevels];
       for (int level = 0; level < kLevels; ++level) u[level] = sample.history(0, level)[first + i];
-      const V entries = bad ? V{} + W(NAN) : plan_entry(y, v, p.x.point<W>(sample.index, first + i), u);
+      const V entries =
+          bad ? V{} + W(NAN) : plan_entry(y, v, p.x.point<W>(sample.index, first + i), u);
       memcpy(plan + int64_t{i} * p.y.size + j, &entries, count * sizeof(W));
     }
   }
@@ -175,16 +177,16 @@ void write_plan(const Sample<W>& sample, int first) {
 template <class W>
 void solve(const Context& context, const Problem& p) {
   const Work<W> work(context, p);
-  cpu::parallel_for(context, 2 * p.batch, [&](auto, int64_t task, int) {
-    sort(Sample<W>{work, task / 2}, task % 2);
-  });
+  cpu::parallel_for(context, 2 * p.batch,
+                    [&](auto, int64_t task, int) { sort(Sample<W>{work, task / 2}, task % 2); });
   for (int step = 0; step <= kLevels; ++step) {
     sweep<true>(context, work, step);
     if (step < kLevels) sweep<false>(context, work, step);
   }
   record("approx_emd.cpu");
   if (p.cost) {
-    cpu::parallel_for(context, p.batch, [&](auto, int64_t index, int) { write_cost(Sample<W>{work, index}); });
+    cpu::parallel_for(context, p.batch,
+                      [&](auto, int64_t index, int) { write_cost(Sample<W>{work, index}); });
   }
   if (p.plan) {
     const int tiles = ceil_div(p.x.size, kTile);

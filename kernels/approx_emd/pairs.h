@@ -54,7 +54,7 @@ struct Sums {
 
   template <class K, class W>
   MATCHOPS_LOCAL void add(const Point<V>& row, const Point<W>& column, W its_weight, W its_mass,
-                           const Pass<W>& pass) {
+                          const Pass<W>& pass) {
     const Point<V> apart{row.x - column.x, row.y - column.y, row.z - column.z};
     const V square = apart.dot(apart);
     // One E is the other to the fourth power, but only the same bits in every sweep conserve mass
@@ -92,7 +92,7 @@ struct Sums {
 // The plan's entry for a point of y, or a vector of them, and a point of x.
 template <class V, class W>
 MATCHOPS_LOCAL V plan_entry(const Point<V>& y, const V (&v)[kLevels], const Point<W>& x,
-                             const W (&u)[kLevels]) {
+                            const W (&u)[kLevels]) {
   const Point<V> apart{y.x - x.x, y.y - x.y, y.z - x.z};
   const V square = apart.dot(apart);
   V entry = v[kLevels - 1] * u[kLevels - 1], e{};

@@ -22,7 +22,7 @@ using clouds::Point;
 constexpr int kLevels = 10;
 constexpr int kTile = 32;  // points
 
-// 4^7 down to 4^-1, and then 0. 
+// 4^7 down to 4^-1, and then 0.
 MATCHOPS_INLINE float tau(int level) {
   return level < kLevels - 1 ? float(1 << 2 * (8 - level)) / 4 : 0;
 }

@@ -24,7 +24,8 @@ __global__ void __launch_bounds__(kMaxThreads) plan_kernel(const __grid_constant
     __syncthreads();
     if (const int i = threadIdx.x; i < count) {
       rows[i].at = p.x.point<W>(index, first + i);
-      for (int level = 0; level < kLevels; ++level) rows[i].u[level] = sample.history(0, level)[first + i];
+      for (int level = 0; level < kLevels; ++level)
+        rows[i].u[level] = sample.history(0, level)[first + i];
     }
     __syncthreads();
     if (j >= p.y.size) continue;
@@ -47,7 +48,8 @@ void launch_plan(const Context& context, const Work<W>& work) {
   const Problem& p = work.problem;
   const int threads = std::min(round_up(p.y.size, 32), kMaxThreads);
   const int64_t blocks = p.batch * ceil_div(p.x.size, kTile) * ceil_div(p.y.size, threads);
-  cuda::launch(context, "approx_emd.plan", plan_kernel<W>, cuda::grid_for(blocks * threads, threads), work);
+  cuda::launch(context, "approx_emd.plan", plan_kernel<W>,
+               cuda::grid_for(blocks * threads, threads), work);
 }
 
 template void launch_plan(const Context&, const Work<float>&);

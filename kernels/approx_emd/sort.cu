@@ -46,7 +46,8 @@ __global__ void __launch_bounds__(kMaxThreads) sort_kernel(const __grid_constant
   for (int i = threadIdx.x; i < length; i += blockDim.x) sample.indices(side)[i] = int(keys[i]);
   __syncthreads();
   for (int i = threadIdx.x; i < round_up(length, kTile); i += blockDim.x) {
-    const Box<W> box = warp_bounds(i < length ? Box<W>::of(sample.place(side, i)) : Box<W>::empty());
+    const Box<W> box =
+        warp_bounds(i < length ? Box<W>::of(sample.place(side, i)) : Box<W>::empty());
     if (i % kTile == 0) sample.boxes(side)[i / kTile] = box;
   }
 }
@@ -59,9 +60,11 @@ void launch_sort(const Context& context, const Work<W>& work) {
   const int64_t bytes = kBoxBytes<W> + size * sizeof(uint64_t), blocks = 2 * work.problem.batch;
   const int threads = int(std::clamp<int64_t>(round_up(ceil_div(size, 2), 32), 32, kMaxThreads));
   if (bytes <= cuda::device_info(context.device).shared_memory) {
-    cuda::launch(context, "approx_emd.sort.shared", sort_kernel<W, true>, {blocks, threads, int(bytes)}, work);
+    cuda::launch(context, "approx_emd.sort.shared", sort_kernel<W, true>,
+                 {blocks, threads, int(bytes)}, work);
   } else {
-    cuda::launch(context, "approx_emd.sort.global", sort_kernel<W, false>, {blocks, threads, kBoxBytes<W>}, work);
+    cuda::launch(context, "approx_emd.sort.global", sort_kernel<W, false>,
+                 {blocks, threads, kBoxBytes<W>}, work);
   }
 }
 

@@ -1,13 +1,12 @@
 // All the sweeps of all samples, in one launch.
 //
-// Each sweep of each sample is cut into the same number of items. Blocks take them in order from one
-// counter, and wait until the sample's earlier sweeps are done. What a block waits for has therefore
-// been taken by a block that runs, so this needs no barrier across the grid and no guarantee that
-// all blocks are resident. Which block takes an item has no effect on its result.
+// Each sweep of each sample is cut into the same number of items. Blocks take them in order from
+// one counter, and wait until the sample's earlier sweeps are done. What a block waits for has
+// therefore been taken by a block that runs, so this needs no barrier across the grid and no
+// guarantee that all blocks are resident. Which block takes an item has no effect on its result.
 // Why: 21 launches would cost the host more than a small problem costs the GPU, and one sample's
 // last blocks overlap the next sweep of the others.
 #include "approx_emd/tile.cuh"
-#include "common/tune.h"
 
 namespace matchops::approx_emd {
 namespace {
@@ -85,7 +84,8 @@ __device__ void write_cost(const Sample<W>& sample, double* of_warp) {
   }
   for (int side = 0; side < 2 && bad; ++side) {
 #pragma unroll 1
-    for (int i = threadIdx.x; i < sample.length(side); i += blockDim.x) sample.fill_gradient(side, i, NAN);
+    for (int i = threadIdx.x; i < sample.length(side); i += blockDim.x)
+      sample.fill_gradient(side, i, NAN);
   }
 }
 
@@ -151,20 +151,22 @@ void launch_sweeps(const Context& context, const Work<W>& work) {
   const Problem& p = work.problem;
   const int64_t room = cuda::device_info(context.device).multiprocessors * kResident<W>;
   const int tiles = std::max({work.sides[0].places, work.sides[1].places, kTile}) / kTile;
-  // Enough warps to fill the device, and more for long rows, but none with under two tiles of columns.
+  // Enough warps to fill the device, and more for long rows, but none with under two tiles of
+  // columns.
   int warps = 1;
-  while (warps < kMaxWarps && 4 * warps <= tiles && (p.batch * tiles * warps < room || 32 * warps <= tiles)) {
+  while (warps < kMaxWarps && 4 * warps <= tiles &&
+         (p.batch * tiles * warps < room || 32 * warps <= tiles)) {
     warps *= 2;
   }
-  warps = tune("WARPS", warps);
   // Several waves of items even out their lengths, but each item has a cost.
-  const int64_t resident = room / warps, waves = tune("WAVES", std::clamp(tiles / 8, 1, 4));
+  const int64_t resident = room / warps, waves = std::clamp(tiles / 8, 1, 4);
   const int most = 4 * p.batch * tiles * warps <= room ? 2 * tiles : tiles;
   const int items = int(std::min<int64_t>(ceil_div(waves * resident, p.batch), most));
   const cuda::Grid grid{std::min(resident, p.batch * (items + 1)), 32 * warps,
                         warps * int{sizeof(WarpMemory<W>)}};
-  cuda::launch(context, "approx_emd.sweeps", p.squared ? sweeps_kernel<W, true> : sweeps_kernel<W, false>,
-               grid, Args<W>{work, items});
+  cuda::launch(context, "approx_emd.sweeps",
+               p.squared ? sweeps_kernel<W, true> : sweeps_kernel<W, false>, grid,
+               Args<W>{work, items});
 }
 
 }  // namespace

@@ -33,7 +33,8 @@ class WarpSweep {
 
  public:
   // Lane l has row l of the tile. This takes part `part` of 2^split.
-  __device__ __forceinline__ WarpSweep(WarpMemory<W>& memory, const Point<W>& row, int split, int part)
+  __device__ __forceinline__ WarpSweep(WarpMemory<W>& memory, const Point<W>& row, int split,
+                                       int part)
       : memory_(memory), lane_(threadIdx.x % 32), split_(split), width_(16 >> split) {
     first_row_ = 2 * width_ * part + (lane_ & (width_ - 1));
 #pragma unroll
@@ -80,7 +81,8 @@ class WarpSweep {
       if (keep) push((head + queued + __popc(kept & ((1u << lane_) - 1))) % kQueue, column);
       __syncwarp();
 #pragma unroll 1
-      for (queued += __popc(kept); queued >= batch; queued -= batch, head = (head + batch) % kQueue) {
+      for (queued += __popc(kept); queued >= batch;
+           queued -= batch, head = (head + batch) % kQueue) {
         add_four(head + 4 * (lane_ >> (4 - split_)), pass);
       }
       __syncwarp();
@@ -99,11 +101,12 @@ class WarpSweep {
     if (lane_ >= width_) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      memory_.sums[first_row_ + r * width_].template zip<K>(sums_[r], [](W& to, W sum) { to = sum; });
+      memory_.sums[first_row_ + r * width_].template zip<K>(sums_[r],
+                                                            [](W& to, W sum) { to = sum; });
     }
   }
 
-  private:
+ private:
   __device__ __forceinline__ void push(unsigned at, const Column<W>& column) {
     auto& queue = memory_.queue;
     queue.x[at] = column.point.at.x;
@@ -121,7 +124,7 @@ class WarpSweep {
     for (int i = 0; i < 8; ++i) {
       const int c = i / 2;
       sums_[i % 2].template add<K>(rows_[i % 2], Point<W>{x.value[c], y.value[c], z.value[c]},
-                                  weight.value[c], mass.value[c], pass);
+                                   weight.value[c], mass.value[c], pass);
     }
   }
 

@@ -87,10 +87,14 @@ struct Sample {
   int64_t index;
 
   MATCHOPS_INLINE int64_t first(int side) const { return index * work.sides[side].places; }
-  MATCHOPS_INLINE Weighted<W>* points(int side) const { return work.sides[side].points + first(side); }
+  MATCHOPS_INLINE Weighted<W>* points(int side) const {
+    return work.sides[side].points + first(side);
+  }
   MATCHOPS_INLINE W* masses(int side) const { return work.sides[side].masses + first(side); }
   MATCHOPS_INLINE int* indices(int side) const { return work.sides[side].indices + first(side); }
-  MATCHOPS_INLINE Box<W>* boxes(int side) const { return work.sides[side].boxes + uint64_t(first(side)) / kTile; }
+  MATCHOPS_INLINE Box<W>* boxes(int side) const {
+    return work.sides[side].boxes + uint64_t(first(side)) / kTile;
+  }
   MATCHOPS_INLINE Weighted<W>* open() const { return work.open + first(1); }
   MATCHOPS_INLINE W* costs() const { return work.costs + first(1); }
   MATCHOPS_INLINE Progress& progress() const { return work.progress[index]; }
@@ -186,7 +190,7 @@ struct Sample {
   // Fused with the subtraction, a point that has sent all its mass would keep the rounding error of
   // its u, which the algorithm magnifies.
   static MATCHOPS_INLINE W rounded_product(W a, W b) {
-    #ifdef __CUDA_ARCH__
+#ifdef __CUDA_ARCH__
     return sizeof(W) == 4 ? __fmul_rn(a, b) : __dmul_rn(a, b);
 #else
     const volatile W product = a * b;

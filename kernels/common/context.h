@@ -27,7 +27,7 @@ struct Limits {
   std::atomic<int> multiprocessors{INT_MAX};
   std::atomic<int> cuda_arch{INT_MAX};   // 75 for sm_75
   std::atomic<int> cpu_vector{INT_MAX};  // bytes
-  std::atomic<int> indices{1 << 30};  // the most that a launch which can be split may count to
+  std::atomic<int> indices{1 << 30};     // the most that a launch which can be split may count to
 };
 
 Limits& limits();

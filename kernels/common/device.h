@@ -12,7 +12,7 @@ struct DeviceInfo {
   int arch;  // of the code that runs there, which may be older than the device: 80 for sm_80
   int multiprocessors;
   int shared_memory;  // the most that one block can have, in bytes
-  };
+};
 
 // `device` must be current. Throws, with advice, if the driver or the compiled code cannot serve
 // it.

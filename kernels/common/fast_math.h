@@ -42,7 +42,8 @@ template <class V>
 inline V exp2(V x) {
   using W = Element<V>;
   constexpr bool kFloat = sizeof(W) == 4;
-  constexpr int kFraction = kFloat ? 23 : 52, kBias = kFloat ? 127 : 1023, kDegree = kFloat ? 6 : 12;
+  constexpr int kFraction = kFloat ? 23 : 52, kBias = kFloat ? 127 : 1023,
+                kDegree = kFloat ? 6 : 12;
   // Adding this leaves the nearest integer, as a biased exponent, in the low bits.
   constexpr W kMagic = W(3 * (int64_t{1} << (kFraction - 1)) + kBias);
   x = x > -kBias ? x : V{} - kBias;
@@ -60,7 +61,7 @@ template <class V>
 inline V rsqrt(V x) {
   using W = Element<V>;
   constexpr bool kFloat = sizeof(W) == 4;
-  constexpr auto kGuess = Element<Bits<V>>(kFloat ? 0x5f375a86 : 0x5fe6eb50c7b537a9);
+  constexpr auto kGuess = Element<Bits<V> >(kFloat ? 0x5f375a86 : 0x5fe6eb50c7b537a9);
   V root = V(kGuess - (Bits<V>(x) >> 1));
   const V half = x * W(0.5);
 #pragma GCC unroll 4

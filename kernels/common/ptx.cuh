@@ -129,7 +129,8 @@ __device__ __forceinline__ void store_if(bool wanted, T* to, T value) {
 template <int kCount>
 __device__ __forceinline__ void store_words(void* global, const uint32_t (&words)[kCount]) {
   if constexpr (kCount == 4) {
-    asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+    asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(global), "r"(words[0]),
+                 "r"(words[1]), "r"(words[2]), "r"(words[3]));
   } else if constexpr (kCount == 2) {
     asm volatile("st.global.v2.u32 [%0], {%1,%2};" ::"l"(global), "r"(words[0]), "r"(words[1]));
   } else {

@@ -17,8 +17,8 @@ struct Corners {
   static __device__ __forceinline__ Corners load(const Image<const T>& image,
                                                  const Position<W>& at) {
     const int pitch = image.pitch * int{sizeof(T)};
-    const char* upper =
-        reinterpret_cast<const char*>(image.data) + int64_t{at.y.cell * image.width + at.x.cell} * pitch;
+    const char* upper = reinterpret_cast<const char*>(image.data) +
+                        int64_t{at.y.cell * image.width + at.x.cell} * pitch;
     const char* lower = upper + int64_t{image.width} * pitch;
     const char* cells[4] = {upper, upper + pitch, lower, lower + pitch};
     Corners corners{};

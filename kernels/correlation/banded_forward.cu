@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32)
     };
     // With time to spare, half of the warps fetch last, so that not all want the same units at
     // once.
-    const bool late = t.ahead > 1 && turn >= t.ahead && warp.index & 4;
+    const bool late = t.staggered && t.ahead > 1 && turn >= t.ahead && warp.index & 4;
     if (!late) fetch();
     if (turn < t.ahead) continue;
 

@@ -40,6 +40,11 @@ int preset_for(const Request& r, Shape shape) {
   return -1;
 }
 
+// Whether planar rows can be copied in runs.
+bool has_long_rows(const Request& r) {
+  return r.layout == Layout::planar && r.x.step == 1 && r.x.size % kRun == 0;
+}
+
 // All of a tiling but its shared memory.
 Tiling divide(const Request& r, Shape shape, int splits) {
   const int chunks = int(ceil_div(r.channels * r.element, kChunkBytes));
@@ -48,6 +53,7 @@ Tiling divide(const Request& r, Shape shape, int splits) {
   t.y = lattice(r.y, r.gathers == 0, t.tile.height);
   t.x = lattice(r.x, r.gathers == 0, t.tile.width);
   t.preset = preset_for(r, shape);
+  t.staggered = r.layout == Layout::channels_last || has_long_rows(r);
   t.channels = int(r.channels);
   t.chunks = ceil_div(chunks, splits);
   t.splits = Divisor(ceil_div(chunks, t.chunks));
@@ -81,7 +87,7 @@ std::optional<Tiling> tiling_of(const Request& r, Shape shape, int splits) {
   // Planar copies pass through L1, which is what shared memory leaves. A deeper pipeline that
   // takes more than half of that room costs them more than it gains, unless no other block is
   // there to hide the wait.
-  const bool alone = r.gathers == 0 && t.warps == kMaxWarps;
+  const bool alone = r.gathers == 0 && t.warps == kMaxWarps && t.staggered;
   const int room = fair_share(t, r.device) / (r.layout == Layout::planar && !alone ? 2 : 1);
   for (int ahead = kMaxAhead; ahead > 1; --ahead) {
     allot(t, r, ahead);
@@ -118,8 +124,7 @@ bool promising(const Tiling& t, const Request& r) {
   const int columns = t.tile.columns.value, rows = t.tile.quads / columns;
   if (t.warps < 4) return false;
   if (t.flat) return rows == 1;
-  const bool long_rows = r.layout == Layout::planar && r.x.step == 1 && r.x.size % kRun == 0;
-  return (rows > 1 || t.parts > 1) && (columns <= 4 || long_rows);
+  return (rows > 1 || t.parts > 1) && (columns <= 4 || has_long_rows(r));
 }
 
 std::optional<Tiling> search(const Request& r) {

@@ -156,8 +156,9 @@ struct Tiling : Geometry {
   Divisor splits;  // backward: blocks that share a tile's channels
   int64_t blocks;
   int stages;
-  int ahead;  // chunks in flight
-  int early;  // backward: the stages that the volume's tile leaves free
+  int ahead;       // chunks in flight
+  bool staggered;  // forward: whether half of the warps may fetch after they multiply
+  int early;       // backward: the stages that the volume's tile leaves free
   int shared_memory;
 };
 

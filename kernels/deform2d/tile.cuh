@@ -12,14 +12,16 @@ struct WindowedArgs {
   Tiling tiling;
 };
 
-// A coordinate of under 2^22. Adding 1.5 * 2^23 leaves a float's integer part in its low bits, which
-// takes the place of a floor, a conversion and a test for NaN.
+// A coordinate of under 2^22. Adding 1.5 * 2^23 leaves a float's integer part in its low bits,
+// which takes the place of a floor, a conversion and a test for NaN.
 struct Anchor {
   static constexpr int kMagicBits = 0x4b400000;
 
   float magic;
 
-  static __device__ __forceinline__ Anchor at(int cell) { return {bit_cast<float>(kMagicBits + cell)}; }
+  static __device__ __forceinline__ Anchor at(int cell) {
+    return {bit_cast<float>(kMagicBits + cell)};
+  }
 
   __device__ __forceinline__ Coordinate<float> locate(float tap, float displacement) const {
     const float base = magic + tap, sum = __fadd_rd(displacement, base);
@@ -183,8 +185,12 @@ struct Tile {
   __device__ __forceinline__ Visit visit(int round, unsigned far) const {
     const int index = (round * 32 + lane) / kCellVectors, owner = index * kLanes;
     const int its_y = __shfl_sync(~0u, valid ? y : -1, owner), its_x = __shfl_sync(~0u, x, owner);
-    return {points(index), its_y * p.x.cells + its_x, Anchor::at(p.y.anchor(max(its_y, 0))),
-            Anchor::at(p.x.anchor(its_x)), its_y >= 0, __shfl_sync(~0u, valid ? far : 0, owner)};
+    return {points(index),
+            its_y * p.x.cells + its_x,
+            Anchor::at(p.y.anchor(max(its_y, 0))),
+            Anchor::at(p.x.anchor(its_x)),
+            its_y >= 0,
+            __shfl_sync(~0u, valid ? far : 0, owner)};
   }
 
   __device__ __forceinline__ Position<float> far_position(const Visit& visit, int k) const {
@@ -195,14 +201,16 @@ struct Tile {
 
 // Launches kernel_of(T{}, the cell's bytes as an integral_constant), if there is a tiling.
 template <class KernelOf>
-bool launch_windowed(const Context& context, const Problem& p, const char* name, KernelOf&& kernel_of) {
+bool launch_windowed(const Context& context, const Problem& p, const char* name,
+                     KernelOf&& kernel_of) {
   const std::optional<Tiling> t = choose_tiling(context, p);
   if (!t) return false;
   dispatch_up_to_float32(p.dtype, [&](auto type) {
     const auto kernel = t->cell_bytes == 32   ? kernel_of(type, std::integral_constant<int, 32>{})
                         : t->cell_bytes == 64 ? kernel_of(type, std::integral_constant<int, 64>{})
                                               : kernel_of(type, std::integral_constant<int, 128>{});
-    cuda::launch(context, name, kernel, {t->blocks, t->threads, t->shared_memory}, WindowedArgs{p, *t});
+    cuda::launch(context, name, kernel, {t->blocks, t->threads, t->shared_memory},
+                 WindowedArgs{p, *t});
   });
   return true;
 }

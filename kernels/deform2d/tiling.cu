@@ -1,7 +1,6 @@
 #include <algorithm>
 
 #include "common/device.h"
-#include "common/tune.h"
 #include "deform2d/tiling.h"
 
 namespace matchops::deform2d {
@@ -54,12 +53,8 @@ double cost(const Tiling& t, const Problem& p, const cuda::DeviceInfo& device) {
 std::optional<Tiling> search(const Problem& p, int cell_bytes, const cuda::DeviceInfo& device) {
   std::optional<Tiling> best;
   double least = 0;
-  const int margin = tune("MARGIN", cell_bytes == 128 ? 3 : p.dtype == DType::float32 ? 5 : 4);
-  if (tune("TR", 0)) {
-    const Tiling t = divide(p, cell_bytes, tune("TR", 0), tune("TW", 2), margin);
-    if (t.threads > kMaxThreads || t.shared_memory > device.shared_memory) return {};
-    return t;
-  }
+  // As much as costs little time beside the products.
+  const int margin = cell_bytes == 128 ? 3 : p.dtype == DType::float32 ? 5 : 4;
   for (int runs = 1; runs <= std::min(4, ceil_div(p.x.cells, kRun)); ++runs) {
     for (const int most : {4, 8, 12, 16, 24, 32}) {
       const int rows = ceil_div(p.y.cells, ceil_div(p.y.cells, most));
@@ -83,7 +78,7 @@ std::optional<Tiling> choose_tiling(const Context& context, const Problem& p) {
   };
   const int64_t bytes = int64_t{p.channels} * size_of(p.dtype);
   if (device.arch < 80 || p.dtype == DType::float64 || !p.in_vectors() || bytes > 128 ||
-      p.points > kMaxPoints || !small(p.y) || !small(p.x) || tune("GENERAL", 0)) {
+      p.points > kMaxPoints || !small(p.y) || !small(p.x)) {
     return {};
   }
   std::optional<Tiling> t = search(p, std::max(32, 1 << ceil_log2(bytes)), device);

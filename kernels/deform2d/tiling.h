@@ -24,8 +24,8 @@ struct Window {
 
 struct Tiling {
   int cell_bytes;  // a group's channels, padded to 32, 64 or 128
-  int margin;  // the offsets, in pixels, that the window allows for
-  int middle;  // a pixel of the tile
+  int margin;      // the offsets, in pixels, that the window allows for
+  int middle;      // a pixel of the tile
   int rows;
   Divisor runs;  // in a row
   Divisor groups, tiles_x, tiles_y;

@@ -35,8 +35,8 @@ __device__ __forceinline__ void start_window(const Tile<T, kCellBytes>& me) {
   ptx::commit_copies();
 }
 
-// Where points agree on a displacement that takes them out of the window, as they do when they follow
-// a flow: how far to move it. Otherwise zeros.
+// Where points agree on a displacement that takes them out of the window, as they do when they
+// follow a flow: how far to move it. Otherwise zeros.
 __device__ __forceinline__ Vector<int, 2> common_shift(const float* points, int count, int margin) {
   const int lane = threadIdx.x % 32;
   const float* mine = points + 2 * min(lane, count - 1);
@@ -46,13 +46,14 @@ __device__ __forceinline__ Vector<int, 2> common_shift(const float* points, int 
     sum = __fdividef(sum, float(count));
   }
   const float size = fmaxf(fabsf(mean[0]), fabsf(mean[1]));
-  const bool agrees = fabsf(mine[0] - mean[0]) <= margin + 1 && fabsf(mine[1] - mean[1]) <= margin + 1;
+  const bool agrees =
+      fabsf(mine[0] - mean[0]) <= margin + 1 && fabsf(mine[1] - mean[1]) <= margin + 1;
   if (!__all_sync(~0u, agrees) || size < margin - 0.5f || size > 1 << 22) return {};
   return {__float2int_rn(mean[0]), __float2int_rn(mean[1])};
 }
 
-// Loads the points and waits for the window. If the points of a pixel in the middle of the tile show
-// that it is in the wrong place, it is moved and copied again.
+// Loads the points and waits for the window. If the points of a pixel in the middle of the tile
+// show that it is in the wrong place, it is moved and copied again.
 template <class T, int kCellBytes>
 __device__ __forceinline__ void finish_loading(Tile<T, kCellBytes>& me) {
   const Tiling& t = me.t;

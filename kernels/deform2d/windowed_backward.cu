@@ -69,7 +69,8 @@ __device__ __forceinline__ void far_points(const Tile<T, kCellBytes>& me, unsign
   for (int round = 0; round < Me::kVectors; ++round) {
     auto visit = me.visit(round, far);
     Packed<T, Me::kSize> grad{};
-    if (visit.far && me.has_vector(vector)) grad = grad.load(stepped(grads, visit.pixel, p.pitch()));
+    if (visit.far && me.has_vector(vector))
+      grad = grad.load(stepped(grads, visit.pixel, p.pitch()));
     while (__any_sync(~0u, visit.far)) {
       const int k = visit.far ? visit.take() : -1;
       Slopes<float> slopes{};

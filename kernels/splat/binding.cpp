@@ -27,9 +27,9 @@ Field flow_of(const Tensor& t, int dims, bool xy) {
 }
 
 // Computes `out` and `totals`, or if `grad` is given the gradients from them.
-void run(const Context& context, Tensor value, Tensor flow, Tensor weight, Tensor out, Tensor totals,
-         Tensor grad, Tensor grad_value, Tensor grad_flow, Tensor grad_weight, int mode, bool nearest,
-         double eps, bool xy, bool deterministic) {
+void run(const Context& context, Tensor value, Tensor flow, Tensor weight, Tensor out,
+         Tensor totals, Tensor grad, Tensor grad_value, Tensor grad_flow, Tensor grad_weight,
+         int mode, bool nearest, double eps, bool xy, bool deterministic) {
   Problem p{};
   p.batch = value.size[0];
   p.channels = int(value.size[1]);

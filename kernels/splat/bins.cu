@@ -13,8 +13,13 @@ struct Args {
   Problem p;
   Bins bins;
   int count;
-  int *labels, *ranks;  // the bin of each source, and its place from the end of that
+  // Each source's bin, and its place from the end of that. When counting, a rank that is below
+  // 2^spare_bits - 1 is kept in the label's low bits instead.
+  int *labels, *ranks;
   int *sources, *marks;
+  int spare_bits;
+
+  __device__ __forceinline__ int large_rank() const { return (1 << spare_bits) - 1; }
 
   cuda::Grid grid() const { return {ceil_div(count, kEach * kThreads), kThreads}; }
 
@@ -45,8 +50,9 @@ __global__ void __launch_bounds__(kThreads) label_kernel(const __grid_constant__
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     if (args.source(i) >= args.count) break;
-    args.labels[args.source(i)] = bins[i];
-    args.ranks[args.source(i)] = ranks[i];
+    args.labels[args.source(i)] =
+        bins[i] * (1 << args.spare_bits) + min(ranks[i], args.large_rank());
+    if (ranks[i] >= args.large_rank()) args.ranks[args.source(i)] = ranks[i];
   }
 }
 
@@ -54,13 +60,14 @@ __global__ void __launch_bounds__(kThreads) fill_kernel(const __grid_constant__ 
   ptx::await_previous_kernel();
   int bins[kEach], places[kEach];
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    const int source = min(args.source(i), args.count - 1);
-    bins[i] = args.labels[source];
-    places[i] = -1 - args.ranks[source];
-  }
+  for (int i = 0; i < kEach; ++i) bins[i] = args.labels[min(args.source(i), args.count - 1)];
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) places[i] += args.bins.ends[max(bins[i], 0)];
+  for (int i = 0; i < kEach; ++i) {
+    int rank = bins[i] & args.large_rank();
+    if (rank == args.large_rank()) rank = args.ranks[min(args.source(i), args.count - 1)];
+    bins[i] >>= args.spare_bits;
+    places[i] = args.bins.ends[max(bins[i], 0)] - 1 - rank;
+  }
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     if (bins[i] < 0 || args.source(i) >= args.count) continue;
@@ -74,10 +81,13 @@ __global__ void __launch_bounds__(kThreads) fill_kernel(const __grid_constant__ 
 Sorter::Sorter(const Context& context, const Problem& p, int samples, int64_t extra_bytes)
     : context_(context), p_(p), pitch_(round_up(int64_t{samples} * p.cells, 64)) {
   const int bins = 1 + samples * bins_per_sample(p);
-  if (!p.deterministic) cuda::check(cub::DeviceScan::InclusiveSum(nullptr, scan_bytes_, ends_, ends_, bins));
+  if (!p.deterministic)
+    cuda::check(cub::DeviceScan::InclusiveSum(nullptr, scan_bytes_, ends_, ends_, bins));
   const int64_t arrays = (p.deterministic ? 4 : 3) * pitch_, ends = round_up(bins, 64);
-  const int64_t marks = round_up(pitch_ / kCrowd, 64), extra = round_up(extra_bytes, 256) / sizeof(int);
-  arrays_ = static_cast<int*>(context.scratch((arrays + ends + marks + extra) * sizeof(int) + scan_bytes_));
+  const int64_t marks = round_up(pitch_ / kCrowd, 64),
+                extra = round_up(extra_bytes, 256) / sizeof(int);
+  arrays_ = static_cast<int*>(
+      context.scratch((arrays + ends + marks + extra) * sizeof(int) + scan_bytes_));
   ends_ = arrays_ + arrays;
   marks_ = ends_ + ends;
   extra_ = marks_ + marks;
@@ -87,7 +97,10 @@ Sorter::Sorter(const Context& context, const Problem& p, int samples, int64_t ex
 Bins Sorter::sort(int64_t first_sample, int samples) const {
   const Bins bins{first_sample, samples, bins_per_sample(p_), Divisor(p_.cells), ends_};
   Args args{p_, bins, samples * p_.cells, arrays_, arrays_ + pitch_, arrays_ + 2 * pitch_, marks_};
-  if (!p_.deterministic) cuda::zero(context_, ends_, int64_t{bins.count()} * sizeof(int));
+  if (!p_.deterministic) {
+    args.spare_bits = std::min(31 - ceil_log2(bins.count()), 8);
+    cuda::zero(context_, ends_, int64_t{bins.count()} * sizeof(int));
+  }
   p_.dispatch_shape([&](auto type, auto dims) {
     cuda::launch(context_, "splat.label", label_kernel<decltype(type), dims>, args.grid(), args);
   });

@@ -1,7 +1,8 @@
 // The sources of some samples, sorted by the cell of their corner 0.
 //
 // So a cell's sources are in the 2^dims bins around it, and it can gather them: every cell has one
-// writer, and knows its largest weight. Along each axis there is a bin more than cells, for cell -1.
+// writer, and knows its largest weight. Along each axis there is a bin more than cells, for cell
+// -1.
 #pragma once
 
 #include "common/launch.cuh"
@@ -19,13 +20,14 @@ struct Bins {
   // Where each bin ends in `sources`. Bin 0 is empty, and those of the samples follow.
   int* ends;
   const int* sources;  // numbered through the samples
-  const int* marks;  // the bin at every kCrowd-th place of those
+  const int* marks;    // the bin at every kCrowd-th place of those
   int mark_pitch;
 
   MATCHOPS_INLINE int count() const { return 1 + samples * per_sample; }
 
   template <int kDims>
-  __device__ __forceinline__ int of_cell(const Problem& p, int sample, const int (&cell)[kDims]) const {
+  __device__ __forceinline__ int of_cell(const Problem& p, int sample,
+                                         const int (&cell)[kDims]) const {
     int bin = 0;
     for (int axis = 0; axis < kDims; ++axis) bin = bin * (p.size[axis].value + 1) + cell[axis] + 1;
     return 1 + sample * per_sample + bin;

@@ -8,7 +8,8 @@ namespace matchops::splat {
 
 // Channels c to c + 3. Those past `last` repeat it, or with vectors the last four.
 template <bool kVector, class T>
-__device__ __forceinline__ Vector<Wide<T>, 4> load_quad(const Field& field, int c, int last, int index) {
+__device__ __forceinline__ Vector<Wide<T>, 4> load_quad(const Field& field, int c, int last,
+                                                        int index) {
   Vector<Wide<T>, 4> quad;
   if constexpr (kVector) {
     const auto packed = Packed<T, 4>::load(field.at<T>(0, index) + min(c, last - 3));

@@ -1,9 +1,9 @@
 // Forward warping on the CPU.
 //
-// A forward task owns a band of one sample's cells and some channels. It goes through the sources in
-// order, leaving out the runs that land elsewhere, so the sums do not depend on the number of threads.
+// A forward task owns a band of one sample's cells and some channels. It goes through the sources
+// in order, leaving out the runs that land elsewhere, so the sums do not depend on the number of
+// threads.
 #include "common/cpu.h"
-
 #include "splat/source_gradient.h"
 
 namespace matchops::splat {
@@ -53,7 +53,8 @@ void add_run(const Problem& p, int64_t sample, int channel, int begin, int end,
   dispatch_narrower<W>(p.value.dtype, [&](auto type) {
     for (int c = 0; c < std::min(kChannels, p.channels - channel); ++c) {
       const Field from = p.value.from(sample, channel + c);
-      for (int i = begin; i < end; ++i) values[i - begin][c] = widen(*from.at<decltype(type)>(0, i));
+      for (int i = begin; i < end; ++i)
+        values[i - begin][c] = widen(*from.at<decltype(type)>(0, i));
     }
   });
   for (int source = begin; source < end; ++source) {
@@ -65,10 +66,9 @@ void add_run(const Problem& p, int64_t sample, int channel, int begin, int end,
     MATCHOPS_UNROLL
     for (int corner = 0; corner < 1 << kDims; ++corner) {
       const int cell = landing.index(p, corner) - first;
-      const W share = shares.share(corner);
-      if (landing.has(p, corner) && inside(cell, cells) && sums->counts(share, shares.weight)) {
-        sums[cell].add(share, shares.weight, values[source - begin]);
-      }
+      if (!landing.has(p, corner) || !inside(cell, cells)) continue;
+      sums[cell].add(sums->part(shares.share(corner), shares.weight), shares.weight,
+                     values[source - begin]);
     }
   }
 }
@@ -104,16 +104,19 @@ void forward(const Context& context, const Problem& p) {
   const int depth = int(ceil_div(size, ceil_div(4 * context.threads, p.batch * chunks)));
   const int bands = ceil_div(size, depth);
   const int64_t tasks = p.batch * chunks * bands, room = int64_t{depth} * slab;
-  auto* memory = static_cast<Sum*>(context.scratch(cpu::workers(context, tasks) * room * sizeof(Sum)));
+  auto* memory =
+      static_cast<Sum*>(context.scratch(cpu::workers(context, tasks) * room * sizeof(Sum)));
   cpu::parallel_for(context, tasks, [&](auto, int64_t sample, int worker) {
-    const int channel = int(peel(sample, chunks)) * kChannels, top = int(peel(sample, bands)) * depth;
+    const int channel = int(peel(sample, chunks)) * kChannels,
+              top = int(peel(sample, bands)) * depth;
     const int cells = std::min(depth, size - top) * slab;
     Sum* sums = memory + worker * room;
     std::fill_n(sums, cells, Sum{});
     for (int run = 0; run < runs; ++run) {
       const auto [first, last] = extents[sample * runs + run];
       if (last < top || first >= top + depth) continue;
-      add_run<W, kDims>(p, sample, channel, run * kRun, std::min((run + 1) * kRun, p.cells), sums, top * slab, cells);
+      add_run<W, kDims>(p, sample, channel, run * kRun, std::min((run + 1) * kRun, p.cells), sums,
+                        top * slab, cells);
     }
     write_cells<W>(p, sample, channel, sums, top * slab, cells);
   });
@@ -173,7 +176,8 @@ void cpu_forward(const Context& context, const Problem& p) {
   p.dispatch_shape([&](auto type, auto dims) {
     using W = decltype(type);
     const bool softmax = p.mode == Mode::softmax;
-    if (p.channels <= 4) return (softmax ? forward<W, dims, 4, true> : forward<W, dims, 4, false>)(context, p);
+    if (p.channels <= 4)
+      return (softmax ? forward<W, dims, 4, true> : forward<W, dims, 4, false>)(context, p);
     (softmax ? forward<W, dims, 8, true> : forward<W, dims, 8, false>)(context, p);
   });
   record("splat.cpu_forward");

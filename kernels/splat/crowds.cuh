@@ -1,7 +1,7 @@
 // Bins with many sources are summed ahead, in pieces, so that no cell's thread has much to do.
 //
-// Such a bin holds a multiple of kCrowd among its places in Bins::sources. Its first piece belongs to
-// the first of these, and further pieces begin at the multiples of kPiece.
+// Such a bin holds a multiple of kCrowd among its places in Bins::sources. Its first piece belongs
+// to the first of these, and further pieces begin at the multiples of kPiece.
 #pragma once
 
 #include "splat/bins.cuh"
@@ -12,10 +12,11 @@ namespace matchops::splat {
 constexpr int kPiece = 1024;  // sources
 constexpr int kWarpSlots = 8;
 
-template <class W, int kDims, int kChannels, bool kSoftmax>
+template <class W, int kDims, int kChannels, bool kSoftmax_>
 struct Job {
   using Wide = W;
-  using Sum = CellSum<W, kChannels, kSoftmax>;
+  using Sum = CellSum<W, kChannels, kSoftmax_>;
+  static constexpr bool kSoftmax = kSoftmax_;
   static constexpr int kAxes = kDims, kCorners = 1 << kDims, kQuads = kChannels / 4;
 
   Problem p;
@@ -37,7 +38,7 @@ struct Job {
   __device__ __forceinline__ void add_crowd(Sum& sum, int bin, int chunk, int corner) const {
     const int begin = bins.ends[bin - 1], end = bins.ends[bin];
     if (end - begin < kCrowd) return;
-sum.merge(piece(round_up(begin, kCrowd), chunk, corner));
+    sum.merge(piece(round_up(begin, kCrowd), chunk, corner));
 #pragma unroll 2
     for (int place = round_up(round_up(begin, kCrowd) + 1, kPiece); place < end; place += kPiece) {
       sum.merge(piece(place, chunk, corner));
@@ -52,7 +53,7 @@ __device__ __forceinline__ void sum_piece(const J& job, int begin, int end, int 
   using Sum = typename J::Sum;
   const int lane = threadIdx.x % 32, corner = lane % J::kCorners;
   Sum sum;
-const int last = job.p.channels - 1;
+  const int last = job.p.channels - 1;
 #pragma unroll 1
   for (int first = begin; first < end; first += 32) {
     // A lane loads each source, and passes it on.
@@ -63,7 +64,8 @@ const int last = job.p.channels - 1;
     dispatch_narrower<W>(job.p.value.dtype, [&](auto type) {
 #pragma unroll
       for (int q = 0; q < J::kQuads; ++q) {
-        quads[q] = load_quad<false, decltype(type)>(job.p.value.from(sample), 4 * (chunk * J::kQuads + q), last, source);
+        quads[q] = load_quad<false, decltype(type)>(job.p.value.from(sample),
+                                                    4 * (chunk * J::kQuads + q), last, source);
       }
     });
     const auto mine = Shares<W, J::kAxes>::read(job.p, sample, source);
@@ -77,13 +79,14 @@ const int last = job.p.channels - 1;
 #pragma unroll
       for (W& value : values.value) take(value);
       const W share = first + owner < end ? shares.share(corner) : 0;
-      if (Sum::counts(share, shares.weight)) sum.add(share, shares.weight, values.value);
+      sum.add(Sum::part(share, shares.weight), shares.weight, values.value);
     }
   }
 #pragma unroll 1
   for (int other = J::kCorners; other < 32; other *= 2) {
     Sum its;
-    its.totals = {__shfl_xor_sync(~0u, sum.totals.weight, other), __shfl_xor_sync(~0u, sum.totals.top, other)};
+    its.totals = {__shfl_xor_sync(~0u, sum.totals.weight, other),
+                  __shfl_xor_sync(~0u, sum.totals.top, other)};
 #pragma unroll
     for (int c = 0; c < 4 * J::kQuads; ++c) its.sums[c] = __shfl_xor_sync(~0u, sum.sums[c], other);
     sum.merge(its);
@@ -96,7 +99,8 @@ template <class J>
 __global__ void crowd_kernel(const __grid_constant__ J job) {
   const Bins& bins = job.bins;
   cuda::for_each_item(job.crowd_threads(), [&](int64_t thread) {
-    const int lane = threadIdx.x % 32, slot = int(thread / 32) * kWarpSlots + lane, place = slot * kCrowd;
+    const int lane = threadIdx.x % 32, slot = int(thread / 32) * kWarpSlots + lane,
+              place = slot * kCrowd;
     int begin = 0, end = 0;
     if (lane < kWarpSlots && place < bins.ends[bins.count() - 1]) {
       const int bin = bins.marks[slot * bins.mark_pitch];

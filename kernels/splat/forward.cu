@@ -7,7 +7,6 @@
 // would leave most lanes waiting, and fetch each value 2^dims times.
 #include <cub/block/block_scan.cuh>
 
-#include "common/tune.h"
 #include "splat/crowds.cuh"
 
 namespace matchops::splat {
@@ -33,10 +32,11 @@ struct Args : J {
 template <class J>
 struct Stage {
   using W = typename J::Wide;
-  static constexpr int kRoom = J::kAxes == 2 ? 480 : 640, kEach = ceil_div(kRoom, kThreads);
+  static constexpr int kRoom = J::kAxes == 2 ? 480 : 576, kEach = ceil_div(kRoom, kThreads);
 
-  Shares<W, J::kAxes> shares[kRoom];
   Vector<W, 4> values[J::kQuads][kRoom + 2];  // the padding spreads one source's over the banks
+  W parts[J::kCorners][kRoom];
+  W weights[J::kSoftmax ? kRoom : 1];
   int sources[kRoom];
   int begins[kMaxBins + 1];  // of each bin among the tile's sources, which leave out crowded bins
   Scan::TempStorage scan;
@@ -51,7 +51,10 @@ class Tile {
 
  public:
   __device__ __forceinline__ explicit Tile(const Args<J>& args)
-      : args_(args), p_(args.p), t_(args.tiling), stage_(*reinterpret_cast<Room*>(ptx::shared_memory())) {
+      : args_(args),
+        p_(args.p),
+        t_(args.tiling),
+        stage_(*reinterpret_cast<Room*>(ptx::shared_memory())) {
     int block = blockIdx.x, thread = threadIdx.x;
     chunk_ = args.chunks.peel(block);
 #pragma unroll
@@ -159,13 +162,21 @@ class Tile {
           }
         } else {
 #pragma unroll
-          for (int q = 0; q < kQuads; ++q) quads[q] = load_quad<false, T>(values, 4 * q, last, source);
+          for (int q = 0; q < kQuads; ++q)
+            quads[q] = load_quad<false, T>(values, 4 * q, last, source);
         }
       });
       W flow[kDims], weight[1] = {1};
       flows.read(flow, source);
       if (p_.weight.data) weights.read(weight, source);
-      if (mine < count) stage_.shares[mine] = Shares<W, kDims>::of(p_, flow, weight[0]);
+      if (mine < count) {
+        const auto shares = Shares<W, kDims>::of(p_, flow, weight[0]);
+#pragma unroll
+        for (int corner = 0; corner < J::kCorners; ++corner) {
+          stage_.parts[corner][mine] = Sum::part(shares.share(corner), shares.weight);
+        }
+        if (J::kSoftmax) stage_.weights[mine] = shares.weight;
+      }
 #pragma unroll
       for (int i = 0; i < kQuads; ++i) {
         if (!values.quads) {
@@ -190,12 +201,12 @@ class Tile {
       const int end = min(stage_.begins[bin + 2] - first, Room::kRoom);
 #pragma unroll 1
       for (int at = max(stage_.begins[bin] - first, 0); at < end; ++at) {
-        const Shares<W, kDims> shares = stage_.shares[at];
+        const W part = stage_.parts[corner + (at < middle)][at];
+        const W weight = J::kSoftmax ? stage_.weights[at] : 0;
         Vector<W, 4> quads[kQuads];
 #pragma unroll
         for (int q = 0; q < kQuads; ++q) quads[q] = stage_.values[q][at];
-        const W share = shares.share(corner, kDims - 1) * shares.along(kDims - 1, at < middle);
-        if (Sum::counts(share, shares.weight)) sum.add(share, shares.weight, flatten(quads).value);
+        sum.add(part, weight, flatten(quads).value);
       }
     }
   }
@@ -255,7 +266,9 @@ class Tile {
 };
 
 template <class J>
-__global__ void __launch_bounds__(kThreads, sizeof(typename J::Wide) == 8 ? 1 : J::kQuads > 2 ? 4 : 5)
+__global__ void __launch_bounds__(kThreads, sizeof(typename J::Wide) == 8 ? 1
+                                            : J::kQuads > 2               ? 4
+                                                                          : 5)
     gather_kernel(const __grid_constant__ Args<J> args) {
   Tile<J> tile(args);
   ptx::await_previous_kernel();
@@ -274,7 +287,7 @@ Tiling choose_tiling(const Problem& p) {
         bins *= (1 << t.shift[axis]) + 1;
         tiles *= ((p.size[axis].value - 1) >> t.shift[axis]) + 1;
       }
-      const int64_t cost = tiles * (kThreads + bins + tune("ROW", 8) * (bins >> last));
+      const int64_t cost = tiles * (kThreads + bins + 3 * (bins >> last));
       if (bins <= kMaxBins && (!least || cost < least)) best = t, least = cost;
     }
   }
@@ -298,8 +311,10 @@ void run(const Context& context, const Problem& p, const char* name) {
   args.pieces = static_cast<typename J::Sum*>(sorter.extra());
   for (int64_t first = 0; first < p.batch; first += samples) {
     args.bins = sorter.sort(first, int(std::min<int64_t>(samples, p.batch - first)));
-    cuda::launch(context, "splat.crowds", crowd_kernel<J>, cuda::grid_for(args.crowd_threads(), 128), J(args));
-    cuda::launch(context, name, gather_kernel<J>, {args.bins.samples * blocks, kThreads, sizeof(Stage<J>)}, args);
+    cuda::launch(context, "splat.crowds", crowd_kernel<J>,
+                 cuda::grid_for(args.crowd_threads(), 128), J(args));
+    cuda::launch(context, name, gather_kernel<J>,
+                 {args.bins.samples * blocks, kThreads, sizeof(Stage<J>)}, args);
   }
 }
 

@@ -64,7 +64,8 @@ struct Landing {
       if (p.nearest) {
         // Ties go away from zero.
         const W below = std::floor(flow[axis]), middle = below + W(0.5);
-        cell[axis] += flow[axis] > below && (cell[axis] < 0 ? flow[axis] > middle : flow[axis] >= middle);
+        cell[axis] +=
+            flow[axis] > below && (cell[axis] < 0 ? flow[axis] > middle : flow[axis] >= middle);
       }
       touches &= inside(cell[axis] + 1, p.size[axis].value + 1);
     }
@@ -114,26 +115,30 @@ struct CellSum {
   Totals<W> totals{0, kSoftmax ? -INFINITY : 0};
   W sums[kChannels] = {};
 
-  // Whether a source adds anything. If not, even a NaN among its values stays out.
-  static MATCHOPS_INLINE bool counts(W share, W weight) {
-    return share > 0 && weight != (kSoftmax ? -INFINITY : 0);
+  // A source's share times its weight, or for softmax the share alone.
+  template <class V>
+  static MATCHOPS_INLINE V part(V share, V weight) {
+    if constexpr (kSoftmax) return weight == -INFINITY ? 0 : share;
+    return share > 0 ? share * weight : 0;
   }
 
+  // With no part, even a NaN among the values stays out.
   template <class V>
-  MATCHOPS_INLINE void add(V share, V weight, const V (&values)[kChannels]) {
+  MATCHOPS_INLINE void add(V part, V weight, const V (&values)[kChannels]) {
+    if (part == 0) return;
     if constexpr (kSoftmax) {
-      add_scaled(weight, share, share, values);
+      add_scaled(weight, part, part, values);
     } else {
-      const W part = share * weight;
       totals.weight += part;
       totals.top += std::abs(part);
-      for (int c = 0; c < kChannels; ++c) sums[c] += part * values[c];
+      for (int c = 0; c < kChannels; ++c) sums[c] += W(part) * values[c];
     }
   }
 
   MATCHOPS_INLINE void merge(const CellSum& other) {
     if constexpr (kSoftmax) {
-      if (other.totals.weight != 0) add_scaled(other.totals.top, other.totals.weight, W(1), other.sums);
+      if (other.totals.weight != 0)
+        add_scaled(other.totals.top, other.totals.weight, W(1), other.sums);
     } else {
       totals.weight += other.totals.weight;
       totals.top += other.totals.top;

@@ -1,4 +1,5 @@
-// Forward warping: each source gives its value, times its weight, to the cells around where it lands.
+// Forward warping: each source gives its value, times its weight, to the cells around where it
+// lands.
 #pragma once
 
 #include "common/bilinear.h"
@@ -27,7 +28,7 @@ MATCHOPS_INLINE char* advanced(char* address, int count, int bytes) {
 struct Field {
   char* data;
   DType dtype;
-  int64_t batch;      // strides, in bytes
+  int64_t batch;  // strides, in bytes
   int channel, cell;
   bool quads;  // whether every four channels are an aligned vector
 
@@ -55,7 +56,8 @@ struct Field {
   template <class W, int kCount>
   MATCHOPS_INLINE void write(const W (&from)[kCount], int index) const {
     dispatch_narrower<W>(dtype, [&](auto type) {
-      for (int c = 0; c < kCount; ++c) *at<decltype(type)>(c, index) = narrow<decltype(type)>(from[c]);
+      for (int c = 0; c < kCount; ++c)
+        *at<decltype(type)>(c, index) = narrow<decltype(type)>(from[c]);
     });
   }
 };
@@ -70,7 +72,9 @@ struct Normaliser {
 
   Normaliser(Mode mode, double eps)
       : added(mode == Mode::mean_plus_eps ? eps : 0),
-        least(mode == Mode::mean ? eps : mode == Mode::sum ? 1 : -INFINITY),
+        least(mode == Mode::mean  ? eps
+              : mode == Mode::sum ? 1
+                                  : -INFINITY),
         for_zero(mode == Mode::mean_or_sum ? 1 : INFINITY) {}
 
   // A sum must give a total of zero.

@@ -47,14 +47,17 @@ struct SourceGradient {
     }
     if (worths) {
       MATCHOPS_UNROLL
-      for (int i = 0; i < kCorners; ++i) dots[i] = -*stepped(worths + sample * p.cells, cells[i], 1);
+      for (int i = 0; i < kCorners; ++i)
+        dots[i] = -*stepped(worths + sample * p.cells, cells[i], 1);
     }
     MATCHOPS_UNROLL
     for (int corner = 0; corner < kCorners; ++corner) {
       const auto [total, top] = totals[corner];
       const W share = shares.share(corner), divisor = p.normaliser<W>().divisor(total);
       const W inverse = reciprocal(divisor), mass = softmax ? total : top;
-      const W weight = !softmax ? shares.weight : shares.weight > top ? 1 : decay(shares.weight - top);
+      const W weight = !softmax              ? shares.weight
+                       : shares.weight > top ? 1
+                                             : decay(shares.weight - top);
       const bool there = lands & landing.has(p, corner) & !(p.nearest & (corner > 0));
       // A source that is alone in a cell cannot change it. Its rounding errors over a small divisor
       // would say otherwise.
@@ -75,7 +78,8 @@ struct SourceGradient {
       by_weight[0] += shares.share(corner) * gain;
       MATCHOPS_UNROLL
       for (int axis = 0; axis < kDims; ++axis) {
-        by_flow[axis] += shares.share(corner, axis) * (is_upper<kDims>(corner, axis) ? gain : -gain);
+        by_flow[axis] +=
+            shares.share(corner, axis) * (is_upper<kDims>(corner, axis) ? gain : -gain);
       }
     }
     const W factor = p.mode == Mode::softmax ? 1 : shares.weight;

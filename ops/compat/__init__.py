@@ -5,4 +5,13 @@ Results are contiguous, as the originals' are, whatever the layout of the inputs
 
 from . import dcnv4, deformops, dkm, dsr, emd, flownet2, softsplat, spatial_correlation_sampler
 
-__all__ = ["dcnv4", "deformops", "dkm", "dsr", "emd", "flownet2", "softsplat", "spatial_correlation_sampler"]
+__all__ = [
+    "dcnv4",
+    "deformops",
+    "dkm",
+    "dsr",
+    "emd",
+    "flownet2",
+    "softsplat",
+    "spatial_correlation_sampler",
+]

@@ -49,9 +49,9 @@ def _run(
 def softsplat(tenIn: Tensor, tenFlow: Tensor, tenMetric: Tensor | None, strMode: str) -> Tensor:
     """Forward warping of ``[B, C, H, W]``.
 
-    ``strMode`` is ``sum``, or a mean with the weights 1 (``avg``), ``tenMetric`` (``linear``) or its
-    exponential (``soft``). A mean's divisor gets 1e-7 added (``-addeps``, the default), is 1 where it
-    would be 0 (``-zeroeps``), or is at least 1e-7 (``-clipeps``).
+    ``strMode`` is ``sum``, or a mean with the weights 1 (``avg``), ``tenMetric`` (``linear``) or
+    its exponential (``soft``). A mean's divisor gets 1e-7 added (``-addeps``, the default), is 1
+    where it would be 0 (``-zeroeps``), or is at least 1e-7 (``-clipeps``).
     """
     modes = _OLD_MODES | _MODES
     _checks.choice("softsplat", "strMode", strMode, tuple(modes))

@@ -24,7 +24,7 @@ def _run(
     y_lengths: Tensor | None,
     squared: bool,
 ) -> None:
-    """Fill the cost, its two gradients and the plan, or those of them that are not None or empty."""
+    """Fill those of the cost, its two gradients and the plan that are not None or empty."""
     x_lengths = _clouds.readable_lengths(op, "x", x, x_lengths)
     y_lengths = _clouds.readable_lengths(op, "y", y, y_lengths)
     on_host = x_lengths is not None and x_lengths.is_cpu, y_lengths is not None and y_lengths.is_cpu
@@ -48,7 +48,11 @@ class _ApproxEmd(Operator):
         _checks.output_mask("approx_emd", mask, 2)
         cost = x.new_empty(x.shape[0]) if x.dtype is dtype else x.new_empty(x.shape[0], dtype=dtype)
         empty = cost.new_empty  # sizes that are not in a tuple are parsed a microsecond sooner
-        return cost, empty(*x.shape) if mask[0] else empty(0), empty(*y.shape) if mask[1] else empty(0)
+        return (
+            cost,
+            empty(*x.shape) if mask[0] else empty(0),
+            empty(*y.shape) if mask[1] else empty(0),
+        )
 
     @staticmethod
     def compute(outputs: Sequence[Tensor], *args: Any) -> None:
@@ -123,8 +127,8 @@ def approx_emd(
     """The approximate Earth Mover's Distance that point-cloud papers report, in O(N + M) memory.
 
     It is ``sum(plan * distance)`` with the plan of :func:`approx_match`: a total and not a mean, so
-    divide by the number of points to compare sizes. It is meant for clouds of about unit size, where
-    it is 20 to 40% above the true distance. Identical clouds need not give 0.
+    divide by the number of points to compare sizes. It is meant for clouds of about unit size,
+    where it is 20 to 40% above the true distance. Identical clouds need not give 0.
 
     Both clouds get gradients, which hold the plan constant and are zero between coincident points.
     There are no second derivatives. A sample with an empty cloud gives 0, and one with a point that

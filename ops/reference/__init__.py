@@ -8,4 +8,11 @@ from ._correlation import correlation, correlation_transpose
 from ._deform2d import deform2d
 from ._splat import splat
 
-__all__ = ["approx_emd", "approx_match", "correlation", "correlation_transpose", "deform2d", "splat"]
+__all__ = [
+    "approx_emd",
+    "approx_match",
+    "correlation",
+    "correlation_transpose",
+    "deform2d",
+    "splat",
+]

@@ -4,7 +4,14 @@ import pytest
 
 from . import approx_emd, correlation, deform2d, splat
 
-SPECS = [correlation.CORRELATION, correlation.TRANSPOSE, deform2d.DEFORM2D, approx_emd.APPROX_EMD, approx_emd.APPROX_MATCH, splat.SPLAT]
+SPECS = [
+    correlation.CORRELATION,
+    correlation.TRANSPOSE,
+    deform2d.DEFORM2D,
+    approx_emd.APPROX_EMD,
+    approx_emd.APPROX_MATCH,
+    splat.SPLAT,
+]
 
 each_spec = pytest.mark.parametrize("spec", SPECS, ids=str)
 

@@ -101,14 +101,20 @@ MISTAKES = {
     "too_many_points": spoiled(
         0, ValueError, "x must have at most", lambda t: t[:, :1].expand(4, 2**27 + 1, 3)
     ),
-    "long_length": option(ValueError, "y_lengths must be from 0 to 45, got 46", y_lengths=[1, 46, 2, 3]),
-    "negative_length": option(ValueError, "x_lengths must be from 0 .* -1", x_lengths=[1, -1, 2, 3]),
+    "long_length": option(
+        ValueError, "y_lengths must be from 0 to 45, got 46", y_lengths=[1, 46, 2, 3]
+    ),
+    "negative_length": option(
+        ValueError, "x_lengths must be from 0 .* -1", x_lengths=[1, -1, 2, 3]
+    ),
     "negative_tensor": option(
         ValueError, "x_lengths must be from 0 to 70, got -1", x_lengths=torch.tensor([1, -1, 2, 3])
     ),
     "few_lengths": option(ValueError, r"x_lengths must have shape \(4,\)", x_lengths=[1, 2]),
     "one_length": option(TypeError, "x_lengths must be a list .* got int", x_lengths=5),
-    "float_lengths": option(TypeError, "x_lengths must hold ints, got 2.0", x_lengths=[1, 2.0, 3, 4]),
+    "float_lengths": option(
+        TypeError, "x_lengths must hold ints, got 2.0", x_lengths=[1, 2.0, 3, 4]
+    ),
     "float_tensor": option(TypeError, "y_lengths must be .* integers", y_lengths=torch.ones(4)),
 }
 
@@ -119,7 +125,7 @@ def random_cases(draw, options):
     chosen = draw(st.fixed_dictionaries(options))
     for name, size in ("x_lengths", n), ("y_lengths", m):
         chosen[name] = draw(st.none() | st.tuples(*[st.integers(0, size)] * batch))
-    # Dense clouds, as float32 is off by over 1e-3 for some in a thousand sparse ones: see the manual.
+    # Dense clouds, as float32 is off by over 1e-3 for a few in a thousand sparse ones.
     change = draw(st.sampled_from([blob, sphere, flat]))
     return clouds(batch, n, m, lambda cloud: 0.05 * change(cloud), **chosen)
 

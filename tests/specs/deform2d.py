@@ -3,7 +3,19 @@ from dataclasses import replace
 import torch
 from hypothesis import strategies as st
 
-from .spec import Case, Mistake, Route, Spec, case, option, outliers, padding_that_fits, pair, pairs, spoiled
+from .spec import (
+    Case,
+    Mistake,
+    Route,
+    Spec,
+    case,
+    option,
+    outliers,
+    padding_that_fits,
+    pair,
+    pairs,
+    spoiled,
+)
 
 
 def shapes(case):

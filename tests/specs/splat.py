@@ -37,7 +37,9 @@ FLOWS = {
     "noisy": lambda flow: 1.5 * flow,
     "still": torch.zeros_like,
     "whole": lambda flow: (2 * flow).round(),
-    "horizontal": lambda flow: 3 * flow * (torch.arange(flow.shape[1]) == 0).view(-1, *[1] * (flow.ndim - 2)),
+    "horizontal": lambda flow: 3
+    * flow
+    * (torch.arange(flow.shape[1]) == 0).view(-1, *[1] * (flow.ndim - 2)),
     "random": lambda flow: 12 * flow,
     "outliers": outliers,
     "shrinking": towards_the_middle(0.75),
@@ -47,7 +49,9 @@ PLAIN = warp(3, 8, 13, 20, mode="softmax")
 
 CASES = {
     **{
-        f"{name}_{mode}_{len(size) - 2}d": warp(*size, flow=flow, mode=mode, eps=0.4 if name == "still" else 1e-7)
+        f"{name}_{mode}_{len(size) - 2}d": warp(
+            *size, flow=flow, mode=mode, eps=0.4 if name == "still" else 1e-7
+        )
         for name, flow in FLOWS.items()
         for mode in (MODES if name in ("noisy", "still", "colliding") else MODES[1:])
         for size in (IMAGE, VOLUME)
@@ -69,7 +73,9 @@ CASES = {
     "dropped": warp(*IMAGE, weight=half_of_them(-torch.inf), mode="softmax"),
     "steep": warp(*IMAGE, weight=lambda weight: 8 * weight - 500, mode="softmax"),
     **{f"nearest_{mode}": warp(*IMAGE, mode=mode, interpolation="nearest") for mode in MODES},
-    "nearest_ties": warp(*VOLUME, flow=lambda flow: (3 * flow).round() / 2, interpolation="nearest"),
+    "nearest_ties": warp(
+        *VOLUME, flow=lambda flow: (3 * flow).round() / 2, interpolation="nearest"
+    ),
 }
 
 SORTS = {"splat.label", "splat.fill", "scatter.search"}
@@ -80,7 +86,11 @@ ROUTES = {
         {"splat.gather.16", "splat.backward.vectors"}, CASES["channels140"], layout="channels_last"
     ),
     "colliding": Route({"splat.crowds"}, CASES["many_collide"]),
-    "some_samples": Route({"splat.crowds"}, warp(5, 3, 12, 14, flow=FLOWS["shrinking"], mode="mean"), limits={"indices": 400}),
+    "some_samples": Route(
+        {"splat.crowds"},
+        warp(5, 3, 12, 14, flow=FLOWS["shrinking"], mode="mean"),
+        limits={"indices": 400},
+    ),
     **{
         f"cpu_{8 * size}bit": Route(
             {"splat.cpu_forward", "splat.cpu_backward"}, PLAIN, "cpu", limits={"cpu_vector": size}
@@ -92,7 +102,9 @@ ROUTES = {
 MISTAKES = {
     "not_a_tensor": spoiled(2, TypeError, "weight must be a tensor, got float", lambda _: 1.0),
     "integers": spoiled(0, TypeError, "value must be float64, .* torch.int64", torch.Tensor.long),
-    "narrow_flow": spoiled(1, TypeError, "flow must be torch.float32 like value", torch.Tensor.half),
+    "narrow_flow": spoiled(
+        1, TypeError, "flow must be torch.float32 like value", torch.Tensor.half
+    ),
     "mixed_devices": spoiled(2, ValueError, r"weight must be on \S+ like", lambda t: t.to("meta")),
     "no_batch": spoiled(0, ValueError, r"value must have shape \[B, C, H, W\]", lambda t: t[0]),
     "flow_last": spoiled(
@@ -101,7 +113,9 @@ MISTAKES = {
         r"flow must have shape \(3, 2, 13, 20\), got \(3, 13, 20, 2\)",
         lambda t: t.movedim(1, 3),
     ),
-    "flat_weight": spoiled(2, ValueError, r"weight must have shape \(3, 1, 13, 20\)", lambda t: t[:, 0]),
+    "flat_weight": spoiled(
+        2, ValueError, r"weight must have shape \(3, 1, 13, 20\)", lambda t: t[:, 0]
+    ),
     "too_many_cells": Mistake(
         ValueError,
         "value must have at most .* cells, got 3, 8 and 536870912",

@@ -88,7 +88,8 @@ struct Cloud {
   MATCHOPS_INLINE Point<W> point(int64_t sample, int index) const {
     Point<W> point;
     dispatch_narrower<W>(dtype, [&](auto type) {
-      const auto* at = static_cast<const decltype(type)*>(data) + sample * stride[0] + index * stride[1];
+      const auto* at =
+          static_cast<const decltype(type)*>(data) + sample * stride[0] + index * stride[1];
       point = {widen(at[0]), widen(at[stride[2]]), dims > 2 ? widen(at[2 * stride[2]]) : 0};
     });
     return point;

@@ -73,10 +73,11 @@ struct Bins {
 void counts_to_beginnings(const Context& context, const Bins& bins, int planes, int points,
                           int* taken);
 
-// places[i] = counts[bins[i]]++, where that is not -1. The lanes that agree with the first share one
-// atomic, which is all that points that collide need. The whole warp must call this.
+// places[i] = counts[bins[i]]++, where that is not -1. The lanes that agree with the first share
+// one atomic, which is all that points that collide need. The whole warp must call this.
 template <int kCount>
-__device__ __forceinline__ void take_places(int (&places)[kCount], int* counts, const int (&bins)[kCount]) {
+__device__ __forceinline__ void take_places(int (&places)[kCount], int* counts,
+                                            const int (&bins)[kCount]) {
   const unsigned before = (1u << threadIdx.x % 32) - 1;
   unsigned followers[kCount];
 #pragma unroll
@@ -86,11 +87,13 @@ __device__ __forceinline__ void take_places(int (&places)[kCount], int* counts, 
     const unsigned all = __ballot_sync(~0u, follows);
     followers[i] = follows ? all : before + 1;
     places[i] = 0;
-    if (bins[i] >= 0 && !(followers[i] & before)) places[i] = atomicAdd(counts + bins[i], __popc(followers[i]));
+    if (bins[i] >= 0 && !(followers[i] & before))
+      places[i] = atomicAdd(counts + bins[i], __popc(followers[i]));
   }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    places[i] = __shfl_sync(~0u, places[i], __ffs(followers[i]) - 1) + __popc(followers[i] & before);
+    places[i] =
+        __shfl_sync(~0u, places[i], __ffs(followers[i]) - 1) + __popc(followers[i] & before);
   }
 }
 

@@ -62,7 +62,7 @@ struct Patch {
       }
     }
     if (!__any_sync(~0u, strays)) return;
-int bins[kBatch], places[kBatch];
+    int bins[kBatch], places[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const auto at = points.landing(i).at;
@@ -130,7 +130,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 3 : 1)
 #pragma unroll
   for (int i = 0; i < kSlotsEach; ++i) {
     const int count = counts.value[i];
-    taken.value[i] = count && !args.whole ? atomicAdd(patch.end_of(threadIdx.x * kSlotsEach + i), count) : 0;
+    taken.value[i] =
+        count && !args.whole ? atomicAdd(patch.end_of(threadIdx.x * kSlotsEach + i), count) : 0;
   }
   int total;
   Scan(staging.scan).ExclusiveSum(counts.value, begins.value, total);
@@ -170,7 +171,8 @@ void sort(const Context& context, const Batches<Points>& batches) {
   const Bins& bins = batches.bins;
   const bool few_bins = bins.per_plane() <= kSlots;
   const int columns = few_bins ? bins.per_row : std::min(bins.per_row, kPatchColumns);
-  const Args<Points> args{batches, Divisor(columns), kSlots / columns, few_bins && batches.chunks.value == 1};
+  const Args<Points> args{batches, Divisor(columns), kSlots / columns,
+                          few_bins && batches.chunks.value == 1};
   if (!args.whole) {
     const int planes = args.slice.planes(), count = planes * bins.per_plane();
     cuda::zero(context, bins.ends, (int64_t{count} + planes) * sizeof(int));

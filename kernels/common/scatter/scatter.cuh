@@ -22,7 +22,8 @@ void run(const Context& context, const Job& job, const Points& points) {
   const int64_t counters = batches.bins.per_plane() + 1, places = round_up(job.points, 4);
   const int64_t record_bytes = places * (sizeof(Record<W>) + job.deterministic * sizeof(int));
   const int64_t plane_bytes = record_bytes + counters * sizeof(int);
-  const int64_t indexable = limits().indices / std::max(places, counters * ceil_div(job.channels, 8));
+  const int64_t indexable =
+      limits().indices / std::max(places, counters * ceil_div(job.channels, 8));
   const int64_t planes = std::max<int64_t>(1, std::min(job.scratch_bytes / plane_bytes, indexable));
   const auto part = [](int64_t total, int64_t most) {
     return int(ceil_div(total, ceil_div(total, most)));

@@ -5,7 +5,6 @@
 // row is left to a second kernel, in which a whole block shares each of its rows.
 #include "common/scatter/row_sums.cuh"
 #include "common/tensor.h"
-#include "common/tune.h"
 
 namespace matchops::scatter {
 namespace {
@@ -49,7 +48,8 @@ struct Band {
     sources = {static_cast<const Record<Wide<T>>*>(args.bins.records),
                static_cast<const T*>(job.from) + sample * job.sources * pitch + channel, pitch,
                job.channels - chunk};
-    to = ptx::pinned(static_cast<T*>(job.to) + ((sample * job.height + top) * job.width + x) * pitch + channel + mine);
+    to = ptx::pinned(static_cast<T*>(job.to) +
+                     ((sample * job.height + top) * job.width + x) * pitch + channel + mine);
     row_pitch = int64_t{job.width} * pitch;
     channels = ptx::pinned(x < job.width ? sources.channels - mine : 0);
     rows = min(args.rows, job.height - top);
@@ -142,7 +142,8 @@ __device__ __forceinline__ void walk_together(const Args& args, int index) {
 
 // Neighbouring bands go to different blocks, as they are likely to be crowded together.
 template <class T, int kRun, bool kTensorCores>
-__global__ void __launch_bounds__(kCrowdWarps * 32, 2) crowd_kernel(const __grid_constant__ Args args) {
+__global__ void __launch_bounds__(kCrowdWarps * 32, 2)
+    crowd_kernel(const __grid_constant__ Args args) {
   __shared__ bool crowded[kCrowdWarps];
   const int warp = ptx::warp_index();
   // This needs only what sum_kernel has waited for, so it fills that kernel's last wave.
@@ -185,7 +186,7 @@ void launch(const Context& context, const char* name, const Job& job, const Slic
   args.span_bands = Divisor(ceil_div(job.height, args.rows));
   args.bands = across * args.span_bands.value;
   cuda::launch(context, name, sum_kernel<T, kRun, kTensorCores>,
-               {ceil_div(args.bands, kWarps), kWarps * 32, 0, bool(tune("CACHE", 1))}, args);
+               {ceil_div(args.bands, kWarps), kWarps * 32}, args);
   cuda::launch(context, "scatter.crowds", crowd_kernel<T, kRun, kTensorCores>,
                {std::min(args.bands, 2 * multiprocessors), kCrowdWarps * 32}, args);
 }
