@@ -1,8 +1,8 @@
 // The sources of some samples, sorted by the cell of their corner 0.
 //
 // So a cell's sources are in the 2^dims bins around it, and it can gather them: every cell has one
-// writer, and knows its largest weight. Along each axis there is a bin more than cells, for cell
-// -1.
+// writer, and knows its largest weight. Along each axis there is a bin for cell -1 too, and
+// each row ends with an empty one, which says where the one before it ends.
 #pragma once
 
 #include "common/launch.cuh"
@@ -16,21 +16,22 @@ struct Bins {
   int64_t first_sample;
   int samples;
   int per_sample;
-  Divisor cells;  // of a sample
-  // Where each bin ends in `sources`. Bin 0 is empty, and those of the samples follow.
-  int* ends;
+  Divisor cells;       // of a sample
+  int* begins;         // of each bin in `sources`
   const int* sources;  // numbered through the samples
-  const int* marks;    // the bin at every kCrowd-th place of those
+  const int* marks;    // one more than the bin at every kCrowd-th place of those, if there is any
   int mark_pitch;
 
-  MATCHOPS_INLINE int count() const { return 1 + samples * per_sample; }
+  MATCHOPS_INLINE int count() const { return samples * per_sample; }
 
   template <int kDims>
   __device__ __forceinline__ int of_cell(const Problem& p, int sample,
                                          const int (&cell)[kDims]) const {
     int bin = 0;
-    for (int axis = 0; axis < kDims; ++axis) bin = bin * (p.size[axis].value + 1) + cell[axis] + 1;
-    return 1 + sample * per_sample + bin;
+    for (int axis = 0; axis < kDims; ++axis) {
+      bin = bin * (p.size[axis].value + 1 + (axis == kDims - 1)) + cell[axis] + 1;
+    }
+    return sample * per_sample + bin;
   }
 
   // -1 for a source that touches no cell.
@@ -57,7 +58,7 @@ class Sorter {
 
   static int bins_per_sample(const Problem& p) {
     int bins = 1;
-    for (int axis = 0; axis < p.dims; ++axis) bins *= p.size[axis].value + 1;
+    for (int axis = 0; axis < p.dims; ++axis) bins *= p.size[axis].value + 1 + (axis == p.dims - 1);
     return bins;
   }
 
@@ -65,9 +66,8 @@ class Sorter {
   const Context& context_;
   const Problem& p_;
   int64_t pitch_;  // of the arrays that have an int for each source
-  int *arrays_, *ends_ = nullptr, *marks_;
-  void *extra_, *scan_memory_;
-  size_t scan_bytes_ = 0;
+  int *arrays_, *counters_;
+  void* extra_;
 };
 
 }  // namespace matchops::splat

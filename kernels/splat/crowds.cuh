@@ -36,7 +36,7 @@ struct Job {
 
   // Adds to `sum` what a bin gives to that corner of its sources, if it is crowded.
   __device__ __forceinline__ void add_crowd(Sum& sum, int bin, int chunk, int corner) const {
-    const int begin = bins.ends[bin - 1], end = bins.ends[bin];
+    const int begin = bins.begins[bin], end = bins.begins[bin + 1];
     if (end - begin < kCrowd) return;
     sum.merge(piece(round_up(begin, kCrowd), chunk, corner));
 #pragma unroll 2
@@ -102,16 +102,17 @@ __global__ void crowd_kernel(const __grid_constant__ J job) {
     const int lane = threadIdx.x % 32, slot = int(thread / 32) * kWarpSlots + lane,
               place = slot * kCrowd;
     int begin = 0, end = 0;
-    if (lane < kWarpSlots && place < bins.ends[bins.count() - 1]) {
-      const int bin = bins.marks[slot * bins.mark_pitch];
-      const int first = bins.ends[bin - 1], last = bins.ends[bin];
+    const bool mine = lane < kWarpSlots && place < bins.samples * job.p.cells;
+    const int bin = mine ? bins.marks[slot * bins.mark_pitch] - 1 : -1;
+    if (inside(bin, bins.count() - 1)) {
+      const int first = bins.begins[bin], last = bins.begins[bin + 1];
       if (last - first >= kCrowd && (place - first < kCrowd || place % kPiece == 0)) {
         begin = place - first < kCrowd ? first : place;
         end = min(last, round_up(place + 1, kPiece));
       }
     }
     for (unsigned left = __ballot_sync(~0u, end > begin); left; left &= left - 1) {
-      const auto its = [&](int mine) { return __shfl_sync(~0u, mine, __ffs(left) - 1); };
+      const auto its = [&](int number) { return __shfl_sync(~0u, number, __ffs(left) - 1); };
       for (int chunk = 0; chunk < job.chunks.value; ++chunk) {
         sum_piece(job, its(begin), its(end), its(place), chunk);
       }

@@ -20,8 +20,9 @@ using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 // Along each axis.
 struct Tiling {
   int shift[3];      // a tile has 2^shift cells
-  Divisor bins[3];   // and a bin more
+  Divisor bins[3];   // and a bin more, which along the last axis is rounded up to pairs
   Divisor tiles[3];  // of a sample
+  int bin_count;     // of a tile
 };
 
 template <class J>
@@ -29,14 +30,49 @@ struct Args : J {
   Tiling tiling;
 };
 
+// The shares of staged sources. get(at, corner, upper) is CellSum::add's part and weight for that
+// corner, moved to the upper side of the last axis if so asked.
+template <class J, int kRoom, int kDims = J::kAxes>
+struct StagedShares {
+  using W = typename J::Wide;
+
+  Shares<W, kDims> shares[kRoom];
+
+  __device__ __forceinline__ void put(int at, const Shares<W, kDims>& its) { shares[at] = its; }
+
+  __device__ __forceinline__ Vector<W, 2> get(int at, int corner, bool upper) const {
+    const Shares<W, kDims> its = shares[at];
+    const W share = its.share(corner, kDims - 1) * its.along(kDims - 1, upper);
+    return {J::Sum::part(share, its.weight), its.weight};
+  }
+};
+
+// In 2D they are multiplied out ahead. In 3D that would take room that L1 needs more.
+template <class J, int kRoom>
+struct StagedShares<J, kRoom, 2> {
+  using W = typename J::Wide;
+
+  W parts[4][kRoom], weights[J::kSoftmax ? kRoom : 1];
+
+  __device__ __forceinline__ void put(int at, const Shares<W, 2>& its) {
+#pragma unroll
+    for (int corner = 0; corner < 4; ++corner)
+      parts[corner][at] = J::Sum::part(its.share(corner), its.weight);
+    if (J::kSoftmax) weights[at] = its.weight;
+  }
+
+  __device__ __forceinline__ Vector<W, 2> get(int at, int corner, bool upper) const {
+    return {parts[corner + upper][at], J::kSoftmax ? weights[at] : 0};
+  }
+};
+
 template <class J>
 struct Stage {
   using W = typename J::Wide;
-  static constexpr int kRoom = J::kAxes == 2 ? 480 : 576, kEach = ceil_div(kRoom, kThreads);
+  static constexpr int kRoom = J::kAxes == 2 ? 480 : 640, kEach = ceil_div(kRoom, kThreads);
 
   Vector<W, 4> values[J::kQuads][kRoom + 2];  // the padding spreads one source's over the banks
-  W parts[J::kCorners][kRoom];
-  W weights[J::kSoftmax ? kRoom : 1];
+  StagedShares<J, kRoom> shares;
   int sources[kRoom];
   int begins[kMaxBins + 1];  // of each bin among the tile's sources, which leave out crowded bins
   Scan::TempStorage scan;
@@ -67,14 +103,14 @@ class Tile {
   }
 
   __device__ __forceinline__ void run() {
-    int places[kBinsEach], counts[kBinsEach], begins[kBinsEach], total;
+    int places[kBinsEach] = {}, counts[kBinsEach] = {}, begins[kBinsEach], total;
     bool crowds = false;
+    if (kBinsEach * threadIdx.x < t_.bin_count) {
+      find_pair(places, counts);
 #pragma unroll
-    for (int i = 0; i < kBinsEach; ++i) {
-      const int bin = bin_of_tile(kBinsEach * threadIdx.x + i);
-      places[i] = args_.bins.ends[max(bin - 1, 0)];
-      counts[i] = args_.bins.ends[bin] - places[i];
-      if (counts[i] >= kCrowd) counts[i] = 0, crowds = true;
+      for (int& count : counts) {
+        if (count >= kCrowd) count = 0, crowds = true;
+      }
     }
     Scan(stage_.scan).ExclusiveSum(counts, begins, total);
 #pragma unroll
@@ -103,16 +139,22 @@ class Tile {
   __device__ __forceinline__ int64_t sample() const { return args_.bins.first_sample + index_; }
   __device__ __forceinline__ int channel() const { return chunk_ * 4 * kQuads; }
 
-  // The empty bin 0 if it is past the end.
-  __device__ __forceinline__ int bin_of_tile(int index) const {
-    int cell[kDims];
+  // Where this thread's two bins begin in Bins::sources, and their sizes.
+  __device__ __forceinline__ void find_pair(int (&places)[2], int (&counts)[2]) const {
+    constexpr int kLast = kDims - 1;
+    int index = 2 * threadIdx.x, cell[kDims];
     bool there = true;
 #pragma unroll
-    for (int axis = kDims - 1; axis >= 0; --axis) {
-      cell[axis] = origin_[axis] + t_.bins[axis].peel(index) - 1;
+    for (int axis = kLast; axis >= 0; --axis) {
+      cell[axis] = origin_[axis] + (axis ? t_.bins[axis].peel(index) : index) - 1;
       there &= cell[axis] < p_.size[axis].value;
     }
-    return there && index == 0 ? args_.bins.of_cell(p_, index_, cell) : 0;
+    if (!there) return;
+    const bool both =
+        cell[kLast] + 1 < min(p_.size[kLast].value, origin_[kLast] + (1 << t_.shift[kLast]));
+    const int* begins = args_.bins.begins + args_.bins.of_cell(p_, index_, cell);
+    places[0] = begins[0], places[1] = begins[1];
+    counts[0] = places[1] - places[0], counts[1] = begins[1 + both] - places[1];
   }
 
   // This thread's, or -1 if it is past the end.
@@ -169,14 +211,7 @@ class Tile {
       W flow[kDims], weight[1] = {1};
       flows.read(flow, source);
       if (p_.weight.data) weights.read(weight, source);
-      if (mine < count) {
-        const auto shares = Shares<W, kDims>::of(p_, flow, weight[0]);
-#pragma unroll
-        for (int corner = 0; corner < J::kCorners; ++corner) {
-          stage_.parts[corner][mine] = Sum::part(shares.share(corner), shares.weight);
-        }
-        if (J::kSoftmax) stage_.weights[mine] = shares.weight;
-      }
+      if (mine < count) stage_.shares.put(mine, Shares<W, kDims>::of(p_, flow, weight[0]));
 #pragma unroll
       for (int i = 0; i < kQuads; ++i) {
         if (!values.quads) {
@@ -201,8 +236,7 @@ class Tile {
       const int end = min(stage_.begins[bin + 2] - first, Room::kRoom);
 #pragma unroll 1
       for (int at = max(stage_.begins[bin] - first, 0); at < end; ++at) {
-        const W part = stage_.parts[corner + (at < middle)][at];
-        const W weight = J::kSoftmax ? stage_.weights[at] : 0;
+        const auto [part, weight] = stage_.shares.get(at, corner, at < middle).value;
         Vector<W, 4> quads[kQuads];
 #pragma unroll
         for (int q = 0; q < kQuads; ++q) quads[q] = stage_.values[q][at];
@@ -279,20 +313,26 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename J::Wide) == 8 ? 1
 Tiling choose_tiling(const Problem& p) {
   Tiling best{};
   int64_t least = 0;
+  const auto bins = [&](int axis, int shift) {
+    return round_up((1 << shift) + 1, axis == p.dims - 1 ? 2 : 1);
+  };
   for (int last = 0; last <= kShift; ++last) {
     for (int first = p.dims == 2 ? kShift - last : 0; first + last <= kShift; ++first) {
-      Tiling t{{first, p.dims == 2 ? last : kShift - first - last, last}};
-      int64_t bins = 1, tiles = 1;
+      const int shift[3] = {first, p.dims == 2 ? last : kShift - first - last, last};
+      int64_t count = 1, tiles = 1;
       for (int axis = 0; axis < p.dims; ++axis) {
-        bins *= (1 << t.shift[axis]) + 1;
-        tiles *= ((p.size[axis].value - 1) >> t.shift[axis]) + 1;
+        count *= bins(axis, shift[axis]);
+        tiles *= ((p.size[axis].value - 1) >> shift[axis]) + 1;
       }
-      const int64_t cost = tiles * (kThreads + bins + 3 * (bins >> last));
-      if (bins <= kMaxBins && (!least || cost < least)) best = t, least = cost;
+      const int64_t cost = tiles * (kThreads + count + (p.dims == 2 ? 2 : 8) * (count >> last));
+      if (count > kMaxBins || (least && cost >= least)) continue;
+      std::copy_n(shift, 3, best.shift);
+      best.bin_count = int(count);
+      least = cost;
     }
   }
   for (int axis = 0; axis < p.dims; ++axis) {
-    best.bins[axis] = Divisor((1 << best.shift[axis]) + 1);
+    best.bins[axis] = Divisor(bins(axis, best.shift[axis]));
     best.tiles[axis] = Divisor(ceil_div(p.size[axis].value, 1 << best.shift[axis]));
   }
   return best;

@@ -78,7 +78,7 @@ CASES = {
     ),
 }
 
-SORTS = {"splat.label", "splat.fill", "scatter.search"}
+SORTS = {"splat.label", "scatter.scan", "splat.fill", "scatter.search"}
 ROUTES = {
     "channels3": Route({"splat.gather.4", "splat.backward.scalars", *SORTS}, warp(*IMAGE)),
     "channels8": Route({"splat.gather.8", "splat.worths"}, PLAIN),

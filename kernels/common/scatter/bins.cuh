@@ -7,7 +7,7 @@
 #pragma once
 
 #include "common/bilinear.h"
-#include "common/launch.cuh"
+#include "common/scatter/sorting.cuh"
 
 namespace matchops::scatter {
 
@@ -67,45 +67,6 @@ struct Bins {
     return 1 + right / kSpan + ceil_div(right, kSpan);
   }
 };
-
-// Turns the count of each bin into its beginning. Plane p gets the records from p * points on, and
-// needs a zero in taken[p].
-void counts_to_beginnings(const Context& context, const Bins& bins, int planes, int points,
-                          int* taken);
-
-// places[i] = counts[bins[i]]++, where that is not -1. The lanes that agree with the first share
-// one atomic, which is all that points that collide need. The whole warp must call this.
-template <int kCount>
-__device__ __forceinline__ void take_places(int (&places)[kCount], int* counts,
-                                            const int (&bins)[kCount]) {
-  const unsigned before = (1u << threadIdx.x % 32) - 1;
-  unsigned followers[kCount];
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const int leader = __ffs(__ballot_sync(~0u, bins[i] >= 0)) - 1;
-    const bool follows = bins[i] == __shfl_sync(~0u, bins[i], leader & 31);
-    const unsigned all = __ballot_sync(~0u, follows);
-    followers[i] = follows ? all : before + 1;
-    places[i] = 0;
-    if (bins[i] >= 0 && !(followers[i] & before))
-      places[i] = atomicAdd(counts + bins[i], __popc(followers[i]));
-  }
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    places[i] =
-        __shfl_sync(~0u, places[i], __ffs(followers[i]) - 1) + __popc(followers[i] & before);
-  }
-}
-
-// Four arrays with an entry for each point.
-struct SortBuffers {
-  int *bins, *spare_bins, *points, *spare_points;
-};
-
-// Sorts `points` by `bins`, keeping the order within a bin, and fills in `ends`. Entries of
-// bin_count go last and belong to no bin. Returns whichever of the arrays holds the sorted points.
-const int* sort_points(const Context& context, const SortBuffers& buffers, int count, int* ends,
-                       int bin_count);
 
 // Writes the slice's part of job.to.
 void sum_bins(const Context& context, const Job& job, const Slice& slice, const Bins& bins);

@@ -177,7 +177,9 @@ void sort(const Context& context, const Batches<Points>& batches) {
     const int planes = args.slice.planes(), count = planes * bins.per_plane();
     cuda::zero(context, bins.ends, (int64_t{count} + planes) * sizeof(int));
     cuda::launch(context, "scatter.count", count_kernel<Points>, args.grid(), args);
-    counts_to_beginnings(context, bins, planes, args.job.points, bins.ends + count);
+    counts_to_beginnings(context,
+                         {bins.ends, planes, bins.height + 1, bins.per_row, bins.ends + count},
+                         args.job.points);
   }
   cuda::launch(context, args.whole ? "scatter.sort_planes" : "scatter.fill", fill_kernel<W, Points>,
                args.grid(sizeof(Staging<W>)), args);

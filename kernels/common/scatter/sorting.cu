@@ -1,20 +1,18 @@
-// The steps of sorting that do not depend on where the points come from.
 #include <cub/block/block_scan.cuh>
 #include <cub/device/device_radix_sort.cuh>
 
-#include "common/scatter/bins.cuh"
+#include "common/scatter/sorting.cuh"
 
 namespace matchops::scatter {
 namespace {
 
-constexpr int kScanThreads = 256, kScanEach = 4, kScanStep = kScanThreads * kScanEach;
+constexpr int kScanThreads = 512, kScanEach = 4, kScanStep = kScanThreads * kScanEach;
 
 struct ScanArgs {
-  Bins bins;
+  Counts counts;
   Divisor parts;  // of a plane
   int length;     // of a part, which is whole rows
   int points;
-  int* taken;
 };
 
 // A block for each part. Parts may lie in any order, so none waits for the sum of those before it.
@@ -24,29 +22,41 @@ __global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constan
   __shared__ int base;
   int plane = blockIdx.x;
   const int first = args.parts.peel(plane) * args.length;
-  const int length = min(args.length, args.bins.per_plane() - first);
-  int* counts = args.bins.ends + plane * args.bins.per_plane() + first;
+  const int per_plane = args.counts.rows * args.counts.per_row;
+  const int length = min(args.length, per_plane - first);
+  int* counts = args.counts.data + plane * per_plane + first;
   ptx::await_previous_kernel();
 
-  int total = 0;
-  for (int step = 0; step < length; step += kScanStep) {
-    const int at = step + threadIdx.x * kScanEach;
-    int mine[kScanEach], sum;
-#pragma unroll
-    for (int i = 0; i < kScanEach; ++i) mine[i] = at + i < length ? counts[at + i] : 0;
-    Scan(storage).ExclusiveSum(mine, mine, sum);
+  // The last step stays in registers, as it is usually the only one.
+  int total = 0, step = 0, mine[kScanEach];
+  const auto write = [&](int before) {
 #pragma unroll
     for (int i = 0; i < kScanEach; ++i) {
-      if (at + i < length) counts[at + i] = total + mine[i];
+      const int at = step + threadIdx.x * kScanEach + i;
+      if (at < length) counts[at] = before + mine[i];
     }
+  };
+  for (;; step += kScanStep) {
+#pragma unroll
+    for (int i = 0; i < kScanEach; ++i) {
+      const int at = step + threadIdx.x * kScanEach + i;
+      mine[i] = at < length ? counts[at] : 0;
+    }
+    int sum;
+    Scan(storage).ExclusiveSum(mine, mine, sum);
+    for (int& begin : mine) begin += total;
     total += sum;
+    if (step + kScanStep >= length) break;
+    write(0);
     __syncthreads();
   }
   if (threadIdx.x == 0) {
-    base = plane * args.points + (args.parts.value > 1 ? atomicAdd(args.taken + plane, total) : 0);
+    base = plane * args.points +
+           (args.parts.value > 1 ? atomicAdd(args.counts.taken + plane, total) : 0);
   }
   __syncthreads();
-  for (int at = threadIdx.x; at < length; at += kScanThreads) counts[at] += base;
+  write(base);
+  for (int at = threadIdx.x; at < step; at += kScanThreads) counts[at] += base;
 }
 
 struct SearchArgs {
@@ -73,11 +83,10 @@ __global__ void search_kernel(const __grid_constant__ SearchArgs args) {
 
 }  // namespace
 
-void counts_to_beginnings(const Context& context, const Bins& bins, int planes, int points,
-                          int* taken) {
-  const int rows = std::max(1, kScanStep / bins.per_row), parts = ceil_div(bins.height + 1, rows);
-  cuda::launch(context, "scatter.scan", scan_kernel, {planes * parts, kScanThreads},
-               ScanArgs{bins, Divisor(parts), rows * bins.per_row, points, taken});
+void counts_to_beginnings(const Context& context, const Counts& counts, int points) {
+  const int rows = std::max(1, kScanStep / counts.per_row), parts = ceil_div(counts.rows, rows);
+  cuda::launch(context, "scatter.scan", scan_kernel, {counts.planes * parts, kScanThreads},
+               ScanArgs{counts, Divisor(parts), rows * counts.per_row, points});
 }
 
 const int* sort_points(const Context& context, const SortBuffers& buffers, int count, int* ends,
