@@ -12,12 +12,13 @@ namespace matchops::splat {
 constexpr int kPiece = 1024;  // sources
 constexpr int kWarpSlots = 8;
 
-template <class W, int kDims, int kChannels, bool kSoftmax_>
+template <class W, int kDims, int kChannels_, bool kSoftmax_>
 struct Job {
   using Wide = W;
-  using Sum = CellSum<W, kChannels, kSoftmax_>;
+  using Sum = CellSum<W, kChannels_, kSoftmax_>;
   static constexpr bool kSoftmax = kSoftmax_;
-  static constexpr int kAxes = kDims, kCorners = 1 << kDims, kQuads = kChannels / 4;
+  static constexpr int kAxes = kDims, kCorners = 1 << kDims, kChannels = kChannels_,
+                       kQuads = ceil_div(kChannels, 4);
 
   Problem p;
   Bins bins;
@@ -88,7 +89,7 @@ __device__ __forceinline__ void sum_piece(const J& job, int begin, int end, int 
     its.totals = {__shfl_xor_sync(~0u, sum.totals.weight, other),
                   __shfl_xor_sync(~0u, sum.totals.top, other)};
 #pragma unroll
-    for (int c = 0; c < 4 * J::kQuads; ++c) its.sums[c] = __shfl_xor_sync(~0u, sum.sums[c], other);
+    for (int c = 0; c < J::kChannels; ++c) its.sums[c] = __shfl_xor_sync(~0u, sum.sums[c], other);
     sum.merge(its);
   }
   if (lane < J::kCorners) job.piece(place, chunk, corner) = sum;

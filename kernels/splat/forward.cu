@@ -52,17 +52,18 @@ template <class J, int kRoom>
 struct StagedShares<J, kRoom, 2> {
   using W = typename J::Wide;
 
-  W parts[4][kRoom], weights[J::kSoftmax ? kRoom : 1];
+  Vector<W, 2> rows[2 + J::kSoftmax][kRoom];  // the parts of each row, and the weight
 
   __device__ __forceinline__ void put(int at, const Shares<W, 2>& its) {
-#pragma unroll
-    for (int corner = 0; corner < 4; ++corner)
-      parts[corner][at] = J::Sum::part(its.share(corner), its.weight);
-    if (J::kSoftmax) weights[at] = its.weight;
+    const auto part = [&](int corner) { return J::Sum::part(its.share(corner), its.weight); };
+    rows[0][at] = {part(0), part(1)};
+    rows[1][at] = {part(2), part(3)};
+    if constexpr (J::kSoftmax) rows[2][at].value[0] = its.weight;
   }
 
   __device__ __forceinline__ Vector<W, 2> get(int at, int corner, bool upper) const {
-    return {parts[corner + upper][at], J::kSoftmax ? weights[at] : 0};
+    const auto [left, right] = load<2>(rows[corner / 2][at].value).value;
+    return {upper ? right : left, rows[1 + J::kSoftmax][at].value[0]};
   }
 };
 
@@ -139,6 +140,10 @@ class Tile {
   __device__ __forceinline__ int64_t sample() const { return args_.bins.first_sample + index_; }
   __device__ __forceinline__ int channel() const { return chunk_ * 4 * kQuads; }
 
+  __device__ __forceinline__ int last() const {
+    return min(p_.channels - channel(), J::kChannels) - 1;
+  }
+
   // Where this thread's two bins begin in Bins::sources, and their sizes.
   __device__ __forceinline__ void find_pair(int (&places)[2], int (&counts)[2]) const {
     constexpr int kLast = kDims - 1;
@@ -185,7 +190,7 @@ class Tile {
     if (p_.value.quads) __syncthreads();
     const Field values = p_.value.from(sample(), channel());
     const Field flows = p_.flow.from(sample()), weights = p_.weight.from(sample());
-    const int last = p_.channels - 1 - channel();
+    const int last = this->last();
 #pragma unroll 1
     for (int first = 0; first < count; first += kThreads) {
       // With vectors, neighbouring lanes take the quads of one source.
@@ -208,6 +213,7 @@ class Tile {
             quads[q] = load_quad<false, T>(values, 4 * q, last, source);
         }
       });
+      if (J::kChannels == 3) quads[0].value[3] = 0;  // which saves its load
       W flow[kDims], weight[1] = {1};
       flows.read(flow, source);
       if (p_.weight.data) weights.read(weight, source);
@@ -264,8 +270,10 @@ class Tile {
     if (p_.totals && chunk_ == 0 && mine >= 0) p_.totals_of<W>(sample())[mine] = sum.totals;
     sum.divide(p_);
     const auto quad = [&](int q) {
-      const W* four = sum.sums + 4 * q;
-      return Vector<W, 4>{four[0], four[1], four[2], four[3]};
+      Vector<W, 4> four{};
+#pragma unroll
+      for (int i = 0; i < min(4, J::kChannels); ++i) four.value[i] = sum.sums[4 * q + i];
+      return four;
     };
     if (p_.out.quads) {
       stage_.sources[threadIdx.x] = mine;
@@ -274,7 +282,7 @@ class Tile {
       __syncwarp();
     }
     const Field out = p_.out.from(sample(), channel());
-    const int last = p_.channels - 1 - channel(), lane = threadIdx.x % 32;
+    const int last = this->last(), lane = threadIdx.x % 32;
     dispatch_narrower<W>(out.dtype, [&](auto type) {
       using T = decltype(type);
       if (out.quads) {
@@ -370,6 +378,7 @@ void cuda_forward(const Context& context, const Problem& p) {
     // In 3D more channels would leave L1 too little beside the shared memory.
     if constexpr (sizeof(W) == 4 && dims == 2) {
       if (p.channels > 8) return with(std::integral_constant<int, 16>{}, "splat.gather.16");
+      if (p.channels <= 3) return with(std::integral_constant<int, 3>{}, "splat.gather.3");
     }
     if constexpr (sizeof(W) == 4) {
       if (p.channels > 4) return with(std::integral_constant<int, 8>{}, "splat.gather.8");

@@ -124,7 +124,7 @@ struct CellSum {
 
   // With no part, even a NaN among the values stays out.
   template <class V>
-  MATCHOPS_INLINE void add(V part, V weight, const V (&values)[kChannels]) {
+  MATCHOPS_INLINE void add(V part, V weight, const V* values) {
     if (part == 0) return;
     if constexpr (kSoftmax) {
       add_scaled(weight, part, part, values);
@@ -157,7 +157,7 @@ struct CellSum {
 
  private:
   template <class V>
-  MATCHOPS_INLINE void add_scaled(V top, V weight, V factor, const V (&values)[kChannels]) {
+  MATCHOPS_INLINE void add_scaled(V top, V weight, V factor, const V* values) {
     const bool larger = top > totals.top;
     const W ratio = decay(-std::abs(top - V(totals.top)));
     const W old = larger ? ratio : 1, part = larger ? 1 : ratio;

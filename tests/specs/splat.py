@@ -80,7 +80,8 @@ CASES = {
 
 SORTS = {"splat.label", "scatter.scan", "splat.fill", "scatter.search"}
 ROUTES = {
-    "channels3": Route({"splat.gather.4", "splat.backward.scalars", *SORTS}, warp(*IMAGE)),
+    "volume": Route({"splat.gather.4"}, warp(*VOLUME)),
+    "channels3": Route({"splat.gather.3", "splat.backward.scalars", *SORTS}, warp(*IMAGE)),
     "channels8": Route({"splat.gather.8", "splat.worths"}, PLAIN),
     "channels_last": Route(
         {"splat.gather.16", "splat.backward.vectors"}, CASES["channels140"], layout="channels_last"

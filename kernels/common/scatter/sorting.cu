@@ -2,11 +2,12 @@
 #include <cub/device/device_radix_sort.cuh>
 
 #include "common/scatter/sorting.cuh"
+#include "common/vector.cuh"
 
 namespace matchops::scatter {
 namespace {
 
-constexpr int kScanThreads = 512, kScanEach = 4, kScanStep = kScanThreads * kScanEach;
+constexpr int kScanThreads = 256, kScanEach = 8, kScanStep = kScanThreads * kScanEach;
 
 struct ScanArgs {
   Counts counts;
@@ -19,6 +20,7 @@ struct ScanArgs {
 __global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constant__ ScanArgs args) {
   using Scan = cub::BlockScan<int, kScanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage storage;
+  __shared__ Vector<int, kScanEach> stage[kScanThreads];
   __shared__ int base;
   int plane = blockIdx.x;
   const int first = args.parts.peel(plane) * args.length;
@@ -27,28 +29,34 @@ __global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constan
   int* counts = args.counts.data + plane * per_plane + first;
   ptx::await_previous_kernel();
 
-  // The last step stays in registers, as it is usually the only one.
-  int total = 0, step = 0, mine[kScanEach];
-  const auto write = [&](int before) {
+  // The last step stays in shared memory, as it is usually the only one. Global memory is read and
+  // written through there, with neighbouring threads side by side.
+  int total = 0, step = 0;
+  int* staged = reinterpret_cast<int*>(stage);
+  const auto for_each_place = [&](auto&& body) {
 #pragma unroll
     for (int i = 0; i < kScanEach; ++i) {
-      const int at = step + threadIdx.x * kScanEach + i;
-      if (at < length) counts[at] = before + mine[i];
+      const int at = i * kScanThreads + threadIdx.x;
+      body(at, step + at < length);
     }
   };
+  const auto write = [&](int before) {
+    for_each_place([&](int at, bool there) {
+      if (there) counts[step + at] = before + staged[at];
+    });
+  };
   for (;; step += kScanStep) {
-#pragma unroll
-    for (int i = 0; i < kScanEach; ++i) {
-      const int at = step + threadIdx.x * kScanEach + i;
-      mine[i] = at < length ? counts[at] : 0;
-    }
+    for_each_place([&](int at, bool there) { staged[at] = there ? counts[step + at] : 0; });
+    __syncthreads();
+    Vector<int, kScanEach> mine = stage[threadIdx.x];
     int sum;
-    Scan(storage).ExclusiveSum(mine, mine, sum);
-    for (int& begin : mine) begin += total;
+    Scan(storage).ExclusiveSum(mine.value, mine.value, sum);
+    for (int& begin : mine.value) begin += total;
+    stage[threadIdx.x] = mine;
     total += sum;
     if (step + kScanStep >= length) break;
-    write(0);
     __syncthreads();
+    write(0);
   }
   if (threadIdx.x == 0) {
     base = plane * args.points +
