@@ -19,6 +19,15 @@ void check(cudaError_t error);
 // Lifts the default limit of 48 KB for a kernel that has no static shared memory.
 void allow_all_shared_memory(const void* kernel, int device);
 
+// The most that one has room for, on the architecture that is being compiled.
+#if __CUDA_ARCH__ == 750
+constexpr int kMultiprocessorThreads = 1024;
+#elif __CUDA_ARCH__ == 800 || (__CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1100)
+constexpr int kMultiprocessorThreads = 2048;
+#else
+constexpr int kMultiprocessorThreads = 1536;
+#endif
+
 struct Grid {
   int64_t blocks;
   int threads;

@@ -41,6 +41,7 @@ struct Tile {
   const Tiling& t;
   char* memory;
   int lane, group;
+  int channel;  // the block's first, in the group
   int64_t sample;
   int first_y, first_x;
   int top, left;  // of the window
@@ -51,6 +52,7 @@ struct Tile {
   __device__ __forceinline__ explicit Tile(const WindowedArgs& args)
       : p(args.problem), t(args.tiling), memory(ptx::shared_memory()), lane(threadIdx.x % 32) {
     int block = blockIdx.x;
+    channel = t.parts.peel(block) * (kCellBytes / sizeof(T));
     group = t.groups.peel(block);
     first_x = t.tiles_x.peel(block) * t.runs.value * kRun;
     first_y = t.tiles_y.peel(block) * t.rows;
@@ -77,7 +79,7 @@ struct Tile {
 
   // One vector of the group's channels. The whole warp must call this.
   __device__ __forceinline__ Image<const T> image(int vector) const {
-    Image<const T> image = p.image<T>(sample, group, vector * kSize);
+    Image<const T> image = p.image<T>(sample, group, channel + vector * kSize);
     image.data = ptx::pinned(image.data);
     return image;
   }
@@ -97,7 +99,9 @@ struct Tile {
     return lane % kLanes * kVectors + (i ^ (lane / (8 / kVectors) % kVectors));
   }
 
-  __device__ __forceinline__ bool has_vector(int index) const { return index * kSize < p.channels; }
+  __device__ __forceinline__ bool has_vector(int index) const {
+    return channel + index * kSize < p.channels;
+  }
 
   // The points pass between global and shared memory with a lane for each of a pixel's numbers.
   // This is one number of every pixel of the sample.

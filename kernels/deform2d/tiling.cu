@@ -34,7 +34,9 @@ Tiling divide(const Problem& p, int cell_bytes, int rows, int runs, int margin) 
   // spreads the pixels over the banks.
   t.site_floats = (p.softmax && p.grad.weight ? 4 : 3) * p.points | 1;
   t.shared_memory = t.points + t.threads / lanes * t.site_floats * 4 + 8;
-  t.blocks = p.batch * p.groups * ceil_div(p.y.cells, rows) * ceil_div(p.x.cells, runs * kRun);
+  t.parts.value = ceil_div(p.channels * size_of(p.dtype), cell_bytes);
+  t.blocks = p.batch * p.groups * t.parts.value * ceil_div(p.y.cells, rows) *
+             ceil_div(p.x.cells, runs * kRun);
   return t;
 }
 
@@ -77,15 +79,17 @@ std::optional<Tiling> choose_tiling(const Context& context, const Problem& p) {
     return a.size + std::abs(a.origin) + std::max(1.0, std::abs(p.scale)) * a.reach < 1 << 20;
   };
   const int64_t bytes = int64_t{p.channels} * size_of(p.dtype);
-  if (device.arch < 80 || p.dtype == DType::float64 || !p.in_vectors() || bytes > 128 ||
-      p.points > kMaxPoints || !small(p.y) || !small(p.x)) {
+  if (device.arch < 80 || p.dtype == DType::float64 || !p.in_vectors() ||
+      (bytes > 128 && p.wants_point_gradients()) || p.points > kMaxPoints || !small(p.y) ||
+      !small(p.x)) {
     return {};
   }
-  std::optional<Tiling> t = search(p, std::max(32, 1 << ceil_log2(bytes)), device);
+  std::optional<Tiling> t = search(p, 1 << std::clamp(ceil_log2(bytes), 5, 7), device);
   if (!t) return {};
   t->tiles_x = Divisor(ceil_div(p.x.cells, t->runs.value * kRun));
   t->tiles_y = Divisor(ceil_div(p.y.cells, t->rows));
   t->runs = Divisor(t->runs.value);
+  t->parts = Divisor(t->parts.value);
   t->groups = Divisor(p.groups);
   t->pairs_x = Divisor(t->x.cells / 2);
   for (int k = 0; k < p.points; ++k) {

@@ -27,7 +27,8 @@ struct Tiling {
   int margin;      // the offsets, in pixels, that the window allows for
   int middle;      // a pixel of the tile
   int rows;
-  Divisor runs;  // in a row
+  Divisor runs;   // in a row
+  Divisor parts;  // of a group: forward cuts one of over 128 bytes into several
   Divisor groups, tiles_x, tiles_y;
   Window y, x;
   Divisor pairs_x;  // x.cells / 2

@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kMaxThreads, kResident)
 
   const int vector = me.lane % Me::kCellVectors;
   const Image<const T> image = me.image(vector);
-  T* out = ptx::pinned(p.out_at<T>(me.pixel(0, 0), me.group) + vector * Me::kSize);
+  T* out = ptx::pinned(p.out_at<T>(me.pixel(0, 0), me.group) + me.channel + vector * Me::kSize);
 #pragma unroll 1
   for (int round = 0; round < Me::kVectors; ++round) {
     auto visit = me.visit(round, far);

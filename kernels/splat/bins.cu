@@ -5,7 +5,7 @@
 namespace matchops::splat {
 namespace {
 
-constexpr int kThreads = 256, kEach = 4;
+constexpr int kThreads = 256, kEach = 2;
 
 struct Args {
   Problem p;

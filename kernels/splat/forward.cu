@@ -120,19 +120,19 @@ class Tile {
 
     Sum sum;
 #pragma unroll 1
-    for (int first = 0; first < total; first += Room::kRoom) {
+    for (int first = 0; first == 0 || first < total; first += Room::kRoom) {
 #pragma unroll
       for (int i = 0; i < kBinsEach; ++i) {
         const int begin = begins[i] - first, end = min(begin + counts[i], Room::kRoom);
 #pragma unroll 1
         for (int at = max(begin, 0); at < end; ++at) stage_.sources[at] = places[i] + at - begin;
       }
-      __syncthreads();
+      crowds = __syncthreads_or(crowds);
       copy_sources(min(total - first, Room::kRoom));
       __syncthreads();
       add_sources(sum, first);
     }
-    if (__syncthreads_or(crowds)) add_crowds(sum);
+    if (crowds) add_crowds(sum);
     write(sum);
   }
 
@@ -276,6 +276,7 @@ class Tile {
       return four;
     };
     if (p_.out.quads) {
+      __syncthreads();
       stage_.sources[threadIdx.x] = mine;
 #pragma unroll
       for (int q = 0; q < kQuads; ++q) stage_.values[q][threadIdx.x] = quad(q);
@@ -307,10 +308,16 @@ class Tile {
   int origin_[kDims], mine_[kDims];
 };
 
+// So many blocks share a multiprocessor. With few channels they mostly wait.
 template <class J>
-__global__ void __launch_bounds__(kThreads, sizeof(typename J::Wide) == 8 ? 1
-                                            : J::kQuads > 2               ? 4
-                                                                          : 5)
+constexpr int resident() {
+  if (sizeof(typename J::Wide) == 8) return 1;
+  if (J::kAxes == 2 && J::kQuads == 1) return cuda::kMultiprocessorThreads / kThreads;
+  return std::min(J::kQuads > 2 ? 4 : 5, cuda::kMultiprocessorThreads / kThreads);
+}
+
+template <class J>
+__global__ void __launch_bounds__(kThreads, resident<J>())
     gather_kernel(const __grid_constant__ Args<J> args) {
   Tile<J> tile(args);
   ptx::await_previous_kernel();
