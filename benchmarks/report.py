@@ -57,7 +57,8 @@ def _lead(row: Row) -> str:
     ours, best = row["ours"][OURS], _best_peer(row)
     if best is None:
         return ""
-    return f"{best['forward'] / ours['forward']:.1f} / {best['both'] / ours['both']:.1f}"
+    both = f"{best['both'] / ours['both']:.1f}" if math.isfinite(best["both"]) else "none"
+    return f"{best['forward'] / ours['forward']:.1f} / {both}"
 
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:
