@@ -187,6 +187,7 @@ __device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&a)[4], uin
 // Rounds two floats to a half type and packs them into one register.
 template <class T>
 __device__ __forceinline__ uint32_t pack(float low, float high) {
+  static_assert(sizeof(T) == 2);
 #if __CUDA_ARCH__ >= 800
   uint32_t pair;
   if constexpr (std::is_same_v<T, Half>) {

@@ -59,7 +59,8 @@ __device__ __forceinline__ void put_band(char* staged, bool channels_last, const
     if (!warp.has_strip(n)) break;
     band.for_each(n, [&](int quad, int half, int k, int offset, Point, bool in_patch) {
       const float value = sums[n][quad][half][k] * plan.scale;
-      const uint32_t bits = sizeof(Out) == 4 ? bit_cast<uint32_t>(value) : ptx::pack<Out>(value, 0);
+      uint32_t bits = bit_cast<uint32_t>(value);
+      if constexpr (sizeof(Out) == 2) bits = ptx::pack<Out>(value, 0);
       ptx::store_shared_if<Out>(in_patch, staged + offset, bits);
     });
   }
