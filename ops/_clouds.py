@@ -29,7 +29,8 @@ def parse_lengths(op: str, name: str, value: Any) -> Tensor | None:
     return torch.tensor(value, dtype=torch.int64, device="cpu")
 
 
-def _check_cloud(op: str, name: str, cloud: Tensor, lengths: Tensor | None) -> None:
+def _check_cloud(op: str, name: str, cloud: Tensor, lengths: Tensor | None) -> tuple[int, int]:
+    """Return ``B`` and ``D``."""
     _checks.features(op, name, cloud, "BND")
     batch, size, dims = cloud.shape
     if dims != 2 and dims != 3:
@@ -39,13 +40,17 @@ def _check_cloud(op: str, name: str, cloud: Tensor, lengths: Tensor | None) -> N
         )
     if type(size) is int and size > _MAX_POINTS:
         raise ValueError(f"{op}: {name} must have at most {_MAX_POINTS} points, got {size}")
-    if lengths is None:
-        return
+    if lengths is not None:
+        _check_lengths(op, name, cloud, lengths)
+    return batch, dims
+
+
+def _check_lengths(op: str, name: str, cloud: Tensor, lengths: Tensor) -> None:
     if lengths.dtype not in _INTEGERS or lengths.layout is not torch.strided:
         raise TypeError(
             f"{op}: {name}_lengths must be a dense tensor of integers, got {lengths.dtype}"
         )
-    if lengths.shape != (batch,):
+    if lengths.shape != (batch := cloud.shape[0],):
         raise ValueError(
             f"{op}: {name}_lengths must have shape ({batch},), got {tuple(lengths.shape)}"
         )
@@ -60,17 +65,18 @@ def check(
     op: str, x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None
 ) -> torch.dtype:
     """Check all but the values of the lengths, and return the dtype of the results."""
-    _check_cloud(op, "x", x, x_lengths)
-    _check_cloud(op, "y", y, y_lengths)
-    wide = torch.float64 if x.dtype == torch.float64 else torch.float32
-    if (y.dtype == torch.float64) != (wide == torch.float64):
-        others = "" if wide == torch.float64 else " or another of float32, float16 and bfloat16"
+    batch, dims = _check_cloud(op, "x", x, x_lengths)
+    y_batch, y_dims = _check_cloud(op, "y", y, y_lengths)
+    double = x.dtype is torch.float64
+    if (y.dtype is torch.float64) != double:
+        others = "" if double else " or another of float32, float16 and bfloat16"
         raise TypeError(f"{op}: y must be {x.dtype} like x{others}, got {y.dtype}")
     _checks.beside(op, "y", y, "x", x)
-    (batch, _, dims), shape = x.shape, y.shape
-    if shape[0] != batch or shape[2] != dims:
-        raise ValueError(f"{op}: y must have shape ({batch}, M, {dims}) like x, got {tuple(shape)}")
-    return wide
+    if y_batch != batch or y_dims != dims:
+        raise ValueError(
+            f"{op}: y must have shape ({batch}, M, {dims}) like x, got {tuple(y.shape)}"
+        )
+    return torch.float64 if double else torch.float32
 
 
 def readable_lengths(op: str, name: str, cloud: Tensor, lengths: Tensor | None) -> Tensor | None:

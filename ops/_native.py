@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 import torch  # before _C, so that the two share torch's OpenMP runtime
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 try:
     from . import _C
@@ -33,12 +33,13 @@ _UNLIMITED = 2**31 - 1
 
 
 @cache
-def _allocator(index: int) -> Callable[[int], tuple[Tensor, int]]:
+def _allocator(index: int) -> Callable[[int], tuple[UntypedStorage, int]]:
     """How a kernel on a CUDA device, or on the CPU for -1, borrows scratch memory."""
     device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
 
-    def allocate(size: int) -> tuple[Tensor, int]:
-        block = torch.empty(size, dtype=torch.uint8, device=device)
+    def allocate(size: int) -> tuple[UntypedStorage, int]:
+        # Unlike a tensor, it costs no dispatch, and deterministic mode does not fill it.
+        block = UntypedStorage(size, device=device)
         return block, block.data_ptr()
 
     return allocate

@@ -25,8 +25,9 @@ def _run(
     squared: bool,
 ) -> None:
     """Fill those of the cost, its two gradients and the plan that are not None or empty."""
-    x_lengths = _clouds.readable_lengths(op, "x", x, x_lengths)
-    y_lengths = _clouds.readable_lengths(op, "y", y, y_lengths)
+    if x_lengths is not None or y_lengths is not None:
+        x_lengths = _clouds.readable_lengths(op, "x", x, x_lengths)
+        y_lengths = _clouds.readable_lengths(op, "y", y, y_lengths)
     on_host = x_lengths is not None and x_lengths.is_cpu, y_lengths is not None and y_lengths.is_cpu
     if x.shape[0]:
         _native.run("approx_emd", x, (x, y, x_lengths, y_lengths, *results), (*on_host, squared))
@@ -56,7 +57,9 @@ class _ApproxEmd(Operator):
 
     @staticmethod
     def compute(outputs: Sequence[Tensor], *args: Any) -> None:
-        _run("approx_emd", (*outputs, None), *args[:-1])
+        (cost, grad_x, grad_y), mask = outputs, args[-1]
+        results = cost, grad_x if mask[0] else None, grad_y if mask[1] else None, None
+        _run("approx_emd", results, *args[:-1])
 
     @staticmethod
     def keep(outputs: Sequence[Tensor], *args: Any) -> Sequence[Tensor]:

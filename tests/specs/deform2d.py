@@ -119,7 +119,9 @@ ROUTES = {
     "following": windowed(CASES["following_a_flow"]),
     "small_planes": Route({"scatter.sort_planes"}, case(3, 2, 16, 14, 14)),
     "vectors": general(CASES["kernel7"], "vectors"),
-    "deep_groups": Route({"deform2d.windowed_forward"}, spread(case(1, 2, 72, 20, 25), 3), needs_arch=80),
+    "deep_groups": Route(
+        {"deform2d.windowed_forward"}, spread(case(1, 2, 72, 20, 25), 3), needs_arch=80
+    ),
     "scalars": general(CASES["channels3"], "scalars"),
     "sm75": general(PLAIN, "vectors", "scatter.sum.general", cuda_arch=75),
     "sm75_colliding": general(CASES["colliding"], "vectors", "scatter.sum.general", cuda_arch=75),
