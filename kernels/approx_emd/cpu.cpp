@@ -68,6 +68,22 @@ struct Tile {
     }
   }
 
+  // Pass::reaches for each column, in a form that has no branches and so becomes vector code.
+  template <class K>
+  void find_reaching(int* wanted, const Weighted<W>* points, const W* masses, int columns,
+                     const Pass<W>& pass) const {
+    const auto beyond = [](W at, W low, W high) { return at - std::min(std::max(at, low), high); };
+#pragma omp simd
+    for (int i = 0; i < columns; ++i) {
+      const W x = beyond(points[i].at.x, box.low.x, box.high.x),
+              y = beyond(points[i].at.y, box.low.y, box.high.y),
+              z = beyond(points[i].at.z, box.low.z, box.high.z);
+      const W gap = x * x + y * y + z * z;
+      wanted[i] = ((points[i].weight > 0) & (gap <= pass.weight.reach)) |
+                  (K::kOverX & (masses[i] > 0) & (gap <= pass.mass.reach));
+    }
+  }
+
   template <class K>
   void sweep(const Sample<W>& sample, int columns, const Pass<W>& pass,
              Sums<V> (&sums)[kVectors]) const {
@@ -78,10 +94,11 @@ struct Tile {
     for (int first = 0; first < columns; first += kTile) {
       const int end = std::min(first + kTile, columns);
       if (pass.reaches(box.gap(sample.boxes(kSide)[first / kTile]), 1, K::kOverX)) {
+        int wanted[kTile];
+        find_reaching<K>(wanted, points + first, masses + first, end - first, pass);
         for (int i = first; i < end; ++i) {
           queue[queued] = i;
-          queued += pass.reaches(box.gap(Box<W>::of(points[i].at)), points[i].weight,
-                                 K::kOverX ? masses[i] : 0);
+          queued += wanted[i - first];
         }
       }
       if (queued < kQueue && end < columns) continue;

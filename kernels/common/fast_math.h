@@ -4,6 +4,10 @@
 
 #include <cmath>
 
+#if defined(__x86_64__) && !defined(__CUDACC__)
+#include <immintrin.h>
+#endif
+
 #include "common/scalar.h"
 
 namespace matchops::fast {
@@ -68,6 +72,16 @@ inline V rsqrt(V x) {
   for (int i = 0; i < (kFloat ? 3 : 4); ++i) root *= W(1.5) - half * root * root;
   return root;
 }
+
+#ifdef __x86_64__
+// AVX-512 has a guess of 14 bits, which leaves one step.
+using Floats16 = float __attribute__((vector_size(64)));
+
+__attribute__((target("avx512f"))) inline Floats16 rsqrt(Floats16 x) {
+  const Floats16 root = _mm512_maskz_rsqrt14_ps(0xffff, x);
+  return root + 0.5f * root * (1 - x * root * root);
+}
+#endif
 
 #endif
 
