@@ -104,7 +104,6 @@ struct Tile {
       if (queued < kQueue && end < columns) continue;
       for (int v = 0; v * kLanes < count; ++v) {
         Sums<V> part{};
-#pragma GCC unroll 2
         for (int q = 0; q < queued; ++q) {
           const Weighted<W>& column = points[queue[q]];
           part.template add<K>(rows[v], column.at, column.weight, masses[queue[q]], pass);
