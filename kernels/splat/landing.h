@@ -1,4 +1,4 @@
-// Where a source lands and what it adds to a cell, for the CPU and the GPU.
+// Where a source lands and what it adds to a cell. The CPU has the former in cpu_sources.h.
 //
 // Bit kDims - 1 - axis of a corner says whether it is on the upper side along that axis.
 #pragma once

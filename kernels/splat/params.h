@@ -91,6 +91,10 @@ struct alignas(2 * sizeof(W)) Totals {
   W top;     // the sum of |k * w|, or for softmax the largest w with k > 0
 };
 
+// A source with this much of a cell's weight is alone in it.
+template <class W>
+constexpr W kNearlyAll = sizeof(W) == 4 ? 1 - 0x1p-22 : 1 - 0x1p-51;
+
 struct Problem {
   int64_t batch;
   int channels;

@@ -1,4 +1,4 @@
-// The gradients of one source, which it gathers from its corners, for the CPU and the GPU.
+// The gradients of one source, which it gathers from its corners, on the GPU.
 //
 // With g the gradient of a cell, moving weight there is worth g . (value - out) / divisor. The part
 // g . out is the same for all sources, and is computed once for each cell: its `worth`.
@@ -61,7 +61,7 @@ struct SourceGradient {
       const bool there = lands & landing.has(p, corner) & !(p.nearest & (corner > 0));
       // A source that is alone in a cell cannot change it. Its rounding errors over a small divisor
       // would say otherwise.
-      const bool alone = (divisor == total) & (std::abs(share * weight) >= mass * kNearlyAll);
+      const bool alone = (divisor == total) & (std::abs(share * weight) >= mass * kNearlyAll<W>);
       const bool empty = (p.mode != Mode::sum) & (mass == 0) & (share == 0);
       parts[corner] = there & (share > 0) ? (alone ? 1 : share * weight * inverse) : 0;
       gains[corner] = there & !alone & !empty ? (softmax ? weight * inverse : inverse) : 0;
@@ -87,9 +87,6 @@ struct SourceGradient {
     if (p.grad_flow.data) p.grad_flow.from(sample).write(by_flow, source);
     if (p.grad_weight.data) p.grad_weight.from(sample).write(by_weight, source);
   }
-
- private:
-  static constexpr W kNearlyAll = sizeof(W) == 4 ? 1 - 0x1p-22 : 1 - 0x1p-51;
 };
 
 }  // namespace matchops::splat
