@@ -37,7 +37,7 @@ def test_every_strategy_has_a_route():
     paths = [
         path
         for path in (ROOT / "kernels").rglob("*")
-        if path.suffix in (".cu", ".cuh", ".cpp", ".h")
+        if path.suffix in (".cu", ".cuh", ".cpp", ".h") and path.name != "ptx.cuh"  # instructions
     ]
     source = "".join(path.read_text() for path in paths)
     declared = set(re.findall(r'"(repack|\w+\.(?!c?u?h")[\w.]+)"', source))

@@ -93,10 +93,11 @@ ROUTES = {
         limits={"indices": 400},
     ),
     **{
-        f"cpu_{8 * size}bit": Route(
-            {"splat.cpu_forward", "splat.cpu_backward"}, PLAIN, "cpu", limits={"cpu_vector": size}
+        f"cpu_{8 * size}bit_{name}": Route(
+            {"splat.cpu_forward", "splat.cpu_backward"}, case, "cpu", limits={"cpu_vector": size}
         )
         for size in (16, 32, 64)
+        for name, case in {"plain": PLAIN, "dropped": CASES["dropped"]}.items()
     },
 }
 
