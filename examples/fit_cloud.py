@@ -21,7 +21,7 @@ def scan() -> Tensor:
     """``[N, 3]``, centred and scaled to the unit size that approx_emd is meant for."""
     disparity = torch.tensor(stereo_motorcycle()[2])
     pixels = disparity.isfinite().nonzero().flip(1) - torch.tensor(disparity.shape[::-1]) / 2
-    depth = FOCAL * BASELINE / (disparity[disparity.isfinite(), None] + SHIFT)
+    depth = FOCAL * BASELINE / (disparity[disparity.isfinite()][:, None] + SHIFT)
     points = torch.cat([pixels * depth / FOCAL, depth], 1)
     low, high = points.aminmax(dim=0)
     return (points - (low + high) / 2) / (high - low).max()

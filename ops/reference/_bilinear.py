@@ -3,7 +3,6 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 # An integer pixel and a displacement from it. Their sum would round the fraction.
 Coordinate: TypeAlias = tuple[Tensor, Tensor]
@@ -28,8 +27,10 @@ def weighted_sum(images: Tensor, y: Coordinate, x: Coordinate, weight: Tensor) -
 
     A point with no corner in the image adds nothing, whatever its weight.
     """
-    batch, height, width, groups, _ = images.shape
-    padded = pad(images, (0, 0, 0, 0, 0, 1, 0, 1))
+    batch, height, width, groups, depth = images.shape
+    # Not with pad, which in torch 2.6 refuses an image without channels.
+    padded = images.new_zeros(batch, height + 1, width + 1, groups, depth)
+    padded[:, :-1, :-1] = images
     b = torch.arange(batch, device=images.device).view(batch, *[1] * (x[1].ndim - 1))
     g = torch.arange(groups, device=images.device)[:, None]
     rows, columns = _neighbours(y, height), _neighbours(x, width)
