@@ -78,13 +78,18 @@ def check(spec, inputs, options, arrange_grad=lambda grad: grad):
     return runs[0]
 
 
+def _scratch_from_a_tensor(size, device):
+    return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
+
+
 @contextmanager
 def deterministic():
-    """Deterministic mode, in which ``torch.empty`` also fills its result with NaN."""
+    """Deterministic mode, in which ``torch.empty`` also fills results and scratch with NaN."""
     before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True)
     try:
-        yield
+        with patch("matchops._native.UntypedStorage", _scratch_from_a_tensor):
+            yield
     finally:
         torch.use_deterministic_algorithms(before)
 
