@@ -23,8 +23,8 @@ void run(const Context& context, Tensor x, Tensor y, Tensor x_lengths, Tensor y_
                         cloud_of(context, y, y_lengths, y_lengths_on_host),
                         squared,
                         cost.data,
-                        grad_x.size[0] ? grad_x.data : nullptr,
-                        grad_y.size[0] ? grad_y.data : nullptr,
+                        grad_x.data,
+                        grad_y.data,
                         plan.data};
   if (!context.on_cuda()) return cpu_solve(context, problem);
 #ifdef MATCHOPS_WITH_CUDA

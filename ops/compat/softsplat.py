@@ -29,6 +29,8 @@ _OLD_MODES = {
     "linear": _MODES["linear-zeroeps"],
     "softmax": _MODES["soft-zeroeps"],
 }
+# Each function takes all the names, and gives "linear" its own version's meaning.
+_NEW_FIRST, _OLD_FIRST = _OLD_MODES | _MODES, _MODES | _OLD_MODES
 
 
 def _run(
@@ -53,18 +55,16 @@ def softsplat(tenIn: Tensor, tenFlow: Tensor, tenMetric: Tensor | None, strMode:
     its exponential (``soft``). A mean's divisor gets 1e-7 added (``-addeps``, the default), is 1
     where it would be 0 (``-zeroeps``), or is at least 1e-7 (``-clipeps``).
     """
-    modes = _OLD_MODES | _MODES
-    _checks.choice("softsplat", "strMode", strMode, tuple(modes))
-    return _run("softsplat", tenIn, tenFlow, tenMetric, *modes[strMode])
+    _checks.choice("softsplat", "strMode", strMode, tuple(_NEW_FIRST))
+    return _run("softsplat", tenIn, tenFlow, tenMetric, *_NEW_FIRST[strMode])
 
 
 def FunctionSoftsplat(
     tenInput: Tensor, tenFlow: Tensor, tenMetric: Tensor | None, strType: str
 ) -> Tensor:
     """The older form: ``summation``, ``average``, ``linear`` or ``softmax``, as ``-zeroeps``."""
-    modes = _MODES | _OLD_MODES
-    _checks.choice("FunctionSoftsplat", "strType", strType, tuple(modes))
-    return _run("FunctionSoftsplat", tenInput, tenFlow, tenMetric, *modes[strType])
+    _checks.choice("FunctionSoftsplat", "strType", strType, tuple(_OLD_FIRST))
+    return _run("FunctionSoftsplat", tenInput, tenFlow, tenMetric, *_OLD_FIRST[strType])
 
 
 class ModuleSoftsplat(nn.Module):

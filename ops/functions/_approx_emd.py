@@ -24,7 +24,7 @@ def _run(
     y_lengths: Tensor | None,
     squared: bool,
 ) -> None:
-    """Fill those of the cost, its two gradients and the plan that are not None or empty."""
+    """Fill those of the cost, its two gradients and the plan that are not None."""
     if x_lengths is not None or y_lengths is not None:
         x_lengths = _clouds.readable_lengths(op, "x", x, x_lengths)
         y_lengths = _clouds.readable_lengths(op, "y", y, y_lengths)
