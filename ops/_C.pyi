@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-_Tensor: TypeAlias = tuple[int, int, tuple[int, ...], tuple[int, ...]] | None
+_Tensor: TypeAlias = tuple[int, tuple[int, tuple[int, ...], tuple[int, ...]]] | None
 _Pair: TypeAlias = tuple[int, int] | list[int]
-_Allocate: TypeAlias = Callable[[int], tuple[object, int]]
+_Allocate: TypeAlias = Callable[[int, int], tuple[object, int]]
 
 cuda_version: int | None
 cuda_architectures: str

@@ -25,7 +25,7 @@ def empty_in_layout_of(features: Tensor, shape: Sequence[int]) -> Tensor:
         for size in shape[:1:-1]:
             strides.append(strides[-1] * size)
         return features.new_empty_strided(shape, (strides[-1], 1, *strides[-2::-1]))
-    return features.new_empty(*shape)  # parsed a microsecond sooner than a tuple
+    return features.new_empty(shape)
 
 
 def evenly_spaced(shape: Sequence[int], strides: Sequence[int], step: int | None) -> bool:

@@ -3,11 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch  # before _C, so that the two share torch's OpenMP runtime
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 try:
     from . import _C
@@ -32,39 +31,64 @@ NO_CUDA = (
 _UNLIMITED = 2**31 - 1
 
 
-@cache
-def _allocator(index: int) -> Callable[[int], tuple[UntypedStorage, int]]:
-    """How a kernel on a CUDA device, or on the CPU for -1, borrows scratch memory."""
-    device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
+# What compiled graphs allocate with, in a third of torch.empty's time. A torch may lack them.
+_GUARDS = getattr(torch._C._dynamo, "guards", None)
+_EMPTY_CPU = getattr(_GUARDS, "_empty_strided_cpu", None)
+_EMPTY_CUDA = getattr(_GUARDS, "_empty_strided_cuda", None)
 
-    def allocate(size: int) -> tuple[UntypedStorage, int]:
-        # Unlike a tensor, it costs no dispatch, and deterministic mode does not fill it.
-        block = UntypedStorage(size, device=device)
-        return block, block.data_ptr()
 
-    return allocate
+def empty(index: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A tensor on a CUDA device, or on the CPU for -1. Deterministic mode need not fill it."""
+    if index < 0 and _EMPTY_CPU:
+        return _EMPTY_CPU(shape, strides, dtype)
+    if index >= 0 and _EMPTY_CUDA and index == torch._C._cuda_getDevice():
+        return _EMPTY_CUDA(shape, strides, dtype)
+    device = "cpu" if index < 0 else f"cuda:{index}"
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def _scratch(index: int, size: int) -> tuple[Tensor, int]:
+    """How a kernel borrows memory."""
+    block = empty(index, (size,), (1,), torch.uint8)
+    return block, block.data_ptr()
+
+
+class Launch(NamedTuple):
+    """A call of ``_C`` that has been made."""
+
+    function: Callable[..., None]
+    tensors: Sequence[Tensor | None]
+    options: Sequence[Any]
+
+
+def context(index: int) -> list[Any]:
+    """The first arguments of every kernel, for a CUDA device or for the CPU's -1."""
+    if index < 0:
+        return [index, 0, torch.get_num_threads(), _scratch]
+    return [index, torch._C._cuda_getCurrentRawStream(index), 1, _scratch]
+
+
+def describe(tensor: Tensor) -> tuple[int, torch.Size, tuple[int, ...]]:
+    """A kernel takes a tensor as its address and this."""
+    return _CODES[tensor.dtype], tensor.shape, tensor.stride()
 
 
 def run(
     kernel: str, like: Tensor, tensors: Sequence[Tensor | None], options: Sequence[Any]
-) -> None:
+) -> Launch:
     """Run ``_C.<kernel>(*tensors, *options)`` on the device of ``like`` and its current stream.
 
     Nothing is checked: the caller vouches for shapes, dtypes and devices, and for no empty tensor.
     """
-    args: list[Any]
     if like.is_cuda:
         if CUDA_VERSION is None:
             raise RuntimeError(f"{kernel}: got a CUDA tensor, but {NO_CUDA}")
-        index = like.get_device()
-        args = [index, torch._C._cuda_getCurrentRawStream(index), 1, _allocator(index)]
-    elif like.is_cpu:
-        args = [-1, 0, torch.get_num_threads(), _allocator(-1)]
-    else:
+    elif not like.is_cpu:
         raise ValueError(f"{kernel}: tensors must be on the CPU or on CUDA, got {like.device}")
-    for t in tensors:
-        args.append(None if t is None else (t.data_ptr(), _CODES[t.dtype], t.shape, t.stride()))
-    getattr(_C, kernel)(*args, *options)
+    function = getattr(_C, kernel)
+    described = [None if t is None else (t.data_ptr(), describe(t)) for t in tensors]
+    function(*context(like.get_device()), *described, *options)
+    return Launch(function, tensors, options)
 
 
 def cuda_arch(index: int) -> int:

@@ -10,6 +10,8 @@ from torch._C import DispatchKeySet
 from torch.autograd import forward_ad
 
 from . import _dispatch
+from ._native import Launch
+from ._replay import replaying
 
 _LIBRARY = torch.library.Library("matchops", "DEF")
 
@@ -21,7 +23,9 @@ class Operator(torch.autograd.Function):
 
     - ``allocate(*args)`` checks the arguments and returns uninitialised outputs. It is also the
       fake implementation, so it must work on symbolic sizes.
-    - ``compute(outputs, *args)`` fills them.
+    - ``compute(outputs, *args)`` fills them. If one ``_native.run`` is all that it did to them and
+      it read no tensor's values, it returns that launch, which like calls then replay. An output
+      that a replay does not write, being an empty stand-in, comes as None.
     - ``gradients(needed, grads, *args)`` returns one gradient or None for each tensor argument. It
       is made of operators, so that it can be differentiated in turn. An entry of ``grads`` is None
       if its output was not used; at least one is not. Without this method, differentiating raises.
@@ -36,7 +40,7 @@ class Operator(torch.autograd.Function):
     autocast: ClassVar[tuple[int, ...]] = ()  # the positions of the arguments that autocast casts
     differentiable: ClassVar[bool] = True  # if not, its results never require a gradient
     allocate: ClassVar[Callable[..., Any]]
-    compute: ClassVar[Callable[..., None]]
+    compute: ClassVar[Callable[..., Launch | None]]
     gradients: ClassVar[Callable[..., tuple[Tensor | None, ...]] | None] = None
     keep: ClassVar[Callable[..., Sequence[Tensor | None]] | None] = None
     call: ClassVar[Callable[..., Any]]
@@ -55,6 +59,8 @@ class Operator(torch.autograd.Function):
             compute(outputs, *args)
             return outputs
 
+        direct = replaying(allocate, compute, count)
+
         def below_autograd(*args: Any) -> Any:
             with torch._C._AutoDispatchBelowAutograd():
                 return op(*args)
@@ -66,7 +72,7 @@ class Operator(torch.autograd.Function):
             ctx.options = args[count:]
             outputs = run(*args)
             if keep:
-                ctx.mark_non_differentiable(*outputs[1:])
+                ctx.mark_non_differentiable(*[out for out in outputs[1:] if out is not None])
                 tensors = *tensors, *keep(outputs, *args)
             ctx.save_for_backward(*tensors)
             return outputs
@@ -102,8 +108,8 @@ class Operator(torch.autograd.Function):
                     args = _cast(args, casts, device)
                     tensors = args[:count]
             if differentiable and _differentiating(tensors):
-                return bare_apply((kernel, args), *tensors)
-            return kernel(*args)
+                return bare_apply((direct, args), *tensors)
+            return direct(*args)
 
         def autocast(device: str, *args: Any) -> Any:
             args = _cast(args, casts, device)
@@ -124,6 +130,13 @@ class Operator(torch.autograd.Function):
 def only_needed(grads: Sequence[Tensor], needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
     """A backward op's results, with None for the empty tensors that it was not asked to fill."""
     return tuple(grad if wanted else None for grad, wanted in zip(grads, needed, strict=True))
+
+
+def zero(*outputs: Tensor) -> Launch | None:
+    """What ``compute`` does where there is nothing to sum."""
+    for output in outputs:
+        output.zero_()
+    return None
 
 
 def _differentiating(tensors: tuple[Tensor | None, ...]) -> bool:

@@ -78,17 +78,13 @@ def check(spec, inputs, options, arrange_grad=lambda grad: grad):
     return runs[0]
 
 
-def _scratch_from_a_tensor(size, device):
-    return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
-
-
 @contextmanager
 def deterministic():
     """Deterministic mode, in which ``torch.empty`` also fills results and scratch with NaN."""
     before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True)
     try:
-        with patch("matchops._native.UntypedStorage", _scratch_from_a_tensor):
+        with patch.multiple("matchops._native", _EMPTY_CPU=None, _EMPTY_CUDA=None):
             yield
     finally:
         torch.use_deterministic_algorithms(before)

@@ -36,19 +36,26 @@ inline bool load_integers(PyObject* source, int64_t* to, Py_ssize_t least, Py_ss
   return true;
 }
 
-// From None or (address, dtype, sizes, strides).
+// Null unless it is a tuple of that length.
+inline PyObject** items_of(PyObject* source, Py_ssize_t count) {
+  const bool fits = PyTuple_Check(source) && PyTuple_GET_SIZE(source) == count;
+  return fits ? PySequence_Fast_ITEMS(source) : nullptr;
+}
+
+// From None or (address, (dtype, sizes, strides)).
 template <>
 struct type_caster<matchops::Tensor> {
   PYBIND11_TYPE_CASTER(matchops::Tensor, const_name("Tensor"));
 
   bool load(handle source, bool) {
     if (source.is_none()) return true;
-    if (!PyTuple_Check(source.ptr()) || PyTuple_GET_SIZE(source.ptr()) != 4) return false;
-    PyObject** fields = PySequence_Fast_ITEMS(source.ptr());
-    value.data = PyLong_AsVoidPtr(fields[0]);
-    value.dtype = matchops::DType(PyLong_AsLong(fields[1]));
-    return load_integers(fields[2], value.size, 0, matchops::Tensor::kMaxDims) &&
-           load_integers(fields[3], value.stride, 0, matchops::Tensor::kMaxDims);
+    PyObject** both = items_of(source.ptr(), 2);
+    PyObject** fields = both ? items_of(both[1], 3) : nullptr;
+    if (!fields) return false;
+    value.data = PyLong_AsVoidPtr(both[0]);
+    value.dtype = matchops::DType(PyLong_AsLong(fields[0]));
+    return load_integers(fields[1], value.size, 0, matchops::Tensor::kMaxDims) &&
+           load_integers(fields[2], value.stride, 0, matchops::Tensor::kMaxDims);
   }
 };
 
@@ -64,7 +71,7 @@ struct type_caster<matchops::Pair> {
 namespace matchops {
 
 // Exposes `function` as name(device, stream, threads, allocate, *arguments). It runs without the
-// GIL and with its device current. `allocate(bytes)` returns an owner and the address it owns.
+// GIL and with its device current. `allocate(device, bytes)` returns an owner and its address.
 template <class... Args>
 void bind(pybind11::module_& module, const char* name, void (*function)(const Context&, Args...)) {
   module.def(name, [function](int device, uintptr_t stream, int threads, pybind11::handle allocate,
@@ -72,7 +79,7 @@ void bind(pybind11::module_& module, const char* name, void (*function)(const Co
     std::vector<pybind11::object> owners;
     const auto scratch = [&](int64_t bytes) {
       const pybind11::gil_scoped_acquire gil;
-      const pybind11::tuple block = allocate(bytes);
+      const pybind11::tuple block = allocate(device, bytes);
       owners.push_back(block[0]);
       return reinterpret_cast<void*>(block[1].cast<uintptr_t>());
     };

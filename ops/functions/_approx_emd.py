@@ -9,7 +9,8 @@ from torch import Tensor
 
 from .. import _checks, _clouds, _native
 from .._clouds import Lengths
-from .._operator import Operator
+from .._native import Launch
+from .._operator import Operator, only_needed
 from ._cloud_gradient import CloudGradient
 
 _CLOUDS = "Tensor x, Tensor y, Tensor? x_lengths, Tensor? y_lengths"
@@ -23,14 +24,16 @@ def _run(
     x_lengths: Tensor | None,
     y_lengths: Tensor | None,
     squared: bool,
-) -> None:
+) -> Launch | None:
     """Fill those of the cost, its two gradients and the plan that are not None."""
-    if x_lengths is not None or y_lengths is not None:
-        x_lengths = _clouds.readable_lengths(op, "x", x, x_lengths)
-        y_lengths = _clouds.readable_lengths(op, "y", y, y_lengths)
+    x_lengths = _clouds.readable_lengths(op, "x", x, x_lengths)
+    y_lengths = _clouds.readable_lengths(op, "y", y, y_lengths)
     on_host = x_lengths is not None and x_lengths.is_cpu, y_lengths is not None and y_lengths.is_cpu
-    if x.shape[0]:
-        _native.run("approx_emd", x, (x, y, x_lengths, y_lengths, *results), (*on_host, squared))
+    if not x.shape[0]:
+        return None
+    tensors = x, y, x_lengths, y_lengths, *results
+    launch = _native.run("approx_emd", x, tensors, (*on_host, squared))
+    return None if any(on_host) else launch  # lengths on the host are checked in every call
 
 
 class _ApproxEmd(Operator):
@@ -47,19 +50,15 @@ class _ApproxEmd(Operator):
         x_lengths, y_lengths, _, mask = rest
         dtype = _clouds.check("approx_emd", x, y, x_lengths, y_lengths)
         _checks.output_mask("approx_emd", mask, 2)
-        cost = x.new_empty(x.shape[0]) if x.dtype is dtype else x.new_empty(x.shape[0], dtype=dtype)
-        empty = cost.new_empty  # sizes that are not in a tuple are parsed a microsecond sooner
         return (
-            cost,
-            empty(*x.shape) if mask[0] else empty(0),
-            empty(*y.shape) if mask[1] else empty(0),
+            x.new_empty(x.shape[0], dtype=dtype),
+            x.new_empty(x.shape if mask[0] else 0, dtype=dtype),
+            y.new_empty(y.shape if mask[1] else 0, dtype=dtype),
         )
 
     @staticmethod
-    def compute(outputs: Sequence[Tensor], *args: Any) -> None:
-        (cost, grad_x, grad_y), mask = outputs, args[-1]
-        results = cost, grad_x if mask[0] else None, grad_y if mask[1] else None, None
-        _run("approx_emd", results, *args[:-1])
+    def compute(outputs: Sequence[Tensor], *args: Any) -> Launch | None:
+        return _run("approx_emd", (*only_needed(outputs, (True, *args[-1])), None), *args[:-1])
 
     @staticmethod
     def keep(outputs: Sequence[Tensor], *args: Any) -> Sequence[Tensor]:
@@ -104,8 +103,8 @@ class _ApproxMatch(Operator):
         return x.new_empty(shape, dtype=dtype)
 
     @staticmethod
-    def compute(plan: Tensor, *args: Any) -> None:
-        _run("approx_match", (None, None, None, plan), *(*args, True))
+    def compute(plan: Tensor, *args: Any) -> Launch | None:
+        return _run("approx_match", (None, None, None, plan), *(*args, True))
 
 
 # torch.compile can follow a plain function, but no attribute of an autograd.Function.

@@ -13,7 +13,8 @@ from .. import _checks, _native
 from .._checks import Size2
 from .._geometry import output_size
 from .._layout import empty_in_layout_of
-from .._operator import Operator, only_needed
+from .._native import Launch
+from .._operator import Operator, only_needed, zero
 
 _Geometry: TypeAlias = Sequence[Sequence[int]]  # a pair for each of _SIZES
 _Grads: TypeAlias = tuple[Tensor | None, ...]
@@ -47,7 +48,8 @@ def _backward(
     """The gradients of ``first`` and ``second``, or None for each that is not needed."""
     if not any(needed):
         return None, None
-    return only_needed(_CorrelationBackward.call(volume, first, second, *options, needed), needed)
+    grads = _CorrelationBackward.call(volume, first, second, *options, tuple(needed))
+    return only_needed(grads, needed)
 
 
 class _Correlation(Operator):
@@ -60,11 +62,10 @@ class _Correlation(Operator):
         return empty_in_layout_of(first, _volume_shape("correlation", first, options[:6]))
 
     @staticmethod
-    def compute(volume: Tensor, first: Tensor, second: Tensor, *options: Any) -> None:
-        if first.numel() and volume.numel():
-            _native.run("correlation", first, (volume, first, second, None, None), options)
-        else:
-            volume.zero_()
+    def compute(volume: Tensor, first: Tensor, second: Tensor, *options: Any) -> Launch | None:
+        if not (first.numel() and volume.numel()):
+            return zero(volume)
+        return _native.run("correlation", first, (volume, first, second, None, None), options)
 
     @staticmethod
     def gradients(
@@ -95,13 +96,11 @@ class _CorrelationBackward(Operator):
     @staticmethod
     def compute(
         outputs: tuple[Tensor, Tensor], grad: Tensor, first: Tensor, second: Tensor, *options: Any
-    ) -> None:
-        if first.numel() and grad.numel() and any(options[7]):
-            wanted = [output if output.numel() else None for output in outputs]
-            _native.run("correlation", first, (grad, first, second, *wanted), options[:7])
-        else:
-            for output in outputs:
-                output.zero_()
+    ) -> Launch | None:
+        if not (first.numel() and grad.numel() and any(options[7])):
+            return zero(*outputs)
+        wanted = only_needed(outputs, options[7])
+        return _native.run("correlation", first, (grad, first, second, *wanted), options[:7])
 
     @staticmethod
     def gradients(
@@ -145,10 +144,11 @@ class _CorrelationTranspose(Operator):
         return empty_in_layout_of(second, second.shape)
 
     @staticmethod
-    def compute(out: Tensor, weight: Tensor, second: Tensor, *options: Any) -> None:
-        if out.numel():
-            options = *_single_tap(*options[:2]), options[2]
-            _native.run("correlation", second, (weight, None, second, out, None), options)
+    def compute(out: Tensor, weight: Tensor, second: Tensor, *options: Any) -> Launch | None:
+        if not out.numel():
+            return None
+        options = *_single_tap(*options[:2]), options[2]
+        return _native.run("correlation", second, (weight, None, second, out, None), options)
 
     @staticmethod
     def gradients(

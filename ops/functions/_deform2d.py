@@ -11,7 +11,8 @@ from .. import _checks, _native
 from .._checks import Size2
 from .._geometry import output_size
 from .._layout import evenly_spaced
-from .._operator import Operator, only_needed
+from .._native import Launch
+from .._operator import Operator, only_needed, zero
 
 _Options: TypeAlias = Sequence[Any]  # as _OPTIONS declares them
 _Shape: TypeAlias = tuple[int, int, int, int]
@@ -151,7 +152,7 @@ def _run(
     grads: _Grads,
     groups: int,
     options: _Options,
-) -> None:
+) -> Launch | None:
     """Fill ``grads`` from ``out``, or ``out`` if they are all None. No weight means packed."""
     if weight is not None:
         if weight.dtype != offset.dtype:
@@ -160,11 +161,11 @@ def _run(
             for grad, result in zip(grads[1:], wide, strict=True):
                 if grad is not None and result is not None:
                     grad.copy_(result)
-            return
+            return None
         weight = _readable(weight)
     tensors = out, value.contiguous(), _readable(offset), weight, *grads
     deterministic = grads[0] is not None and torch.are_deterministic_algorithms_enabled()
-    _native.run("deform2d", value, tensors, (groups, *options, deterministic))
+    return _native.run("deform2d", value, tensors, (groups, *options, deterministic))
 
 
 def _forward(
@@ -174,11 +175,10 @@ def _forward(
     weight: Tensor | None,
     groups: int,
     options: _Options,
-) -> None:
-    if value.numel() and out.numel():
-        _run(out, value, offset, weight, (None, None, None), groups, options)
-    else:
-        out.zero_()
+) -> Launch | None:
+    if not (value.numel() and out.numel()):
+        return zero(out)
+    return _run(out, value, offset, weight, (None, None, None), groups, options)
 
 
 def _backward(
@@ -189,13 +189,11 @@ def _backward(
     weight: Tensor | None,
     groups: int,
     rest: _Options,
-) -> None:
-    if value.numel() and grad.numel() and any(rest[-1]):
-        grads = *only_needed(outputs, rest[-1]), None
-        _run(grad.contiguous(), value, offset, weight, grads[:3], groups, rest[:-1])
-    else:
-        for output in outputs:
-            output.zero_()
+) -> Launch | None:
+    if not (value.numel() and grad.numel() and any(rest[-1])):
+        return zero(*outputs)
+    grads = *only_needed(outputs, rest[-1]), None
+    return _run(grad.contiguous(), value, offset, weight, grads[:3], groups, rest[:-1])
 
 
 class _Deform2d(Operator):
@@ -205,11 +203,13 @@ class _Deform2d(Operator):
     @staticmethod
     def allocate(value: Tensor, offset: Tensor, weight: Tensor, *options: Any) -> Tensor:
         shape = _check_apart("deform2d", value, offset, weight, options)
-        return value.new_empty(*shape)
+        return value.new_empty(shape)
 
     @staticmethod
-    def compute(out: Tensor, value: Tensor, offset: Tensor, weight: Tensor, *options: Any) -> None:
-        _forward(out, value, offset, weight, weight.shape[3], options)
+    def compute(
+        out: Tensor, value: Tensor, offset: Tensor, weight: Tensor, *options: Any
+    ) -> Launch | None:
+        return _forward(out, value, offset, weight, weight.shape[3], options)
 
     @staticmethod
     def gradients(needed: Sequence[bool], grads: tuple[Tensor], *args: Any) -> _Grads:
@@ -238,8 +238,8 @@ class _Deform2dBackward(Operator):
         offset: Tensor,
         weight: Tensor,
         *rest: Any,
-    ) -> None:
-        _backward(outputs, grad, value, offset, weight, weight.shape[3], rest)
+    ) -> Launch | None:
+        return _backward(outputs, grad, value, offset, weight, weight.shape[3], rest)
 
 
 class _Packed(Operator):
@@ -249,13 +249,13 @@ class _Packed(Operator):
     @staticmethod
     def allocate(value: Tensor, offset_mask: Tensor, groups: int, *options: Any) -> Tensor:
         shape = _check_packed("deform2d", value, offset_mask, groups, options)
-        return value.new_empty(*shape)
+        return value.new_empty(shape)
 
     @staticmethod
     def compute(
         out: Tensor, value: Tensor, offset_mask: Tensor, groups: int, *options: Any
-    ) -> None:
-        _forward(out, value, offset_mask, None, groups, options)
+    ) -> Launch | None:
+        return _forward(out, value, offset_mask, None, groups, options)
 
     @staticmethod
     def gradients(needed: Sequence[bool], grads: tuple[Tensor], *args: Any) -> _Grads:
@@ -284,8 +284,8 @@ class _PackedBackward(Operator):
         offset_mask: Tensor,
         groups: int,
         *rest: Any,
-    ) -> None:
-        _backward(outputs, grad, value, offset_mask, None, groups, rest)
+    ) -> Launch | None:
+        return _backward(outputs, grad, value, offset_mask, None, groups, rest)
 
 
 # torch.compile can follow a plain function, but no attribute of an autograd.Function.

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from .. import _checks, _native
 from .._layout import empty_in_layout_of, evenly_spaced, is_channels_last
-from .._operator import Operator, only_needed
+from .._native import Launch
+from .._operator import Operator, only_needed, zero
 
 _Options: TypeAlias = Sequence[Any]  # as _OPTIONS declares them
 
@@ -63,11 +64,11 @@ def _readable(tensor: Tensor | None) -> Tensor | None:
     return empty_in_layout_of(tensor, tensor.shape).copy_(tensor)
 
 
-def _run(inputs: Sequence[Any], rest: Sequence[Tensor | None], options: _Options) -> None:
+def _run(inputs: Sequence[Any], rest: Sequence[Tensor | None], options: _Options) -> Launch:
     mode, interpolation, eps, indexing = options
     deterministic = torch.are_deterministic_algorithms_enabled()
     flags = _MODES.index(mode), interpolation == "nearest", eps, indexing == "xy", deterministic
-    _native.run("splat", inputs[0], (*map(_readable, inputs), *rest), flags)
+    return _native.run("splat", inputs[0], (*map(_readable, inputs), *rest), flags)
 
 
 class _Splat(Operator):
@@ -85,11 +86,11 @@ class _Splat(Operator):
         return empty_in_layout_of(value, value.shape), totals
 
     @staticmethod
-    def compute(outputs: Sequence[Tensor], *args: Any) -> None:
-        if outputs[0].numel():
-            _run(args[:3], (*outputs, None, None, None, None), args[3:])
-        else:
-            outputs[1].zero_()
+    def compute(outputs: Sequence[Tensor], *args: Any) -> Launch | None:
+        if not outputs[0].numel():
+            return zero(*outputs)
+        written = only_needed(outputs, (True, args[3] != "sum"))
+        return _run(args[:3], (*written, None, None, None, None), args[3:])
 
     @staticmethod
     def keep(outputs: Sequence[Tensor], *args: Any) -> Sequence[Tensor | None]:
@@ -129,19 +130,19 @@ class _SplatBackward(Operator):
         )
 
     @staticmethod
-    def compute(outputs: Sequence[Tensor], grad: Tensor, out: Any, totals: Any, *args: Any) -> None:
-        if not grad.numel():
-            for output in outputs:
-                output.zero_()
-        elif any(args[-1]):
-            if args[3] == "sum":
-                out = totals = None
-            elif not totals.is_contiguous() or totals.storage_offset() % 2:
-                totals = totals.clone(memory_format=torch.contiguous_format)
-            if any(grad.stride()[2:]) and is_channels_last(grad) != is_channels_last(args[0]):
-                grad = empty_in_layout_of(args[0], grad.shape).copy_(grad)
-            rest = _readable(out), totals, _readable(grad), *only_needed(outputs, args[-1])
-            _run(args[:3], rest, args[3:-1])
+    def compute(
+        outputs: Sequence[Tensor], grad: Tensor, out: Any, totals: Any, *args: Any
+    ) -> Launch | None:
+        if not (grad.numel() and any(args[-1])):
+            return zero(*outputs)
+        if args[3] == "sum":
+            out = totals = None
+        elif not totals.is_contiguous() or totals.data_ptr() % (2 * totals.itemsize):
+            totals = totals.clone(memory_format=torch.contiguous_format)
+        if any(grad.stride()[2:]) and is_channels_last(grad) != is_channels_last(args[0]):
+            grad = empty_in_layout_of(args[0], grad.shape).copy_(grad)
+        rest = _readable(out), totals, _readable(grad), *only_needed(outputs, args[-1])
+        return _run(args[:3], rest, args[3:-1])
 
 
 # torch.compile can follow a plain function, but no attribute of an autograd.Function.

@@ -1,0 +1,85 @@
+"""Repeats an operator's launch for arguments like those it has seen, without the Python around it.
+
+Checks, the outputs' layouts and the kernel's arguments depend only on a call's signature: its
+options, and each tensor's dtype, device, shape, strides and alignment. Deterministic mode, which
+changes kernels and fills new tensors, takes the long way.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _native
+
+_MOST_SIGNATURES = 1024  # of one operator
+
+
+def replaying(
+    allocate: Callable[..., Any], compute: Callable[..., _native.Launch | None], count: int
+) -> Callable[..., Any]:
+    """Both steps of an operator as one function, whose ``count`` tensors must be plain ones."""
+    replays: dict[tuple[Any, ...], Callable[..., Any]] = {}
+
+    def run(*args: Any) -> Any:
+        parts: list[Any] = [args[count:]]
+        addresses = []
+        for t in args[:count]:
+            if t is None:
+                addresses.append(0)
+                parts.append(None)
+            else:
+                addresses.append(address := t.data_ptr())
+                parts += t.dtype, t.get_device(), t.shape, t.stride(), address % 16
+        signature = () if torch._C._get_deterministic_algorithms() else tuple(parts)
+        try:
+            replay = replays.get(signature)
+        except TypeError:  # an option is a list
+            replay, signature = None, ()
+        if replay:
+            return replay(addresses)
+        outputs = allocate(*args)
+        launch = compute(outputs, *args)
+        if signature and launch and (replay := _record(launch, args[:count], outputs)):
+            if len(replays) >= _MOST_SIGNATURES:
+                replays.clear()
+            replays[signature] = replay
+        return outputs
+
+    return run
+
+
+def _record(
+    launch: _native.Launch, inputs: Sequence[Any], results: Tensor | Sequence[Tensor]
+) -> Callable[[list[int]], Any] | None:
+    """A function from the inputs' addresses to the outputs. None if the launch took a copy, or if
+    one tensor came twice, so that its roles cannot be told apart."""
+    single = isinstance(results, Tensor)
+    outputs = [results] if isinstance(results, Tensor) else results
+    everything = [*inputs, *outputs]
+    places = {id(t): place for place, t in enumerate(everything) if t is not None}
+    used = {id(t) for t in launch.tensors if t is not None}
+    if len(places) < sum(t is not None for t in everything) or not used <= places.keys():
+        return None
+    slots = [None if t is None else (places[id(t)], _native.describe(t)) for t in launch.tensors]
+    layouts = [(tuple(t.shape), t.stride(), t.dtype) if id(t) in used else None for t in outputs]
+    function, options, index = launch.function, launch.options, outputs[0].get_device()
+
+    def replay(addresses: list[int]) -> Any:
+        made: list[Tensor | None] = []
+        for layout in layouts:
+            if layout:
+                out = _native.empty(index, *layout)
+                made.append(out)
+                addresses.append(out.data_ptr())
+            else:
+                made.append(None)
+                addresses.append(0)
+        args = _native.context(index)
+        for slot in slots:
+            args.append(slot and (addresses[slot[0]], slot[1]))
+        function(*args, *options)
+        return made[0] if single else tuple(made)
+
+    return replay
