@@ -11,7 +11,7 @@ import torch
 
 import matchops
 
-from . import clouds, correlation, deform, report, splat
+from . import clouds, correlation, deform, lookup, report, splat
 from .race import race
 
 GROUPS = {
@@ -19,6 +19,7 @@ GROUPS = {
     "deform": deform.workloads,
     "approx_emd": clouds.approx_emd,
     "splat": splat.workloads,
+    "lookup": lookup.workloads,
 }
 
 

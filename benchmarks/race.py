@@ -33,6 +33,17 @@ class Workload:
     peers: dict[str, Peer] = field(default_factory=dict)
     headline: bool = True  # in the README's chart, and run on the CPU too
     channels_first: bool = False  # whether its inputs also come as channels-last
+    features: int | None = None  # how many of the first inputs take `dtype`, if not all
+    learned: int | None = None  # how many of the first inputs get gradients, if not all
+    calls: int = 1  # of the operator in `function`
+
+    def cast(self, inputs: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        features = [tensor.to(dtype) for tensor in inputs[: self.features]]
+        return [*features, *inputs[len(features) :]]
+
+    def leaves(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        learned = [tensor.detach().requires_grad_() for tensor in inputs[: self.learned]]
+        return [*learned, *inputs[len(learned) :]]
 
 
 def normal(*shapes: Sequence[int]) -> Callable[[], list[Tensor]]:
@@ -84,7 +95,7 @@ def _variants(
         channels_last = [tensor.movedim(1, -1).contiguous().movedim(-1, 1) for tensor in inputs]
         yield "channels-last", channels_last, nullcontext()
     if inputs[0].dtype == torch.float16:
-        yield "bfloat16", [tensor.bfloat16() for tensor in inputs], nullcontext()
+        yield "bfloat16", workload.cast(inputs, torch.bfloat16), nullcontext()
     if inputs[0].is_cuda:
         yield "deterministic", inputs, _deterministic()
     else:
@@ -92,7 +103,11 @@ def _variants(
 
 
 def _measure(
-    function: Function, inputs: Sequence[Tensor], expected: Tensor, forward_only: bool = False
+    workload: Workload,
+    function: Function,
+    inputs: Sequence[Tensor],
+    expected: Tensor,
+    forward_only: bool = False,
 ) -> Figures:
     clock = timing.gpu_time if expected.is_cuda else timing.cpu_time
     with torch.no_grad():
@@ -101,15 +116,16 @@ def _measure(
     error = ((out.float().reshape(expected.shape) - expected).norm() / expected.norm()).item()
     if forward_only:
         return Figures(forward=forward, error=error)
-    leaves, grad = [tensor.detach().requires_grad_() for tensor in inputs], torch.randn_like(out)
+    leaves, grad = workload.leaves(inputs), torch.randn_like(out)
+    learned = leaves[: workload.learned]
 
     def step() -> None:
-        torch.autograd.grad(function(*leaves), leaves, grad)
+        torch.autograd.grad(function(*leaves), learned, grad)
 
     figures = Figures(forward=forward, both=clock(step), error=error)
     if expected.is_cuda:
         figures["peak"] = timing.peak_mib(step)
-        figures["results"] = sum(tensor.nbytes for tensor in (out, *inputs)) / 2**20
+        figures["results"] = sum(tensor.nbytes for tensor in (out, *learned)) / 2**20
     return figures
 
 
@@ -123,23 +139,25 @@ def race(workload: Workload, device: str, wanted: Callable[[str], bool]) -> Row:
     """Time matchops and each peer whose name is ``wanted``, printing as it goes."""
     torch.manual_seed(0)
     with torch.device(device):
-        inputs = [tensor.to(workload.dtype) for tensor in workload.inputs()]
+        inputs = workload.cast(workload.inputs(), workload.dtype)
     expected = workload.function(*inputs).float()
     row = Row(label=workload.label, headline=workload.headline, ours={}, peers={})
     for name, arranged, context in _variants(workload, inputs):
         with context:
-            row["ours"][name] = _measure(workload.function, arranged, expected)
+            row["ours"][name] = _measure(workload, workload.function, arranged, expected)
         _show(workload.label, name, row["ours"][name])
     if expected.is_cuda:
-        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-        ours = row["ours"][OURS]
-        ours["host"] = timing.host_time(partial(workload.function, *inputs))
-        ours["recording"] = timing.host_time(partial(workload.function, *leaves))
+        host, recording = (
+            timing.host_time(partial(workload.function, *tensors), workload.calls)
+            for tensors in (inputs, workload.leaves(inputs))
+        )
+        row["ours"][OURS] |= Figures(host=host, recording=recording)
+        print(f"{workload.label:36} {'host':14} {host:11.1f} {recording:11.1f}", flush=True)
     for name in filter(wanted, workload.peers):
         peer = workload.peers[name]
         try:
             row["peers"][name] = _measure(
-                peer.load(), peer.arrange(*inputs), expected, peer.forward_only
+                workload, peer.load(), peer.arrange(*inputs), expected, peer.forward_only
             )
         except Exception as failure:  # a peer that is missing or fails must not end the run
             reason = str(failure).partition("\n")[0][:80]

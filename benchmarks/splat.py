@@ -10,16 +10,11 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
 
 import matchops
 
+from .fields import pixels, smooth_flow
 from .race import DTYPES, Function, Peer, Workload
-
-
-def _pixels(size: tuple[int, ...], device: torch.device | None = None) -> Tensor:
-    axes = (torch.arange(length, device=device) for length in size)
-    return torch.stack(torch.meshgrid(*axes, indexing="ij"))
 
 
 @dataclass(frozen=True)
@@ -37,27 +32,24 @@ class _Case:
 
     def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
         batch, size = self.shape[0], self.shape[2:]
-        pixels, each = _pixels(size), (batch, len(size), *size)
+        cells, each = pixels(size), (batch, len(size), *size)
         lengths = torch.tensor(size).view(-1, *[1] * len(size))
         if self.flow == "random":
-            flow = torch.rand(each) * (lengths - 1) - pixels
+            flow = torch.rand(each) * (lengths - 1) - cells
         elif self.flow == "colliding":
-            flow = torch.rand(each) / 2 + 0.25 + lengths // 2 - pixels
+            flow = torch.rand(each) / 2 + 0.25 + lengths // 2 - cells
         else:
-            # It varies over about 32 cells, and has a quarter pixel of noise.
-            coarse = torch.randn(batch, len(size), *(length // 32 + 2 for length in size))
-            kind, spread = ("bilinear", 8) if len(size) == 2 else ("trilinear", 3)
-            flow = interpolate(spread * coarse, size, mode=kind) + 0.25 * torch.randn(each)
+            flow = smooth_flow(batch, size, 8 if len(size) == 2 else 3)
         if len(size) == 2:
             return torch.randn(self.shape), flow.flip(1), torch.randn(batch, 1, *size)
         # The original is wrong below the low borders.
-        flow = (pixels + flow).clamp_min(0) - pixels
+        flow = (cells + flow).clamp_min(0) - cells
         return torch.randn(self.shape), flow, torch.rand(batch, 1, *size)
 
     def plain(self, value: Tensor, flow: Tensor, weight: Tensor) -> Tensor:
         """Faster than ``matchops.reference``, but with rounded positions and a plain exp."""
         size = self.shape[2:]
-        at = (_pixels(size, flow.device) + (flow.flip(1) if len(size) == 2 else flow)).flatten(2)
+        at = (pixels(size, flow.device) + (flow.flip(1) if len(size) == 2 else flow)).flatten(2)
         weight = weight.exp() if self.mode == "softmax" else weight
         parts = torch.cat([value * weight, weight], 1).flatten(2)
         sums, low = torch.zeros_like(parts), at.detach().floor()

@@ -49,14 +49,15 @@ def cpu_time(step: Step) -> float:
     return seconds * 1e6
 
 
-def host_time(step: Step) -> float:
-    """What a call costs the host while the GPU's queue has room: the median of 9 runs of 10."""
-    times = []
+def host_time(step: Step, calls: int = 1) -> float:
+    """What each of a step's calls costs the host while the GPU's queue has room: the median of 9
+    runs of about 10 calls."""
+    times, steps = [], max(1, 10 // calls)
     for _ in range(9):
         torch.cuda.synchronize()
         step()
-        times.append(_wall_seconds(lambda: [step() is None for _ in range(10)]) * 1e5)
-    return statistics.median(times)
+        times.append(_wall_seconds(lambda: [step() is None for _ in range(steps)]))
+    return statistics.median(times) * 1e6 / (steps * calls)
 
 
 def peak_mib(step: Step) -> float:

@@ -76,6 +76,25 @@ def deform2d(
     deterministic: bool,
     /,
 ) -> None: ...
+def lookup(
+    device: int,
+    stream: int,
+    threads: int,
+    allocate: _Allocate,
+    volume: _Tensor,
+    first: _Tensor,
+    second: _Tensor,
+    coords: _Tensor,
+    grad_first: _Tensor,
+    grad_second: _Tensor,
+    grad_coords: _Tensor,
+    size: _Pair,
+    levels: int,
+    radius: int,
+    scale: float,
+    x_major: bool,
+    /,
+) -> None: ...
 def splat(
     device: int,
     stream: int,

@@ -10,9 +10,11 @@ from . import _native
 
 # For each operator, the shapes of its tensors.
 _SAMPLES: dict[str, list[tuple[int, ...]]] = {
+    "CorrelationPyramid": [(2, 24, 13, 20), (2, 24, 9, 11), (2, 2, 13, 20)],
     "approx_emd": [(2, 70, 3), (2, 50, 3)],
     "approx_match": [(2, 70, 3), (2, 50, 3)],
     "correlation": [(2, 24, 13, 20), (2, 24, 13, 20)],
+    "correlation_lookup": [(2, 24, 13, 20), (2, 24, 9, 11), (2, 2, 13, 20)],
     "correlation_transpose": [(2, 81, 13, 20), (2, 24, 13, 20)],
     "deform2d": [(2, 13, 20, 32), (2, 13, 20, 2, 9, 2), (2, 13, 20, 2, 9)],
     "splat": [(2, 5, 13, 20), (2, 2, 13, 20), (2, 1, 13, 20)],
@@ -28,7 +30,8 @@ def _error(name: str, device: str) -> float:
     results = []
     for module, place in (matchops, device), (matchops.reference, torch.float64):
         leaves = [tensor.to(place).detach().requires_grad_() for tensor in inputs]
-        out = getattr(module, name)(*leaves)
+        public = getattr(module, name)
+        out = public(*leaves[:2])(leaves[2]) if isinstance(public, type) else public(*leaves)
         grads = torch.autograd.grad(out.square().sum(), leaves) if out.requires_grad else ()
         results.append([out.detach(), *grads])
     errors = [(a.cpu() - b).norm() / b.norm() for a, b in zip(*results, strict=True)]

@@ -47,12 +47,17 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, (int, numbers.Integral, torch.SymInt)) and not isinstance(value, bool)
 
 
-def count(op: str, name: str, value: Any) -> int:
-    """A positive int."""
-    if type(value) is not int and not is_integer(value):
+def within(op: str, name: str, value: int, least: int, most: int) -> None:
+    if not least <= value <= most:
+        raise ValueError(f"{op}: {name} must be from {least} to {most}, got {value}")
+
+
+def count(op: str, name: str, value: Any, least: int = 1) -> int:
+    if type(value) is int and least <= value <= MAX_SIZE:
+        return value
+    if not is_integer(value):
         raise TypeError(f"{op}: {name} must be an int, got {value!r}")
-    if not 1 <= value <= MAX_SIZE:
-        raise ValueError(f"{op}: {name} must be from 1 to {MAX_SIZE}, got {value}")
+    within(op, name, value, least, MAX_SIZE)
     return operator.index(value)
 
 

@@ -18,14 +18,19 @@ def is_channels_last(features: Tensor) -> bool:
     return False
 
 
-def empty_in_layout_of(features: Tensor, shape: Sequence[int]) -> Tensor:
-    """A dense tensor with the dtype and device of ``features``, channels-last if they are."""
-    if is_channels_last(features):
+def empty_in_layout(features: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+    """A dense tensor with the dtype and device of ``features``."""
+    if channels_last:
         strides = [shape[1]]
         for size in shape[:1:-1]:
             strides.append(strides[-1] * size)
         return features.new_empty_strided(shape, (strides[-1], 1, *strides[-2::-1]))
     return features.new_empty(shape)
+
+
+def empty_in_layout_of(features: Tensor, shape: Sequence[int]) -> Tensor:
+    """The same, channels-last if they are."""
+    return empty_in_layout(features, shape, is_channels_last(features))
 
 
 def evenly_spaced(shape: Sequence[int], strides: Sequence[int], step: int | None) -> bool:

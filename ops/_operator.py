@@ -139,6 +139,14 @@ def zero(*outputs: Tensor) -> Launch | None:
     return None
 
 
+def autocast_features(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """The tensors as an op would receive them."""
+    device = tensors[0].device.type
+    if device in _dispatch.AUTOCAST_KEYS and torch.is_autocast_enabled(device):
+        return _cast(tensors, tuple(range(len(tensors))), device)
+    return tensors
+
+
 def _differentiating(tensors: tuple[Tensor | None, ...]) -> bool:
     """Forward mode counts too, so that ``apply`` refuses a tangent instead of its being dropped."""
     if torch.is_grad_enabled():

@@ -7,7 +7,7 @@ import torch
 
 import matchops
 from benchmarks import __main__ as command
-from benchmarks import clouds, correlation, deform, report, splat
+from benchmarks import clouds, correlation, deform, lookup, report, splat
 from benchmarks.race import Peer, Workload, normal
 
 from .helpers import assert_close
@@ -80,3 +80,12 @@ def test_the_plain_splat_peer_computes_the_same(shape, mode):
     workload = splat._Case(shape, mode).workload()
     inputs = [tensor.double() for tensor in workload.inputs()]
     assert_close(workload.peers["PyTorch"].load()(*inputs), workload.function(*inputs), 1e-6)
+
+
+@pytest.mark.parametrize("flow", ["smooth", "edges", "random"])
+@pytest.mark.parametrize(("radius", "peer"), [(2, "PyTorch"), (None, "all-pairs")])
+def test_the_plain_lookup_peers_compute_the_same(radius, peer, flow):
+    workload = lookup._Case((2, 4, 16, 19), radius, flow=flow).workload()
+    inputs = workload.inputs()
+    expected = workload.function(*inputs)
+    assert_close(workload.peers[peer].load()(*inputs).view_as(expected), expected, 1e-4)

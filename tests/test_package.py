@@ -51,7 +51,17 @@ def test_schemas_never_change():
         "Tensor value, Tensor flow, Tensor? weight, str mode, str interpolation, Scalar eps, "
         "str indexing"
     )
+    lookup = "Tensor first, Tensor second, Tensor coords, int radius, Scalar scale"
+    pyramid = (
+        "Tensor first, Tensor second, Tensor coords, SymInt[2] size, int levels, int radius, "
+        "Scalar scale, bool x_major, bool channels_last"
+    )
+    three = "bool[3] output_mask) -> (Tensor, Tensor, Tensor)"
     assert schemas == {
+        f"matchops::correlation_lookup({lookup}) -> Tensor",
+        f"matchops::correlation_lookup_backward(Tensor grad, {lookup}, {three}",
+        f"matchops::correlation_pyramid({pyramid}) -> Tensor",
+        f"matchops::correlation_pyramid_backward(Tensor grad, {pyramid}, {three}",
         f"matchops::splat({splat}) -> (Tensor, Tensor)",
         f"matchops::splat_backward(Tensor grad, Tensor? out, Tensor? totals, {splat}, "
         "bool[3] output_mask) -> (Tensor, Tensor, Tensor)",

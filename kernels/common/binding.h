@@ -4,6 +4,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <map>
 #include <vector>
 
 #include "common/context.h"
@@ -76,14 +77,20 @@ template <class... Args>
 void bind(pybind11::module_& module, const char* name, void (*function)(const Context&, Args...)) {
   module.def(name, [function](int device, uintptr_t stream, int threads, pybind11::handle allocate,
                               Args... args) {
-    std::vector<pybind11::object> owners;
+    std::map<const void*, pybind11::object> owners;
     const auto scratch = [&](int64_t bytes) {
       const pybind11::gil_scoped_acquire gil;
       const pybind11::tuple block = allocate(device, bytes);
-      owners.push_back(block[0]);
-      return reinterpret_cast<void*>(block[1].cast<uintptr_t>());
+      void* address = reinterpret_cast<void*>(block[1].cast<uintptr_t>());
+      owners[address] = block[0];
+      return address;
     };
-    const Context context{device, reinterpret_cast<void*>(stream), threads, scratch};
+    const auto release = [&](const void* block) {
+      const pybind11::gil_scoped_acquire gil;
+      owners.erase(block);
+    };
+    const Context context{device, reinterpret_cast<void*>(stream), threads, std::ref(scratch),
+                          release};
     const pybind11::gil_scoped_release no_gil;
 #ifdef MATCHOPS_WITH_CUDA
     const cuda::DeviceGuard guard(device);

@@ -17,6 +17,8 @@ struct Context {
   // Borrows uninitialised memory on the device, aligned to 64 bytes, from torch's allocator until
   // the call returns. Only the calling thread may ask.
   std::function<void*(int64_t bytes)> scratch;
+  // Gives a block back early. Work that is already on the stream may still use it.
+  std::function<void(const void* block)> release;
 
   bool on_cuda() const { return device >= 0; }
 };

@@ -83,7 +83,18 @@ __device__ __forceinline__ uint32_t load_if(bool wanted, const void* from) {
   return bits;
 }
 
-// The same from shared memory.
+// 16 bytes of global memory. `to` stays as it is if they are not `wanted`.
+__device__ __forceinline__ void load_words_if(bool wanted, uint32_t (&to)[4], const void* from) {
+  MATCHOPS_PTX(MATCHOPS_IF("%5") "ld.global.v4.u32 {%0,%1,%2,%3}, [%4]; }" : "+r"(to[0]),
+               "+r"(to[1]), "+r"(to[2]), "+r"(to[3]) : "l"(from), "r"(int{wanted}));
+}
+
+__device__ __forceinline__ void load_words(uint32_t (&to)[4], const void* from) {
+  MATCHOPS_PTX("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]),
+               "=r"(to[3]) : "l"(from));
+}
+
+// As load_if, from shared memory.
 template <class T>
 __device__ __forceinline__ uint32_t load_shared_if(bool wanted, const void* from) {
   uint32_t bits = 0;
@@ -136,6 +147,17 @@ __device__ __forceinline__ void store_words(void* global, const uint32_t (&words
   } else {
     asm volatile("st.global.u32 [%0], %1;" ::"l"(global), "r"(words[0]));
   }
+}
+
+// The least of the whole warp's values.
+__device__ __forceinline__ int warp_min(int value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_min_sync(~0u, value);
+#else
+  for (int other = 16; other > 0; other /= 2)
+    value = min(value, __shfl_xor_sync(~0u, value, other));
+  return value;
+#endif
 }
 
 // Closes a group of this thread's copies.

@@ -3,7 +3,18 @@
 Results are contiguous, as the originals' are, whatever the layout of the inputs.
 """
 
-from . import dcnv4, deformops, dkm, dsr, emd, flownet2, softsplat, spatial_correlation_sampler
+from . import (
+    dcnv4,
+    deformops,
+    dkm,
+    dsr,
+    emd,
+    flownet2,
+    raft,
+    roma,
+    softsplat,
+    spatial_correlation_sampler,
+)
 
 __all__ = [
     "dcnv4",
@@ -12,6 +23,8 @@ __all__ = [
     "dsr",
     "emd",
     "flownet2",
+    "raft",
+    "roma",
     "softsplat",
     "spatial_correlation_sampler",
 ]

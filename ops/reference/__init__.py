@@ -6,12 +6,15 @@ These are slow, do not check their tensors, and sum in the dtype that they are g
 from ._approx_emd import approx_emd, approx_match
 from ._correlation import correlation, correlation_transpose
 from ._deform2d import deform2d
+from ._lookup import CorrelationPyramid, correlation_lookup
 from ._splat import splat
 
 __all__ = [
+    "CorrelationPyramid",
     "approx_emd",
     "approx_match",
     "correlation",
+    "correlation_lookup",
     "correlation_transpose",
     "deform2d",
     "splat",

@@ -61,7 +61,8 @@ def test_only_needed_gradients_are_computed(spec, device):
         # Where the gradient holds a matching constant, forward has computed it too.
         first = len(seen.calls[0][0]._schema.returns) if spec.true_gradient else 1
         shapes = [t.shape for t in seen.results[first:] if t.numel()]
-        assert shapes == [leaf.shape] * (1 if spec.true_gradient else 2)
+        shape = seen.calls[0][1][index].shape if spec.composite else leaf.shape
+        assert shapes == [shape] * (1 if spec.true_gradient else 2)
         assert_close(leaf.requires_grad_(False).grad, expected[index])
 
 

@@ -8,7 +8,7 @@ import torch
 import matchops
 from matchops import _native, _replay
 
-from ..helpers import LAYOUTS, deterministic, value_and_grads
+from ..helpers import LAYOUTS, assert_close, deterministic, value_and_grads
 from ..specs import each_spec
 
 
@@ -53,7 +53,7 @@ def test_one_tensor_in_two_roles(device):
     first, second = first.clone(), second.clone()
     for inputs in (first, first), (first, second), (second, second):
         expected = matchops.reference.correlation(*inputs, 3)
-        torch.testing.assert_close(matchops.correlation(*inputs, 3), expected)
+        assert_close(matchops.correlation(*inputs, 3), expected)
 
 
 def test_memory_of_signatures_is_bounded():

@@ -35,7 +35,7 @@ def test_gradient_of_a_sum(spec, device):
 @each_spec_that(lambda spec: spec.channels_first)
 def test_results_keep_the_layout(spec, layout, device):
     inputs = [t.contiguous(memory_format=layout) for t in spec.inputs(spec.typical, device)]
-    for result in value_and_grads(spec.bound(spec.typical), inputs):
+    for result in value_and_grads(spec.bound(spec.typical), inputs)[: spec.composite or None]:
         assert result.is_contiguous(memory_format=layout)
 
 

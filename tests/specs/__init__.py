@@ -2,7 +2,7 @@
 
 import pytest
 
-from . import approx_emd, correlation, deform2d, splat
+from . import approx_emd, correlation, deform2d, lookup, splat
 
 SPECS = [
     correlation.CORRELATION,
@@ -11,6 +11,8 @@ SPECS = [
     approx_emd.APPROX_EMD,
     approx_emd.APPROX_MATCH,
     splat.SPLAT,
+    lookup.LOOKUP,
+    lookup.PYRAMID,
 ]
 
 each_spec = pytest.mark.parametrize("spec", SPECS, ids=str)

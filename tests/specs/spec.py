@@ -87,6 +87,9 @@ class Spec:
     many_samples: Case  # a batch over 65,535
     many_elements: dict[str, Case]  # a tensor of over 2^31 elements; the batch is a multiple of 3
     positions: tuple[int, ...] = ()  # the inputs that may be float32 beside half features
+    any_width: tuple[str, ...] = ()  # the ops' arguments whose last size no other one fixes
+    adapt: Callable = lambda public: public  # makes a function of the tensors and the options
+    composite: bool = False  # whether torch's operators prepare its op's tensors, and round them
     channels_first: bool = True
     casts: bool = True  # whether autocast does
     widens: bool = False  # whether half inputs give float32
@@ -102,11 +105,11 @@ class Spec:
 
     @property
     def function(self):
-        return getattr(matchops, self.name)
+        return self.adapt(getattr(matchops, self.name))
 
     @property
     def reference(self):
-        return getattr(matchops.reference, self.name)
+        return self.adapt(getattr(matchops.reference, self.name))
 
     def result_dtype(self, dtype):
         return torch.promote_types(dtype, torch.float32) if self.widens else dtype

@@ -1,0 +1,48 @@
+#include "common/binding.h"
+#include "lookup/params.h"
+
+namespace matchops::lookup {
+namespace {
+
+// From [B, C, S], or from [B, C, H, W] with evenly spaced cells.
+Map row_of(const Tensor& t) {
+  Map map = Map::of(t);
+  map.x = t.size[3] > 1 ? t.stride[3] : t.size[2] > 1 ? t.stride[2] : 0;
+  map.y = 0;
+  return map;
+}
+
+void run(const Context& context, Tensor volume, Tensor first, Tensor second, Tensor coords,
+         Tensor grad_first, Tensor grad_second, Tensor grad_coords, Pair size, int levels,
+         int radius, double scale, bool x_major) {
+  Problem p{};
+  p.batch = first.size[0];
+  p.channels = int(first.size[1]);
+  p.height = int(first.size[2]);
+  p.width = int(first.size[3]);
+  p.radius = radius;
+  p.levels = levels;
+  for (int l = 0; l < levels; ++l) {
+    const int height = int(size.of_axis[0] >> l), width = int(size.of_axis[1] >> l);
+    p.level[l] = {width ? height : 0, height ? width : 0, p.cells};
+    p.cells += height * width;
+  }
+  p.x_major = x_major;
+  p.scale = scale;
+  p.first = Map::of(first);
+  p.second = row_of(second);
+  p.coords = Map::of(coords);
+  p.volume = Map::of(volume);
+  p.grad_first = Map::of(grad_first);
+  p.grad_second = row_of(grad_second);
+  p.grad_coords = Map::of(grad_coords);
+  if (!context.on_cuda()) return run_on_cpu(context, p);
+#ifdef MATCHOPS_WITH_CUDA
+  run_on_cuda(context, p);
+#endif
+}
+
+MATCHOPS_BINDINGS(module) { bind(module, "lookup", run); }
+
+}  // namespace
+}  // namespace matchops::lookup
