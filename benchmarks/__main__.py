@@ -11,7 +11,7 @@ import torch
 
 import matchops
 
-from . import clouds, correlation, deform, lookup, report, splat
+from . import attention, clouds, correlation, deform, lookup, report, splat
 from .race import race
 
 GROUPS = {
@@ -20,6 +20,9 @@ GROUPS = {
     "approx_emd": clouds.approx_emd,
     "splat": splat.workloads,
     "lookup": lookup.workloads,
+    "attention": attention.workloads,
+    "emd": clouds.emd,
+    "chamfer": clouds.chamfer,
 }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,12 +24,30 @@ def _surface(batch: int, size: int) -> Tensor:
     )
 
 
+def _repeated(batch: int, size: int, places: int) -> Tensor:
+    return _surface(batch, places)[:, torch.arange(size) % places]
+
+
+def _lattice(batch: int, size: int) -> Tensor:
+    return torch.randint(13, (batch, size, 3)) / 12
+
+
+def _clusters(batch: int, size: int) -> Tensor:
+    return _surface(batch, size) + 1000 * (torch.arange(size) % 4)[:, None]
+
+
 _KINDS: dict[str, Callable[[int, int, int], tuple[Tensor, Tensor]]] = {
     "": lambda b, n, m: (_surface(b, n), _surface(b, m)),
     " cube": lambda b, n, m: (torch.rand(b, n, 3), torch.rand(b, m, 3)),
     # Here no pair is far enough apart to be left out, and no point fills up early.
     " collapsed": lambda b, n, m: (1e-3 * _surface(b, n), 1e-3 * _surface(b, m)),
     " apart": lambda b, n, m: (_surface(b, n), _surface(b, m) + 1),
+    " identical": lambda b, n, m: (x := _surface(b, n), x[:, torch.randperm(n)]),
+    " duplicates": lambda b, n, m: (_repeated(b, n, 8), _repeated(b, m, 5)),
+    " lattice": lambda b, n, m: (_lattice(b, n), _lattice(b, m)),
+    " clusters": lambda b, n, m: (_clusters(b, n), _clusters(b, m)),
+    " one point": lambda b, n, m: (torch.zeros(b, n, 3), _surface(b, m)),
+    " decoder": lambda b, n, m: (0.02 * torch.randn(b, n, 3), _surface(b, m)),
 }
 
 
@@ -70,7 +89,70 @@ def _workload(sizes: tuple[int, int, int], kind: str = "", headline: bool = Fals
 def approx_emd() -> Iterator[Workload]:
     for sizes in (32, 2048, 2048), (1, 2048, 2048), (8, 8192, 8192), (128, 512, 512):
         yield _workload(sizes, headline=True)
-    for kind in list(_KINDS)[1:]:
+    for kind in " cube", " collapsed", " apart":
         yield _workload((32, 2048, 2048), kind)
     for sizes in (16, 3000, 1000), (1024, 100, 100), (1, 200_000, 200_000):
         yield _workload(sizes)
+
+
+def _scipy() -> Function:
+    """The optimum, on one core."""
+    solve = import_module("scipy.optimize").linear_sum_assignment
+
+    def total(x: Tensor, y: Tensor) -> Tensor:
+        table = torch.cdist(x.double(), y.double()).cpu()
+        return table[solve(table)].sum().to(x)
+
+    return lambda x, y: torch.stack(list(map(total, x, y)))
+
+
+def emd() -> Iterator[Workload]:
+    """SciPy would take minutes for a batch, so it gets one pair."""
+
+    def workload(batch: int, size: int, kind: str = "", **options: Any) -> Workload:
+        words = [f"{batch}x{size}x{size} emd{kind}", *(f"{k}={v}" for k, v in options.items())]
+        peers = {"SciPy": Peer(_scipy, forward_only=True)} if (batch, size) == (1, 2048) else {}
+        inputs, function = (
+            partial(_KINDS[kind], batch, size, size),
+            partial(matchops.emd, **options),
+        )
+        usual = size == 2048 and not kind and not options
+        return Workload(" ".join(words), inputs, torch.float32, function, peers, usual)
+
+    yield from (workload(32, 2048), workload(1, 2048))
+    for kind in " identical", " duplicates", " lattice", " clusters", " one point", " decoder":
+        yield workload(32, 2048, kind)
+    yield from (workload(32, 2048, squared=True), workload(32, 2048, tolerance=0.001))
+    yield from (workload(512, 512), workload(8, 8192), workload(1, 16384))
+
+
+def _cdist(x: Tensor, y: Tensor) -> Tensor:
+    """With matrix products, and so inaccurate far from the origin. A sample at a time is faster."""
+    with torch.no_grad():
+        tables = (torch.cdist(a, b) for a, b in zip(x, y, strict=True))
+        found = zip(*((table.argmin(1), table.argmin(0)) for table in tables), strict=True)
+    there, back = (
+        (ours - theirs.take_along_dim(torch.stack(index)[..., None], 1)).square().sum(2).mean(1)
+        for ours, theirs, index in zip((x, y), (y, x), found, strict=True)
+    )
+    return there + back
+
+
+def _chamferdist() -> Function:
+    knn = import_module("chamferdist.chamfer").knn_points
+    return lambda x, y: knn(x, y).dists.mean((1, 2)) + knn(y, x).dists.mean((1, 2))
+
+
+def chamfer() -> Iterator[Workload]:
+    def workload(sizes: tuple[int, int, int], kind: str = "", headline: bool = False) -> Workload:
+        peers = {"PyTorch": Peer(lambda: _cdist)} if sizes[1] * sizes[2] < _MOST_PAIRS else {}
+        peers["chamferdist"] = Peer(_chamferdist)
+        label, inputs = f"{'x'.join(map(str, sizes))} chamfer{kind}", partial(_KINDS[kind], *sizes)
+        return Workload(label, inputs, torch.float32, matchops.chamfer, peers, headline)
+
+    for sizes in (32, 2048, 2048), (8, 16384, 16384):
+        yield workload(sizes, headline=True)
+    for kind in " cube", " apart", " one point", " duplicates", " clusters":
+        yield workload((8, 16384, 16384), kind)
+    for sizes in (1, 2048, 2048), (16, 3000, 1000), (128, 100, 100), (1, 200_000, 200_000):
+        yield workload(sizes)

@@ -110,7 +110,11 @@ def _draw_chart(runs: list[Run]) -> None:
     from matplotlib.figure import Figure
 
     pairs = [(row, _best_peer(row)) for run in runs for row in run["rows"] if row["headline"]]
-    bars = [(row["label"], row["ours"][OURS]["both"], best["both"]) for row, best in pairs if best]
+    bars = [
+        (row["label"], row["ours"][OURS]["both"], best["both"])
+        for row, best in pairs
+        if best and math.isfinite(best["both"])
+    ]
     if not bars:
         return
     figure = Figure(figsize=(8, 1 + 0.33 * len(bars)), dpi=120, layout="constrained")

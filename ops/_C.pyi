@@ -1,6 +1,6 @@
 """The compiled kernels. They trust every pointer: call them through _native alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 _Tensor: TypeAlias = tuple[int, tuple[int, tuple[int, ...], tuple[int, ...]]] | None
@@ -32,6 +32,24 @@ def approx_emd(
     x_lengths_on_host: bool,
     y_lengths_on_host: bool,
     squared: bool,
+    /,
+) -> None: ...
+def attention(
+    device: int,
+    stream: int,
+    threads: int,
+    allocate: _Allocate,
+    out: _Tensor,
+    value: _Tensor,
+    location: _Tensor,
+    weight: _Tensor,
+    shapes: _Tensor,
+    grad_value: _Tensor,
+    grad_location: _Tensor,
+    grad_weight: _Tensor,
+    sizes: Sequence[int],
+    softmax: bool,
+    deterministic: bool,
     /,
 ) -> None: ...
 def correlation(
@@ -76,6 +94,21 @@ def deform2d(
     deterministic: bool,
     /,
 ) -> None: ...
+def emd(
+    device: int,
+    stream: int,
+    threads: int,
+    allocate: _Allocate,
+    x: _Tensor,
+    y: _Tensor,
+    lengths: _Tensor,
+    cost: _Tensor,
+    match: _Tensor,
+    lengths_on_host: bool,
+    squared: bool,
+    tolerance: float,
+    /,
+) -> None: ...
 def lookup(
     device: int,
     stream: int,
@@ -93,6 +126,42 @@ def lookup(
     radius: int,
     scale: float,
     x_major: bool,
+    /,
+) -> None: ...
+def match_gradient(
+    device: int,
+    stream: int,
+    threads: int,
+    allocate: _Allocate,
+    x: _Tensor,
+    y: _Tensor,
+    x_lengths: _Tensor,
+    y_lengths: _Tensor,
+    grad: _Tensor,
+    index: _Tensor,
+    grad_x: _Tensor,
+    grad_y: _Tensor,
+    x_lengths_on_host: bool,
+    y_lengths_on_host: bool,
+    squared: bool,
+    both: bool,
+    /,
+) -> None: ...
+def nearest(
+    device: int,
+    stream: int,
+    threads: int,
+    allocate: _Allocate,
+    x: _Tensor,
+    y: _Tensor,
+    x_lengths: _Tensor,
+    y_lengths: _Tensor,
+    result: _Tensor,
+    index: _Tensor,
+    x_lengths_on_host: bool,
+    y_lengths_on_host: bool,
+    squared: bool,
+    both: bool,
     /,
 ) -> None: ...
 def splat(

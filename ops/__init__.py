@@ -2,9 +2,12 @@
 
 from . import compat, nn, reference
 from .functions._approx_emd import approx_emd, approx_match
+from .functions._attention import deform_attention
 from .functions._correlation import correlation, correlation_transpose
 from .functions._deform2d import deform2d
+from .functions._emd import emd, emd_match
 from .functions._lookup import CorrelationPyramid, correlation_lookup
+from .functions._nearest import chamfer, nearest
 from .functions._splat import splat
 
 __version__ = "0.1.0"
@@ -13,11 +16,16 @@ __all__ = [
     "CorrelationPyramid",
     "approx_emd",
     "approx_match",
+    "chamfer",
     "compat",
     "correlation",
     "correlation_lookup",
     "correlation_transpose",
     "deform2d",
+    "deform_attention",
+    "emd",
+    "emd_match",
+    "nearest",
     "nn",
     "reference",
     "splat",

@@ -1,6 +1,7 @@
 """``python -m matchops``: says what is installed, and checks it on every device."""
 
 import sys
+from collections.abc import Callable
 
 import torch
 
@@ -13,11 +14,29 @@ _SAMPLES: dict[str, list[tuple[int, ...]]] = {
     "CorrelationPyramid": [(2, 24, 13, 20), (2, 24, 9, 11), (2, 2, 13, 20)],
     "approx_emd": [(2, 70, 3), (2, 50, 3)],
     "approx_match": [(2, 70, 3), (2, 50, 3)],
+    "chamfer": [(2, 70, 3), (2, 50, 3)],
     "correlation": [(2, 24, 13, 20), (2, 24, 13, 20)],
     "correlation_lookup": [(2, 24, 13, 20), (2, 24, 9, 11), (2, 2, 13, 20)],
     "correlation_transpose": [(2, 81, 13, 20), (2, 24, 13, 20)],
     "deform2d": [(2, 13, 20, 32), (2, 13, 20, 2, 9, 2), (2, 13, 20, 2, 9)],
+    "deform_attention": [(2, 70, 2, 32), (2, 30, 2, 2, 4, 2), (2, 30, 2, 2, 4)],
+    "emd": [(2, 70, 3)],
+    "emd_match": [(2, 70, 3)],
+    "nearest": [(2, 70, 3), (2, 50, 3)],
     "splat": [(2, 5, 13, 20), (2, 2, 13, 20), (2, 1, 13, 20)],
+}
+# How to call those that take more than tensors.
+_CALLS: dict[str, Callable[..., torch.Tensor]] = {
+    "CorrelationPyramid": lambda pyramid, first, second, coords: pyramid(first, second)(coords),
+    "deform_attention": lambda function, value, *points: function(value, [(6, 9), (4, 4)], *points),
+    "emd": lambda function, x: function(x, x.detach().flip(1) + 0.01, squared=True, tolerance=1e-5),
+    "emd_match": lambda function, x: function(x, x.flip(1)).float(),
+    "nearest": lambda function, x, y: function(x, y)[0],
+}
+# These two have no reference, but the best matching of their samples is known.
+_KNOWN: dict[str, Callable[..., torch.Tensor]] = {
+    "emd": lambda x, y, **_: (x - y.flip(1)).square().sum((1, 2)),
+    "emd_match": lambda x, y: torch.arange(x.shape[1]).flip(0).expand(x.shape[:2]),
 }
 _TOLERANCE = 1e-4
 _VECTORS = {16: "128-bit vectors", 32: "AVX2", 64: "AVX-512"}
@@ -28,10 +47,10 @@ def _error(name: str, device: str) -> float:
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(shape, generator=generator) for shape in _SAMPLES[name]]
     results = []
-    for module, place in (matchops, device), (matchops.reference, torch.float64):
+    reference = _KNOWN.get(name) or getattr(matchops.reference, name)
+    for function, place in (getattr(matchops, name), device), (reference, torch.float64):
         leaves = [tensor.to(place).detach().requires_grad_() for tensor in inputs]
-        public = getattr(module, name)
-        out = public(*leaves[:2])(leaves[2]) if isinstance(public, type) else public(*leaves)
+        out = _CALLS.get(name, lambda f, *tensors: f(*tensors))(function, *leaves)
         grads = torch.autograd.grad(out.square().sum(), leaves) if out.requires_grad else ()
         results.append([out.detach(), *grads])
     errors = [(a.cpu() - b).norm() / b.norm() for a, b in zip(*results, strict=True)]

@@ -13,6 +13,7 @@ from ._native import DTYPES
 Size2: TypeAlias = int | Sequence[int]
 
 MAX_SIZE = 2**30  # of a size argument, so that the product of two fits the kernels' integers
+_INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 
 
 def tensor(op: str, name: str, value: Any) -> None:
@@ -103,6 +104,27 @@ def features(op: str, name: str, value: Tensor, dims: Sequence[str]) -> None:
         )
 
 
+def shape(op: str, name: str, value: Tensor, expected: Sequence[int | str]) -> None:
+    """A name among the sizes stands for one that is not known, and matches nothing."""
+    if value.shape != tuple(expected):
+        sizes = ", ".join(map(str, expected)) + "," * (len(expected) == 1)
+        raise ValueError(f"{op}: {name} must have shape ({sizes}), got {tuple(value.shape)}")
+
+
+def integers(
+    op: str, name: str, value: Tensor, other_name: str, other: Tensor, sizes: Sequence[int]
+) -> None:
+    """A few integers that describe another tensor, on its device or on the CPU."""
+    if value.dtype not in _INTEGERS or value.layout is not torch.strided:
+        raise TypeError(f"{op}: {name} must be a dense tensor of integers, got {value.dtype}")
+    shape(op, name, value, sizes)
+    if not value.is_cpu and value.device != other.device:
+        raise ValueError(
+            f"{op}: {name} must be on the CPU or on {other.device} like {other_name}, "
+            f"got {value.device}"
+        )
+
+
 def like(
     op: str, name: str, value: Tensor, other_name: str, other: Tensor, shape: Sequence[int] = ()
 ) -> None:
@@ -126,14 +148,13 @@ def positions(op: str, name: str, value: Tensor, other_name: str, other: Tensor)
 
 
 def wide(
-    op: str, name: str, value: Tensor, other_name: str, other: Tensor, shape: Sequence[int]
+    op: str, name: str, value: Tensor, other_name: str, other: Tensor, sizes: Sequence[int]
 ) -> None:
     """A tensor on the device of another, in the dtype in which that is summed."""
     if value.dtype != (dtype := torch.promote_types(other.dtype, torch.float32)):
         raise TypeError(f"{op}: {name} must be {dtype}, got {value.dtype}")
     beside(op, name, value, other_name, other)
-    if value.shape != tuple(shape):
-        raise ValueError(f"{op}: {name} must have shape {tuple(shape)}, got {tuple(value.shape)}")
+    shape(op, name, value, sizes)
 
 
 def beside(op: str, name: str, value: Tensor, other_name: str, other: Tensor) -> None:

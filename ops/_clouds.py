@@ -6,12 +6,13 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from . import _checks
+from . import _checks, _native
 
 Lengths: TypeAlias = Tensor | Sequence[int] | None
 
+SCHEMA = "Tensor x, Tensor y, Tensor? x_lengths, Tensor? y_lengths"
+
 _MAX_POINTS = 2**27
-_INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 
 
 def parse_lengths(op: str, name: str, value: Any) -> Tensor | None:
@@ -29,6 +30,18 @@ def parse_lengths(op: str, name: str, value: Any) -> Tensor | None:
     return torch.tensor(value, dtype=torch.int64, device="cpu")
 
 
+def parse(op: str, x: Tensor, y: Tensor, x_lengths: Lengths, y_lengths: Lengths) -> Sequence[Any]:
+    """The arguments that SCHEMA declares."""
+    _checks.tensor(op, "x", x)
+    _checks.tensor(op, "y", y)
+    return (
+        x,
+        y,
+        parse_lengths(op, "x_lengths", x_lengths),
+        parse_lengths(op, "y_lengths", y_lengths),
+    )
+
+
 def _check_cloud(op: str, name: str, cloud: Tensor, lengths: Tensor | None) -> tuple[int, int]:
     """Return ``B`` and ``D``."""
     _checks.features(op, name, cloud, "BND")
@@ -41,24 +54,8 @@ def _check_cloud(op: str, name: str, cloud: Tensor, lengths: Tensor | None) -> t
     if type(size) is int and size > _MAX_POINTS:
         raise ValueError(f"{op}: {name} must have at most {_MAX_POINTS} points, got {size}")
     if lengths is not None:
-        _check_lengths(op, name, cloud, lengths)
+        _checks.integers(op, f"{name}_lengths", lengths, name, cloud, (batch,))
     return batch, dims
-
-
-def _check_lengths(op: str, name: str, cloud: Tensor, lengths: Tensor) -> None:
-    if lengths.dtype not in _INTEGERS or lengths.layout is not torch.strided:
-        raise TypeError(
-            f"{op}: {name}_lengths must be a dense tensor of integers, got {lengths.dtype}"
-        )
-    if lengths.shape != (batch := cloud.shape[0],):
-        raise ValueError(
-            f"{op}: {name}_lengths must have shape ({batch},), got {tuple(lengths.shape)}"
-        )
-    if not lengths.is_cpu and lengths.device != cloud.device:
-        raise ValueError(
-            f"{op}: {name}_lengths must be on the CPU or on {cloud.device} like {name}, "
-            f"got {lengths.device}"
-        )
 
 
 def check(
@@ -86,7 +83,26 @@ def readable_lengths(op: str, name: str, cloud: Tensor, lengths: Tensor | None) 
     if lengths.is_cpu and (values := lengths.tolist()):
         for length in min(values), max(values):
             if not 0 <= length <= cloud.shape[1]:
-                raise ValueError(
-                    f"{op}: {name}_lengths must be from 0 to {cloud.shape[1]}, got {length}"
-                )
+                raise ValueError(f"{op}: {name} must be from 0 to {cloud.shape[1]}, got {length}")
     return lengths.long().contiguous()
+
+
+def run(
+    op: str,
+    kernel: str,
+    clouds: Sequence[Any],
+    others: Sequence[Tensor | None],
+    options: Sequence[Any],
+) -> _native.Launch | None:
+    """Run a kernel that takes what SCHEMA declares, other tensors, whether each of the lengths is
+    on the host, and options."""
+    x, y = clouds[:2]
+    lengths = (
+        readable_lengths(op, "x_lengths", x, clouds[2]),
+        readable_lengths(op, "y_lengths", y, clouds[3]),
+    )
+    on_host = [given is not None and given.is_cpu for given in lengths]
+    if not x.shape[0]:
+        return None
+    launch = _native.run(kernel, x, (x, y, *lengths, *others), (*on_host, *options))
+    return None if any(on_host) else launch  # as those are checked in every call

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch._C import DispatchKeySet
 from torch.autograd import forward_ad
 
-from . import _dispatch
+from . import _checks, _dispatch
+from ._layout import empty_in_layout, is_channels_last
 from ._native import Launch
 from ._replay import replaying
 
@@ -125,6 +126,19 @@ class Operator(torch.autograd.Function):
         if casts:
             for device, key in _dispatch.AUTOCAST_KEYS.items():
                 _LIBRARY.impl(name, partial(autocast, device), key.name)
+
+
+def empty_gradients(
+    op: str, inputs: Sequence[Any], mask: Sequence[bool], in_layout: bool = False
+) -> tuple[Tensor, ...]:
+    """A backward op's results: contiguous or in the inputs' layouts, and empty if not asked for."""
+    _checks.output_mask(op, mask, len(inputs))
+    return tuple(
+        empty_in_layout(t, t.shape, in_layout and is_channels_last(t))
+        if wanted
+        else inputs[0].new_empty(0)
+        for t, wanted in zip(inputs, mask, strict=True)
+    )
 
 
 def only_needed(grads: Sequence[Tensor], needed: Sequence[bool]) -> tuple[Tensor | None, ...]:

@@ -70,7 +70,8 @@ def check(spec, inputs, options, arrange_grad=lambda grad: grad):
             grads = torch.autograd.grad(out, leaves, grad) if spec.differentiable else ()
             runs.append([out.detach(), *grads])
     exact = [tensor.double() for tensor in inputs]
-    expected = value_and_grads(lambda *args: spec.reference(*args, **options), exact, grad)
+    reference = spec.oracle(*inputs, **options) if spec.oracle else spec.reference
+    expected = value_and_grads(lambda *args: reference(*args, **options), exact, grad)
     tolerance = spec.tolerance[out.dtype] if spec.reads_its_result or spec.composite else None
     for results in runs:
         assert all(a.dtype == t.dtype for a, t in zip(results[1:], inputs, strict=False))

@@ -16,7 +16,8 @@ from .helpers import (
     golden,
     value_and_grads,
 )
-from .specs.approx_emd import APPROX_EMD, CASES, PLAIN
+from .specs.approx_emd import APPROX_EMD
+from .specs.clouds import CASES, PLAIN
 
 THREE = PLAIN.with_size(0, 3)
 TOLERANCE = APPROX_EMD.tolerance[torch.float32]

@@ -7,7 +7,7 @@ import torch
 
 import matchops
 from benchmarks import __main__ as command
-from benchmarks import clouds, correlation, deform, lookup, report, splat
+from benchmarks import attention, clouds, correlation, deform, lookup, report, splat
 from benchmarks.race import Peer, Workload, normal
 
 from .helpers import assert_close
@@ -89,3 +89,16 @@ def test_the_plain_lookup_peers_compute_the_same(radius, peer, flow):
     inputs = workload.inputs()
     expected = workload.function(*inputs)
     assert_close(workload.peers[peer].load()(*inputs).view_as(expected), expected, 1e-4)
+
+
+@pytest.mark.parametrize("queries", [None, 7])
+def test_the_plain_attention_peer_computes_the_same(queries):
+    workload = attention._Case(2, ((5, 7), (3, 4)), queries, 2, 3).workload("f32")
+    inputs = workload.inputs()
+    assert_close(workload.peers["PyTorch"].load()(*inputs), workload.function(*inputs))
+
+
+def test_the_matching_peers_compute_the_same():
+    x, y = torch.rand(2, 2, 60, 3, dtype=torch.float64)
+    assert_close(clouds._cdist(x, y[:, :40]), matchops.chamfer(x, y[:, :40]))
+    assert_close(clouds._scipy()(x, y), matchops.emd(x, y, tolerance=1e-9), 1e-8)

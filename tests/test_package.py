@@ -57,7 +57,20 @@ def test_schemas_never_change():
         "Scalar scale, bool x_major, bool channels_last"
     )
     three = "bool[3] output_mask) -> (Tensor, Tensor, Tensor)"
+    attention = (
+        "Tensor value, Tensor location, Tensor weight, Tensor? level_shapes, SymInt[] level_sizes, "
+        "bool softmax"
+    )
+    emd = "Tensor x, Tensor y, Tensor? lengths, bool squared, Scalar tolerance"
     assert schemas == {
+        f"matchops::emd({emd}) -> (Tensor, Tensor)",
+        f"matchops::emd_match({emd}) -> Tensor",
+        f"matchops::nearest({clouds}, bool squared) -> (Tensor, Tensor)",
+        f"matchops::chamfer({clouds}, bool squared) -> (Tensor, Tensor)",
+        f"matchops::match_gradient(Tensor grad, Tensor index, {clouds}, bool squared, bool both, "
+        "bool[2] output_mask) -> (Tensor, Tensor)",
+        f"matchops::deform_attention({attention}) -> Tensor",
+        f"matchops::deform_attention_backward(Tensor grad, {attention}, {three}",
         f"matchops::correlation_lookup({lookup}) -> Tensor",
         f"matchops::correlation_lookup_backward(Tensor grad, {lookup}, {three}",
         f"matchops::correlation_pyramid({pyramid}) -> Tensor",

@@ -1,26 +1,15 @@
 #include "approx_emd/params.h"
-#include "common/binding.h"
+#include "common/clouds/binding.h"
 
 namespace matchops::approx_emd {
 namespace {
-
-// Lengths are dense int64, on the device or on the host.
-Cloud cloud_of(const Context& context, const Tensor& points, const Tensor& lengths, bool on_host) {
-  const void* data = lengths.data;
-#ifdef MATCHOPS_WITH_CUDA
-  if (data && on_host && context.on_cuda()) {
-    data = cuda::upload(context, static_cast<const int64_t*>(data), points.size[0]);
-  }
-#endif
-  return Cloud::of(points, static_cast<const int64_t*>(data));
-}
 
 void run(const Context& context, Tensor x, Tensor y, Tensor x_lengths, Tensor y_lengths,
          Tensor cost, Tensor grad_x, Tensor grad_y, Tensor plan, bool x_lengths_on_host,
          bool y_lengths_on_host, bool squared) {
   const Problem problem{x.size[0],
-                        cloud_of(context, x, x_lengths, x_lengths_on_host),
-                        cloud_of(context, y, y_lengths, y_lengths_on_host),
+                        clouds::cloud_of(context, x, x_lengths, x_lengths_on_host),
+                        clouds::cloud_of(context, y, y_lengths, y_lengths_on_host),
                         squared,
                         cost.data,
                         grad_x.data,

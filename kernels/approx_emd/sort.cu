@@ -20,16 +20,9 @@ __global__ void __launch_bounds__(kMaxThreads) sort_kernel(const __grid_constant
   ptx::await_previous_kernel();
 
   const int length = sample.length(side);
-  Box<W> bounds = Box<W>::empty();
-  bool usable = true;
-  for (int i = threadIdx.x; i < length; i += blockDim.x) {
-    const Point<W> point = cloud.point<W>(sample.index, i);
-    usable &= point.usable();
-    bounds.include(Box<W>::of(point));
-  }
   for (int i = threadIdx.x; i < cloud.size; i += blockDim.x) sample.clear(side, i);
-  bounds = block_bounds(bounds, reinterpret_cast<Box<W>*>(memory));
-  const bool unusable = __syncthreads_or(!usable);
+  Box<W> bounds;
+  const bool unusable = !survey(cloud, sample.index, bounds, reinterpret_cast<Box<W>*>(memory));
   if (threadIdx.x == 0) {
     sample.begin(side, unusable);
     if (side == 0) sample.progress().done = 0;

@@ -24,12 +24,18 @@ __device__ __forceinline__ float rsqrt(float x) {
   return x;
 }
 
+__device__ __forceinline__ float sqrt(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 __device__ __forceinline__ float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
 __device__ __forceinline__ double exp2(double x) { return ::exp2(x); }
+__device__ __forceinline__ double sqrt(double x) { return ::sqrt(x); }
 __device__ __forceinline__ double rsqrt(double x) { return ::rsqrt(x); }
 
 #else

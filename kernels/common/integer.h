@@ -19,7 +19,7 @@ MATCHOPS_INLINE constexpr auto round_up(A a, B b) {
 }
 
 // The least n with 2^n >= a.
-constexpr int ceil_log2(int64_t a) {
+MATCHOPS_INLINE constexpr int ceil_log2(int64_t a) {
   int n = 0;
   while ((int64_t{1} << n) < a) ++n;
   return n;
@@ -51,7 +51,8 @@ struct Divisor {
 
   constexpr Divisor() = default;
 
-  constexpr explicit Divisor(int64_t divisor) : value(int(divisor)), shift(ceil_log2(divisor)) {
+  MATCHOPS_INLINE constexpr explicit Divisor(int64_t divisor)
+      : value(int(divisor)), shift(ceil_log2(divisor)) {
     magic = uint32_t((((uint64_t{1} << shift) - divisor) << 32) / divisor + 1);
   }
 

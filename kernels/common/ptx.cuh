@@ -149,17 +149,6 @@ __device__ __forceinline__ void store_words(void* global, const uint32_t (&words
   }
 }
 
-// The least of the whole warp's values.
-__device__ __forceinline__ int warp_min(int value) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_min_sync(~0u, value);
-#else
-  for (int other = 16; other > 0; other /= 2)
-    value = min(value, __shfl_xor_sync(~0u, value, other));
-  return value;
-#endif
-}
-
 // Closes a group of this thread's copies.
 __device__ __forceinline__ void commit_copies() { MATCHOPS_PTX("cp.async.commit_group;"); }
 

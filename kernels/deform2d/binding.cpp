@@ -11,13 +11,13 @@ Points points_of(const Tensor& offset, const Tensor& weight, bool packed, int po
     return int(t.stride[t.size[2] > 1 ? 2 : t.size[1] > 1]);
   };
   if (!packed) {
-    return {offset.data,          weight.data,           offset.data ? offset.dtype : weight.dtype,
-            pixel(offset),        int(offset.stride[3]), pixel(weight),
-            int(weight.stride[3])};
+    return {offset.data,   weight.data,           offset.dtype,  weight.dtype,
+            pixel(offset), int(offset.stride[3]), pixel(weight), int(weight.stride[3])};
   }
   if (!offset.data) return {};
   void* weights = static_cast<char*>(offset.data) + 2 * int64_t{points} * size_of(offset.dtype);
-  return {offset.data, weights, offset.dtype, pixel(offset), 3 * points, pixel(offset), 3 * points};
+  return {offset.data,   weights,    offset.dtype,  offset.dtype,
+          pixel(offset), 3 * points, pixel(offset), 3 * points};
 }
 
 int exact_scale(const Problem& p) {
@@ -28,16 +28,10 @@ int exact_scale(const Problem& p) {
   return 0;
 }
 
-void forward(const Context& context, const Problem& p) {
-  if (!context.on_cuda()) return cpu_forward(context, p);
+void compute(const Context& context, const Problem& p) {
+  if (!context.on_cuda()) return run_on_cpu(context, p);
 #ifdef MATCHOPS_WITH_CUDA
-  if (!windowed_forward(context, p)) general_forward(context, p);
-#endif
-}
-
-void backward(const Context& context, const Problem& p) {
-  if (!context.on_cuda()) return cpu_backward(context, p);
-#ifdef MATCHOPS_WITH_CUDA
+  if (!p.backward() && !windowed_forward(context, p)) general_forward(context, p);
   if (p.wants_point_gradients() && !windowed_point_gradients(context, p)) {
     general_point_gradients(context, p);
   }
@@ -71,6 +65,9 @@ void run(const Context& context, Tensor out, Tensor value, Tensor offset, Tensor
   p.channels = int(value.size[3] / groups);
   p.y = axis(0);
   p.x = axis(1);
+  p.columns = Divisor(p.x.cells);
+  p.queries = p.y.cells * p.x.cells;
+  p.cells = p.y.size * p.x.size;
   p.points = taps - remove_center;
   p.kernel_height = Divisor(kernel.of_axis[0]);
   p.skipped = remove_center ? taps / 2 : taps;
@@ -86,7 +83,7 @@ void run(const Context& context, Tensor out, Tensor value, Tensor offset, Tensor
   p.grad = points_of(grad_offset, grad_weight, packed, p.points);
   if (packed && grad_offset.data) p.grad_padding = int(offset.size[3] - 3 * groups * p.points);
   p.deterministic = deterministic;
-  p.grad_value || p.wants_point_gradients() ? backward(context, p) : forward(context, p);
+  compute(context, p);
 }
 
 MATCHOPS_BINDINGS(module) { bind(module, "deform2d", run); }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "common/sampling.cuh"
+#include "common/sampling/corners.cuh"
 #include "deform2d/tiling.h"
 
 namespace matchops::deform2d {
@@ -79,13 +79,13 @@ struct Tile {
 
   // One vector of the group's channels. The whole warp must call this.
   __device__ __forceinline__ Image<const T> image(int vector) const {
-    Image<const T> image = p.image<T>(sample, group, channel + vector * kSize);
+    Image<const T> image = p.image<T>(p.level(), sample, group, channel + vector * kSize);
     image.data = ptx::pinned(image.data);
     return image;
   }
 
   __device__ __forceinline__ int64_t pixel(int y, int x) const {
-    return sample * p.pixels() + (y * p.x.cells + x);
+    return sample * p.queries + (y * p.x.cells + x);
   }
 
   // The K offsets (x, y) and then the K weights of one of the warp's pixels.
@@ -117,7 +117,7 @@ struct Tile {
     P* weights = all.weights<P>(pixel(0, 0), group) - 2 * p.points;
     const bool is_offset = index < 2 * p.points;
     P* first = (is_offset ? offsets : weights) + index;
-    return {ptx::pinned(first), ptx::pinned(is_offset ? all.offset_pixel : all.weight_pixel)};
+    return {ptx::pinned(first), ptx::pinned(is_offset ? all.offset_query : all.weight_query)};
   }
 
   // For each run of the warp's pixels, calls body(its first pixel in the warp, the same in the
@@ -134,7 +134,7 @@ struct Tile {
   // Copies the warp's points as floats, and turns offsets into displacements and logits into
   // weights. A pixel that is past the end gets the points of another.
   __device__ __forceinline__ void load_points() const {
-    dispatch_same_or_wide<T>(p.in.dtype, [&](auto type) {
+    dispatch_same_or_wide<T>(p.in.offset_dtype, [&](auto type) {
       using P = decltype(type);
 #pragma unroll 1
       for (int pass = 0; pass < 3 * p.points; pass += 32) {
@@ -164,7 +164,7 @@ struct Tile {
     }
     if (p.softmax) {
       float* weights = mine + 2 * p.points;
-      const auto softmax = Softmax<float>::of(weights, p.points);
+      const auto softmax = Softmax<float>::of([&](int k) { return weights[k]; }, p.points);
 #pragma unroll 1
       for (int k = 0; k < p.points; ++k) weights[k] = softmax(weights[k]);
     }

@@ -1,5 +1,5 @@
-// The gradient of the value is a scatter of the output's gradient: this describes its points.
-#include "common/scatter/scatter.cuh"
+// The points of the scatter that is the value's gradient.
+#include "common/sampling/scatter.cuh"
 #include "deform2d/params.h"
 
 namespace matchops::deform2d {
@@ -20,18 +20,18 @@ struct Column {
     const Tap tap = p.tap(k);
     anchor_y = p.y.anchor(y) + p.exact_scale * tap.y;
     anchor_x = p.x.anchor(x) + p.exact_scale * tap.x;
-    const int64_t first = sample * p.pixels() + first_pixel;
+    const int64_t first = sample * p.queries + first_pixel;
     const auto step = [&](int i) { return min(i, max(count, 1) - 1) * p.x.cells; };
-    dispatch_narrower<W>(p.in.dtype, [&](auto type) {
+    dispatch_narrower<W>(p.in.offset_dtype, [&](auto type) {
       using P = decltype(type);
       const P *offsets = p.in.offsets<P>(first, group) + 2 * k,
               *weights = p.in.weights<P>(first, group) + k;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const P* offset = stepped(offsets, step(i), p.in.offset_pixel);
+        const P* offset = stepped(offsets, step(i), p.in.offset_query);
         by_x[i] = widen(offset[0]);
         by_y[i] = widen(offset[1]);
-        weight[i] = widen(*stepped(weights, step(i), p.in.weight_pixel));
+        weight[i] = widen(*stepped(weights, step(i), p.in.weight_query));
       }
     });
     if (p.exact_scale != 1) {
@@ -62,8 +62,8 @@ struct Column {
 template <class W>
 struct Columns {
   Problem p;
-  Divisor points, width, bands, strip_width;
-  Softmax<W>* softmax;  // [B, Ho, Wo, G], with that option
+  Divisor points, bands, strip_width;
+  const Softmax<W>* softmax;
 
   // The first pixel of a column, from its index without the point.
   __device__ __forceinline__ scatter::Cell start(int index) const {
@@ -71,36 +71,25 @@ struct Columns {
     return {(index % 2 ? bands.value - 1 - band : band) * kBatch, index * strip_width.value + x};
   }
 
-  __device__ __forceinline__ scatter::Cell expected(int index) const {
+  __device__ __forceinline__ scatter::Cell expected(const scatter::Plane&, int index) const {
     const auto [y, x] = start(points.divide(index));
     const int middle = strip_width.divide(x) * strip_width.value + strip_width.value / 2;
     return {p.y.anchor(min(y + kBatch / 2, p.y.cells - 1)), p.x.anchor(min(middle, p.x.cells - 1))};
   }
 
-  __device__ __forceinline__ auto batch(int64_t sample, int group, int index) const {
+  __device__ __forceinline__ auto batch(const scatter::Plane& plane, int index) const {
     const int k = points.peel(index);
     const auto [y, x] = start(index);
     const int count = x < p.x.cells ? min(kBatch, p.y.cells - y) : 0;
-    return Column<W, kBatch>(p, softmax, sample, group, y, min(x, p.x.cells - 1), k, count);
+    return Column<W, kBatch>(p, softmax, plane.sample, plane.group, y, min(x, p.x.cells - 1), k,
+                             count);
   }
 
-  __device__ __forceinline__ auto single(int64_t sample, int group, int point) const {
-    const int k = points.peel(point), x = width.peel(point);
-    return Column<W, 1>(p, softmax, sample, group, point, x, k, 1).landing(0);
+  __device__ __forceinline__ auto single(const scatter::Plane& plane, int point) const {
+    const int k = points.peel(point), x = p.columns.peel(point);
+    return Column<W, 1>(p, softmax, plane.sample, plane.group, point, x, k, 1).landing(0);
   }
 };
-
-template <class W>
-__global__ void softmax_kernel(const __grid_constant__ Columns<W> columns) {
-  const Problem& p = columns.p;
-  cuda::for_each_item(p.batch * p.pixels() * p.groups, [&](int64_t site) {
-    int64_t pixel = site;
-    const int group = peel(pixel, p.groups);
-    dispatch_narrower<W>(p.in.dtype, [&](auto type) {
-      columns.softmax[site] = Softmax<W>::of(p.in.weights<decltype(type)>(pixel, group), p.points);
-    });
-  });
-}
 
 template <class W>
 void run(const Context& context, const Problem& p) {
@@ -108,32 +97,12 @@ void run(const Context& context, const Problem& p) {
   const int64_t wide =
       ceil_div(int64_t{scatter::kThreads} * kBatch * p.y.stride, int64_t{32} * p.points);
   const int strips = ceil_div(p.x.cells, 1 << std::clamp(ceil_log2(wide), 3, 5));
-  Columns<W> columns{p, Divisor(p.points), Divisor(p.x.cells), Divisor(ceil_div(p.y.cells, kBatch)),
-                     Divisor(ceil_div(p.x.cells, strips))};
-  const int64_t sites = p.batch * p.pixels() * p.groups;
-  const int64_t softmax_bytes = p.softmax ? sites * sizeof(Softmax<W>) : 0;
-  if (p.softmax) {
-    columns.softmax = static_cast<Softmax<W>*>(context.scratch(softmax_bytes));
-    cuda::launch(context, "deform2d.softmax", softmax_kernel<W>, cuda::grid_for(sites), columns);
-  }
-  // The scratch memory is at most a wide copy of the output and the gradients.
-  const int64_t results =
-      sites * (p.channels + 3 * p.points) + p.batch * p.y.size * p.x.size * p.pitch();
-  scatter::Job job;
-  job.samples = p.batch;
-  job.groups = p.groups;
-  job.channels = p.channels;
-  job.sources = p.pixels();
-  job.points = p.pixels() * p.points;
+  const Columns<W> columns{p, Divisor(p.points), Divisor(ceil_div(p.y.cells, kBatch)),
+                           Divisor(ceil_div(p.x.cells, strips)),
+                           sampling::softmax_of_sites<W>(context, p)};
+  scatter::Job job = sampling::scatter_job(p);
   job.batches = columns.bands.value * strips * columns.strip_width.value * p.points;
-  job.height = p.y.size;
-  job.width = p.x.size;
-  job.dtype = p.dtype;
-  job.from = p.out;
-  job.to = p.grad_value;
-  job.deterministic = p.deterministic;
-  job.scratch_bytes = std::max<int64_t>(results * sizeof(W) - softmax_bytes, 1 << 20);
-  scatter::run<W>(context, job, columns);
+  scatter::run<W>(context, job, columns, scatter::OneLayer(p.y.size, p.x.size));
 }
 
 }  // namespace

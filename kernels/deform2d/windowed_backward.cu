@@ -99,7 +99,7 @@ __device__ __forceinline__ void finish_softmax(float* grads, int count) {
 template <class T, int kCellBytes>
 __device__ __forceinline__ void write_gradients(const Tile<T, kCellBytes>& me) {
   const Problem& p = me.p;
-  dispatch_same_or_wide<T>(p.in.dtype, [&](auto type) {
+  dispatch_same_or_wide<T>(p.in.offset_dtype, [&](auto type) {
     using P = decltype(type);
     const int numbers = 3 * p.points, padding = me.group == p.groups - 1 ? p.grad_padding : 0;
 #pragma unroll 1

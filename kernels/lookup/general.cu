@@ -1,4 +1,5 @@
 // The lookup for any problem on any device, with lanes along the channels.
+#include "common/reduce.cuh"
 #include "lookup/bins.cuh"
 #include "lookup/strategies.h"
 
@@ -9,13 +10,6 @@ struct Args {
   Problem p;
   Bins bins;
 };
-
-template <class W>
-__device__ __forceinline__ W warp_sum(W value) {
-#pragma unroll
-  for (int other = 16; other > 0; other /= 2) value += __shfl_xor_sync(~0u, value, other);
-  return value;
-}
 
 // A warp walks down a window in strips, with a lane for each column's products. Calls
 // body(tap, slopes) in one lane for each tap.

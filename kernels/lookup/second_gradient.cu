@@ -3,6 +3,7 @@
 // Tiling: see strip.cuh; a block has one chunk of channels. Each coarser level has four times as
 // many windows over a cell, so there several warps share a tile, and its blocks start first.
 // Why: with one writer for each cell there are no atomics, and every run gives the same bits.
+#include "common/reduce.cuh"
 #include "lookup/bins.cuh"
 #include "lookup/strategies.h"
 #include "lookup/weighted_sums.cuh"
@@ -41,12 +42,7 @@ class Covers {
       begin = args.bins.begins[bin_];
       length = args.bins.begins[bin_ + min(span, Bins::columns(p, level) - corner.x)] - begin;
     }
-    end_ = length;
-#pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-      const int before = __shfl_up_sync(~0u, end_, step);
-      if (lane >= step) end_ += before;
-    }
+    end_ = warp_prefix(length);
     shift_ = begin - (end_ - length);
     count = __shfl_sync(~0u, end_, 31);
   }

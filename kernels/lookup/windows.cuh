@@ -2,6 +2,7 @@
 // and the boxes of cells that a tile has to be multiplied with.
 #pragma once
 
+#include "common/reduce.cuh"
 #include "lookup/strip.cuh"
 
 namespace matchops::lookup {
@@ -157,7 +158,7 @@ class Windows {
                           (abs(y - __shfl_sync(~0u, y, seed)) <= p.reach()) &
                           (abs(x - __shfl_sync(~0u, x, seed)) <= p.reach());
       left &= ~__ballot_sync(~0u, member);
-      const auto least = [&](int value) { return ptx::warp_min(member ? value : kAway); };
+      const auto least = [&](int value) { return warp_min(member ? value : kAway); };
       const Box box =
           Box::around(least(y), least(x), -least(-y), -least(-x), p.side(), p.level[level_]);
       body(Cluster(box, p.level[level_], member ? y : box.top - p.side(), member ? x : box.left,

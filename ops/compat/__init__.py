@@ -4,12 +4,14 @@ Results are contiguous, as the originals' are, whatever the layout of the inputs
 """
 
 from . import (
+    chamfer,
     dcnv4,
     deformops,
     dkm,
     dsr,
     emd,
     flownet2,
+    msda,
     raft,
     roma,
     softsplat,
@@ -17,12 +19,14 @@ from . import (
 )
 
 __all__ = [
+    "chamfer",
     "dcnv4",
     "deformops",
     "dkm",
     "dsr",
     "emd",
     "flownet2",
+    "msda",
     "raft",
     "roma",
     "softsplat",

@@ -6,13 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import _checks
+from ..functions._attention import LevelShapes as _LevelShapes
+from ..functions._attention import deform_attention as _deform_attention
 from ..functions._deform2d import count_points as _count_points
 from ..functions._deform2d import deform2d as _deform2d
 from ..nn._deform2d import Deform2d as _Deform2d
 from . import _deform
 from .deformops import forward as _forward
+from .msda import MSDeformAttn as _MSDeformAttn
 
-__all__ = ["DCNv3Function", "DCNv4", "DCNv4Function"]
+__all__ = ["DCNv3Function", "DCNv4", "DCNv4Function", "FlashDeformAttn", "FlashDeformAttnFunction"]
 
 
 class DCNv4Function:
@@ -117,3 +121,33 @@ class DCNv4(_Deform2d):
         if height * width != length:
             raise ValueError(f"DCNv4: shape must be (H, W) with H * W = {length}, got {shape}")
         return super().forward(input.unflatten(1, (height, width))).flatten(1, 2)
+
+
+class FlashDeformAttnFunction:
+    @staticmethod
+    def apply(
+        value: Tensor,
+        value_spatial_shapes: _LevelShapes,
+        value_level_start_index: Tensor | None,
+        sampling_loc_attn: Tensor,
+        im2col_step: int,
+        K: int = 8,
+    ) -> Tensor:
+        """:func:`matchops.deform_attention` with its softmax, and ``K`` points a level.
+
+        ``sampling_loc_attn`` is ``[B, Q, M, L * K * 3]``: a head's locations, then its logits. The
+        start indices, which follow from the shapes, and ``im2col_step`` are ignored.
+        """
+        op, packed = "FlashDeformAttnFunction", sampling_loc_attn
+        _checks.tensor(op, "sampling_loc_attn", packed)
+        levels = len(value_spatial_shapes)
+        points = levels * _checks.count(op, "K", K)
+        if packed.ndim != 4 or packed.shape[3] != 3 * points:
+            _checks.shape(op, "sampling_loc_attn", packed, (*"BQM", 3 * points))
+        location, logits = packed.split([2 * points, points], 3)
+        location, logits = location.unflatten(3, (levels, K, 2)), logits.unflatten(3, (levels, K))
+        return _deform_attention(value, value_spatial_shapes, location, logits, softmax=True)
+
+
+class FlashDeformAttn(_MSDeformAttn):
+    """:class:`matchops.nn.DeformAttention`."""

@@ -32,8 +32,7 @@ def local_correlation(
     channels(op, "feature1", feature1)
     _checks.tensor(op, "warp", warp)
     batch, _, height, width = feature0.shape
-    if warp.shape != (expected := (batch, 2, height, width)):
-        raise ValueError(f"{op}: warp must have shape {expected}, got {tuple(warp.shape)}")
+    _checks.shape(op, "warp", warp, (batch, 2, height, width))
     wide = torch.promote_types(feature0.dtype, torch.float32)
     second, (x, y) = feature1.detach(), warp.detach().to(wide).unbind(1)
     if (second.shape[2:], padding_mode, sample_mode) == ((height, width), "zeros", "bilinear"):

@@ -7,33 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks, _clouds, _native
+from .. import _checks, _clouds
 from .._clouds import Lengths
 from .._native import Launch
 from .._operator import Operator, only_needed
 from ._cloud_gradient import CloudGradient
-
-_CLOUDS = "Tensor x, Tensor y, Tensor? x_lengths, Tensor? y_lengths"
-
-
-def _run(
-    op: str,
-    results: Sequence[Tensor | None],
-    x: Tensor,
-    y: Tensor,
-    x_lengths: Tensor | None,
-    y_lengths: Tensor | None,
-    squared: bool,
-) -> Launch | None:
-    """Fill those of the cost, its two gradients and the plan that are not None."""
-    x_lengths = _clouds.readable_lengths(op, "x", x, x_lengths)
-    y_lengths = _clouds.readable_lengths(op, "y", y, y_lengths)
-    on_host = x_lengths is not None and x_lengths.is_cpu, y_lengths is not None and y_lengths.is_cpu
-    if not x.shape[0]:
-        return None
-    tensors = x, y, x_lengths, y_lengths, *results
-    launch = _native.run("approx_emd", x, tensors, (*on_host, squared))
-    return None if any(on_host) else launch  # lengths on the host are checked in every call
 
 
 class _ApproxEmd(Operator):
@@ -43,7 +21,10 @@ class _ApproxEmd(Operator):
     scales them.
     """
 
-    schema = f"approx_emd({_CLOUDS}, bool squared, bool[2] output_mask) -> (Tensor, Tensor, Tensor)"
+    schema = (
+        f"approx_emd({_clouds.SCHEMA}, bool squared, bool[2] output_mask) "
+        "-> (Tensor, Tensor, Tensor)"
+    )
 
     @staticmethod
     def allocate(x: Tensor, y: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -58,7 +39,8 @@ class _ApproxEmd(Operator):
 
     @staticmethod
     def compute(outputs: Sequence[Tensor], *args: Any) -> Launch | None:
-        return _run("approx_emd", (*only_needed(outputs, (True, *args[-1])), None), *args[:-1])
+        results = *only_needed(outputs, (True, *args[-1])), None
+        return _clouds.run("approx_emd", "approx_emd", args[:4], results, args[4:5])
 
     @staticmethod
     def keep(outputs: Sequence[Tensor], *args: Any) -> Sequence[Tensor]:
@@ -87,7 +69,7 @@ def _memory_of(device: torch.device) -> float:
 
 
 class _ApproxMatch(Operator):
-    schema = f"approx_match({_CLOUDS}) -> Tensor"
+    schema = f"approx_match({_clouds.SCHEMA}) -> Tensor"
     differentiable = False
 
     @staticmethod
@@ -104,18 +86,11 @@ class _ApproxMatch(Operator):
 
     @staticmethod
     def compute(plan: Tensor, *args: Any) -> Launch | None:
-        return _run("approx_match", (None, None, None, plan), *(*args, True))
+        return _clouds.run("approx_match", "approx_emd", args, (None, None, None, plan), (True,))
 
 
 # torch.compile can follow a plain function, but no attribute of an autograd.Function.
 _emd_op, _match_op = _ApproxEmd.call, _ApproxMatch.call
-
-
-def _parse(op: str, x: Tensor, y: Tensor, x_lengths: Lengths, y_lengths: Lengths) -> Sequence[Any]:
-    _checks.tensor(op, "x", x)
-    _checks.tensor(op, "y", y)
-    parse = _clouds.parse_lengths
-    return x, y, parse(op, "x_lengths", x_lengths), parse(op, "y_lengths", y_lengths)
 
 
 def approx_emd(
@@ -152,7 +127,7 @@ def approx_emd(
         >>> round(matchops.approx_emd(x, x + torch.tensor([0.0, 0.25])).item(), 4)
         0.5
     """
-    clouds = _parse("approx_emd", x, y, x_lengths, y_lengths)
+    clouds = _clouds.parse("approx_emd", x, y, x_lengths, y_lengths)
     recording = torch.is_grad_enabled()
     mask = recording and x.requires_grad, recording and y.requires_grad
     return _emd_op(*clouds, _checks.flag("approx_emd", "squared", squared), mask)[0]
@@ -175,4 +150,4 @@ def approx_match(
         >>> matchops.approx_match(x, x.flip(1)).round().tolist()
         [[[0.0, 1.0], [1.0, 0.0]]]
     """
-    return _match_op(*_parse("approx_match", x, y, x_lengths, y_lengths))
+    return _match_op(*_clouds.parse("approx_match", x, y, x_lengths, y_lengths))

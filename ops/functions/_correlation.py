@@ -14,7 +14,7 @@ from .._checks import Size2
 from .._geometry import output_size
 from .._layout import empty_in_layout_of
 from .._native import Launch
-from .._operator import Operator, only_needed, zero
+from .._operator import Operator, empty_gradients, only_needed, zero
 
 _Geometry: TypeAlias = Sequence[Sequence[int]]  # a pair for each of _SIZES
 _Grads: TypeAlias = tuple[Tensor | None, ...]
@@ -87,11 +87,7 @@ class _CorrelationBackward(Operator):
         op, mask = "correlation_backward", options[7]
         _check_pair(op, first, second)
         _checks.like(op, "grad", grad, "first", first, _volume_shape(op, first, options[:6]))
-        _checks.output_mask(op, mask, 2)
-        return tuple(
-            empty_in_layout_of(features, features.shape) if wanted else features.new_empty(0)
-            for features, wanted in zip((first, second), mask, strict=True)
-        )
+        return empty_gradients(op, (first, second), mask, in_layout=True)
 
     @staticmethod
     def compute(

@@ -12,7 +12,7 @@ from .._checks import Size2
 from .._geometry import output_size
 from .._layout import evenly_spaced
 from .._native import Launch
-from .._operator import Operator, only_needed, zero
+from .._operator import Operator, empty_gradients, only_needed, zero
 
 _Options: TypeAlias = Sequence[Any]  # as _OPTIONS declares them
 _Shape: TypeAlias = tuple[int, int, int, int]
@@ -93,10 +93,8 @@ def _check_apart(
     _checks.positions(op, "weight", weight, "value", value)
     groups: Any = offset.shape[3] if offset.ndim == 6 else "G"
     each = *shape[:3], groups, points
-    for name, tensor, expected in ("offset", offset, (*each, 2)), ("weight", weight, each):
-        if tensor.shape != expected:
-            sizes = ", ".join(map(str, expected))
-            raise ValueError(f"{op}: {name} must have shape ({sizes}), got {tuple(tensor.shape)}")
+    _checks.shape(op, "offset", offset, (*each, 2))
+    _checks.shape(op, "weight", weight, each)
     _check_groups(op, shape[3], groups)
     _check_width(op, "offset", 2 * groups * points)
     return shape
@@ -122,11 +120,7 @@ def _allocate_gradients(
     op: str, grad: Tensor, inputs: Sequence[Tensor], shape: _Shape, mask: Sequence[bool]
 ) -> tuple[Tensor, ...]:
     _checks.like(op, "grad", grad, "value", inputs[0], shape)
-    _checks.output_mask(op, mask, len(inputs))
-    return tuple(
-        tensor.new_empty(tensor.shape if wanted else 0)
-        for tensor, wanted in zip(inputs, mask, strict=True)
-    )
+    return empty_gradients(op, inputs, mask)
 
 
 def _readable(points: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch.nn.functional import avg_pool2d
 from .. import _checks, _native
 from .._layout import empty_in_layout, empty_in_layout_of, evenly_spaced, is_channels_last
 from .._native import Launch
-from .._operator import Operator, autocast_features, only_needed, zero
+from .._operator import Operator, autocast_features, empty_gradients, only_needed, zero
 
 _Shape: TypeAlias = tuple[int, int, int, int]
 _Grads: TypeAlias = tuple[Tensor | None, ...]
@@ -49,8 +49,7 @@ def _check_limits(op: str, first: Tensor, size: Sequence[int], levels: int, radi
 def _volume_shape(op: str, first: Tensor, coords: Tensor, levels: int, radius: int) -> _Shape:
     batch, _, height, width = first.shape
     _checks.positions(op, "coords", coords, "first", first)
-    if coords.shape != (expected := (batch, 2, height, width)):
-        raise ValueError(f"{op}: coords must have shape {expected}, got {tuple(coords.shape)}")
+    _checks.shape(op, "coords", coords, (batch, 2, height, width))
     return batch, levels * (2 * radius + 1) ** 2, height, width
 
 
@@ -76,11 +75,7 @@ def _allocate_gradients(
     op: str, grad: Tensor, inputs: Sequence[Tensor], shape: _Shape, mask: Sequence[bool]
 ) -> tuple[Tensor, ...]:
     _checks.like(op, "grad", grad, "first", inputs[0], shape)
-    _checks.output_mask(op, mask, 3)
-    return tuple(
-        empty_in_layout_of(tensor, tensor.shape) if wanted else tensor.new_empty(0)
-        for tensor, wanted in zip(inputs, mask, strict=True)
-    )
+    return empty_gradients(op, inputs, mask, in_layout=True)
 
 
 def _run(

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _checks, _native
 from .._layout import empty_in_layout_of, evenly_spaced, is_channels_last
 from .._native import Launch
-from .._operator import Operator, only_needed, zero
+from .._operator import Operator, empty_gradients, only_needed, zero
 
 _Options: TypeAlias = Sequence[Any]  # as _OPTIONS declares them
 
@@ -31,10 +31,7 @@ def _check(op: str, value: Tensor, flow: Tensor, weight: Tensor | None, options:
     for name, tensor, count in ("flow", flow, len(size)), ("weight", weight, 1):
         if tensor is not None:
             _checks.positions(op, name, tensor, "value", value)
-            if tensor.shape != (expected := (batch, count, *size)):
-                raise ValueError(
-                    f"{op}: {name} must have shape {expected}, got {tuple(tensor.shape)}"
-                )
+            _checks.shape(op, name, tensor, (batch, count, *size))
     cells = math.prod(size)
     if type(batch * channels * cells) is int and max(batch, channels, cells) > _MAX_SIZE:
         raise ValueError(
@@ -124,10 +121,7 @@ class _SplatBackward(Operator):
                 raise ValueError(f"{op}: out must come with totals for mode {options[0]!r}")
             _checks.like(op, "out", out, "value", value)
             _checks.wide(op, "totals", totals, "value", value, _totals_shape(value, options[0]))
-        return tuple(
-            empty_in_layout_of(tensor, tensor.shape) if wanted else value.new_empty(0)
-            for tensor, wanted in zip(args[:3], mask, strict=True)
-        )
+        return empty_gradients(op, args[:3], mask, in_layout=True)
 
     @staticmethod
     def compute(

@@ -1,9 +1,20 @@
 """The operators as modules, and layers that are built on them."""
 
-from ._cloud_losses import ApproxEMD
+from ._attention import DeformAttention
+from ._cloud_losses import EMD, ApproxEMD, Chamfer
 from ._correlation import Correlation, CorrelationTranspose
 from ._deform2d import Deform2d
 from ._local_corr import LocalCorr
 from ._splat import Splat
 
-__all__ = ["ApproxEMD", "Correlation", "CorrelationTranspose", "Deform2d", "LocalCorr", "Splat"]
+__all__ = [
+    "EMD",
+    "ApproxEMD",
+    "Chamfer",
+    "Correlation",
+    "CorrelationTranspose",
+    "Deform2d",
+    "DeformAttention",
+    "LocalCorr",
+    "Splat",
+]

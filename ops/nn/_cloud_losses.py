@@ -1,19 +1,33 @@
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from torch import Tensor
 
 from .. import _checks
 from .._clouds import Lengths
 from ..functions._approx_emd import approx_emd
+from ..functions._emd import emd
+from ..functions._nearest import chamfer
 from ._options import OptionsModule
 
 _Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
-
 _REDUCTIONS = "mean", "sum", "none"
 
 
-class ApproxEMD(OptionsModule):
+class _Loss(OptionsModule):
+    squared: bool
+    reduction: _Reduction
+
+    def __init__(self, **options: Any) -> None:
+        _checks.choice(type(self).__name__, "reduction", options["reduction"], _REDUCTIONS)
+        super().__init__(**options)
+
+    def _reduce(self, costs: Tensor) -> Tensor:
+        _checks.choice(type(self).__name__, "reduction", self.reduction, _REDUCTIONS)
+        return costs if self.reduction == "none" else getattr(costs, self.reduction)()
+
+
+class ApproxEMD(_Loss):
     """:func:`matchops.approx_emd` as a loss. ``reduction`` is over the batch, not the points.
 
     Example:
@@ -21,16 +35,39 @@ class ApproxEMD(OptionsModule):
         torch.Size([])
     """
 
-    squared: bool
-    reduction: _Reduction
-
     def __init__(self, *, squared: bool = False, reduction: _Reduction = "mean") -> None:
-        _checks.choice(type(self).__name__, "reduction", reduction, _REDUCTIONS)
         super().__init__(squared=squared, reduction=reduction)
 
     def forward(
         self, x: Tensor, y: Tensor, x_lengths: Lengths = None, y_lengths: Lengths = None
     ) -> Tensor:
-        _checks.choice(type(self).__name__, "reduction", self.reduction, _REDUCTIONS)
         costs = approx_emd(x, y, squared=self.squared, x_lengths=x_lengths, y_lengths=y_lengths)
-        return costs if self.reduction == "none" else getattr(costs, self.reduction)()
+        return self._reduce(costs)
+
+
+class EMD(_Loss):
+    """:func:`matchops.emd` as a loss. ``reduction`` is over the batch, not the points."""
+
+    tolerance: float
+
+    def __init__(
+        self, *, squared: bool = False, tolerance: float = 0.01, reduction: _Reduction = "mean"
+    ) -> None:
+        super().__init__(squared=squared, tolerance=tolerance, reduction=reduction)
+
+    def forward(self, x: Tensor, y: Tensor, lengths: Lengths = None) -> Tensor:
+        costs = emd(x, y, squared=self.squared, tolerance=self.tolerance, lengths=lengths)
+        return self._reduce(costs)
+
+
+class Chamfer(_Loss):
+    """:func:`matchops.chamfer` as a loss. ``reduction`` is over the batch."""
+
+    def __init__(self, *, squared: bool = True, reduction: _Reduction = "mean") -> None:
+        super().__init__(squared=squared, reduction=reduction)
+
+    def forward(
+        self, x: Tensor, y: Tensor, x_lengths: Lengths = None, y_lengths: Lengths = None
+    ) -> Tensor:
+        costs = chamfer(x, y, squared=self.squared, x_lengths=x_lengths, y_lengths=y_lengths)
+        return self._reduce(costs)

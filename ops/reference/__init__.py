@@ -1,21 +1,27 @@
 """Each operator in plain PyTorch, with the same arguments: the definition that tests compare with.
 
-These are slow, do not check their tensors, and sum in the dtype that they are given.
+These are slow, do not check their tensors, and sum in the dtype that they are given. ``emd`` and
+``emd_match`` have none: they are defined by the optimum, which SciPy can find.
 """
 
 from ._approx_emd import approx_emd, approx_match
+from ._attention import deform_attention
 from ._correlation import correlation, correlation_transpose
 from ._deform2d import deform2d
 from ._lookup import CorrelationPyramid, correlation_lookup
+from ._nearest import chamfer, nearest
 from ._splat import splat
 
 __all__ = [
     "CorrelationPyramid",
     "approx_emd",
     "approx_match",
+    "chamfer",
     "correlation",
     "correlation_lookup",
     "correlation_transpose",
     "deform2d",
+    "deform_attention",
+    "nearest",
     "splat",
 ]

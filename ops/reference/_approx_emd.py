@@ -2,23 +2,19 @@ import torch
 from torch import Tensor
 
 from .._clouds import Lengths
+from ._clouds import counted, differences
 
 _TAUS = [4.0**power for power in range(7, -2, -1)] + [0.0]
 
 
-def _counts(cloud: Tensor, lengths: Lengths) -> Tensor:
-    """``[B, N]``: whether each point is within its cloud's length."""
-    batch, size, _ = cloud.shape
-    ends = torch.as_tensor([size] * batch if lengths is None else lengths, device=cloud.device)
-    return torch.arange(size, device=cloud.device) < ends[:, None]
-
-
 def _match(x: Tensor, y: Tensor, x_lengths: Lengths, y_lengths: Lengths) -> tuple[Tensor, Tensor]:
     """The differences ``[B, N, M, D]``, which are zero for padding, and the plan."""
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    ours, theirs = _counts(x, x_lengths)[:, :, None], _counts(y, y_lengths)[:, None]
-    pairs = ours & theirs
-    apart = (x.to(dtype)[:, :, None] - y.to(dtype)[:, None]).where(pairs[..., None], 0)
+    apart, pairs = differences(x, y, x_lengths, y_lengths)
+    ours, theirs, dtype = (
+        counted(x, x_lengths)[:, :, None],
+        counted(y, y_lengths)[:, None],
+        apart.dtype,
+    )
     squares = apart.detach().square().sum(3)
 
     n, m = (counts.sum((1, 2), keepdim=True).clamp_min(1) for counts in (ours, theirs))

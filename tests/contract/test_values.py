@@ -30,7 +30,7 @@ ROUTES = [
 
 def test_every_public_function_has_a_spec():
     functions = {name for name in matchops.__all__ if callable(getattr(matchops, name))}
-    assert functions == {spec.name for spec in SPECS}
+    assert functions == {name for spec in SPECS for name in (spec.name, *spec.also)}
 
 
 def test_every_strategy_has_a_route():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from . import approx_emd, correlation, deform2d, lookup, splat
+from . import approx_emd, attention, correlation, deform2d, emd, lookup, nearest, splat
 
 SPECS = [
     correlation.CORRELATION,
@@ -13,6 +13,10 @@ SPECS = [
     splat.SPLAT,
     lookup.LOOKUP,
     lookup.PYRAMID,
+    attention.ATTENTION,
+    emd.EMD,
+    nearest.NEAREST,
+    nearest.CHAMFER,
 ]
 
 each_spec = pytest.mark.parametrize("spec", SPECS, ids=str)

@@ -114,7 +114,7 @@ ROUTES = {
     "channels32": windowed(spread(WIDE, 3), "scatter.sum.32"),
     "large_tiles": windowed(spread(WIDE, 3), multiprocessors=1),
     "64KB": windowed(spread(WIDE, 3), multiprocessors=1, shared_memory=64 * 1024),
-    "softmax": windowed(CASES["softmax"], "deform2d.softmax"),
+    "softmax": windowed(CASES["softmax"], "sampling.softmax"),
     "colliding": windowed(CASES["colliding"], "scatter.crowds"),
     "following": windowed(CASES["following_a_flow"]),
     "small_planes": Route({"scatter.sort_planes"}, case(3, 2, 16, 14, 14)),

@@ -89,6 +89,8 @@ class Spec:
     positions: tuple[int, ...] = ()  # the inputs that may be float32 beside half features
     any_width: tuple[str, ...] = ()  # the ops' arguments whose last size no other one fixes
     adapt: Callable = lambda public: public  # makes a function of the tensors and the options
+    also: tuple[str, ...] = ()  # other public functions that these cases cover
+    oracle: Callable | None = None  # makes the reference from inputs and options, if there is none
     composite: bool = False  # whether torch's operators prepare its op's tensors, and round them
     channels_first: bool = True
     casts: bool = True  # whether autocast does

@@ -30,6 +30,22 @@ __device__ __forceinline__ Box<W> block_bounds(const Box<W>& box, Box<W>* room) 
   return warp_bounds(lane < blockDim.x / 32 ? room[lane] : Box<W>::empty());
 }
 
+// The box around a cloud, and whether all its points are usable, for all threads of a block.
+template <class W>
+__device__ __forceinline__ bool survey(const Cloud& cloud, int64_t sample, Box<W>& bounds,
+                                       Box<W>* room) {
+  bool usable = true;
+  bounds = Box<W>::empty();
+#pragma unroll 4
+  for (int i = threadIdx.x, length = cloud.length(sample); i < length; i += blockDim.x) {
+    const Point<W> point = cloud.point<W>(sample, i);
+    usable &= point.usable();
+    bounds.include(Box<W>::of(point));
+  }
+  bounds = block_bounds(bounds, room);
+  return __syncthreads_and(usable);
+}
+
 // Sorts keys in shared or global memory with one block, between two barriers. CUB's sorts take a
 // size that is known when compiling, or several launches. This is a bitonic network whose
 // comparisons all point the same way, so those with keys past the end can be left out.

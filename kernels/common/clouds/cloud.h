@@ -15,6 +15,11 @@ struct Point {
     return x * other.x + y * other.y + z * other.z;
   }
 
+  MATCHOPS_INLINE Point operator-(const Point& other) const {
+    return {x - other.x, y - other.y, z - other.z};
+  }
+  MATCHOPS_INLINE Point operator*(W factor) const { return {x * factor, y * factor, z * factor}; }
+
   // Whether it is finite, and squared distances between such points are too.
   MATCHOPS_INLINE bool usable() const {
     constexpr W kLimit = sizeof(W) == 4 ? 1e18 : 1e150;
@@ -62,6 +67,12 @@ struct alignas(2 * sizeof(W)) Box {
   }
 };
 
+// The largest magnitude among the coordinates.
+template <class W>
+MATCHOPS_INLINE W reach(const Point<W>& point) {
+  return larger(larger(std::abs(point.x), std::abs(point.y)), std::abs(point.z));
+}
+
 // [B, size, dims] with any strides.
 struct Cloud {
   const void* data;
@@ -93,6 +104,29 @@ struct Cloud {
       point = {widen(at[0]), widen(at[stride[2]]), dims > 2 ? widen(at[2 * stride[2]]) : 0};
     });
     return point;
+  }
+};
+
+// What a sample gives: results, zeros because a cloud is empty, or NaN.
+enum class State { fine, empty, spoiled };
+
+// Two batches of clouds. Side 0 is x, and side 1 is y.
+struct Clouds {
+  int64_t batch;
+  Cloud side[2];
+  bool squared;  // whether the cost of a match is its squared distance
+
+  // `usable` is whether all points within the lengths are.
+  MATCHOPS_INLINE State state(int64_t sample, bool usable = true) const {
+    if (!side[0].length_in_range(sample) || !side[1].length_in_range(sample)) return State::spoiled;
+    if (!side[0].length(sample) || !side[1].length(sample)) return State::empty;
+    return usable ? State::fine : State::spoiled;
+  }
+
+  // Calls `function` with a value of the type in which they are computed.
+  template <class Function>
+  void dispatch(Function&& function) const {
+    side[0].dtype == DType::float64 ? function(double{}) : function(float{});
   }
 };
 

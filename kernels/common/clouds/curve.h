@@ -5,11 +5,10 @@
 
 namespace matchops::clouds {
 
-// The place of a point along a curve through 1024^3 cubic cells that cover `bounds`, and then its
-// index, in the low half. After Skilling, "Programming the Hilbert curve" (2004).
-template <class W>
-MATCHOPS_INLINE uint64_t curve_key(const Point<W>& point, const Box<W>& bounds, int index) {
-  constexpr int kBits = 10;
+// The place of a point along a curve through 8^kBits cubic cells that cover `bounds`.
+// After Skilling, "Programming the Hilbert curve" (2004).
+template <int kBits, class W>
+MATCHOPS_INLINE uint32_t curve_place(const Point<W>& point, const Box<W>& bounds) {
   constexpr W kLast = (1 << kBits) - 1;
   const auto& [low, high] = bounds;
   const W scale =
@@ -29,7 +28,13 @@ MATCHOPS_INLINE uint64_t curve_key(const Point<W>& point, const Box<W>& bounds, 
     }
   }
   for (int shift = 1; shift < 32; shift *= 2) gray ^= gray >> shift;
-  return uint64_t{gray} << 32 | uint32_t(index);
+  return gray;
+}
+
+// A fine place, and then the point's index, in the low half.
+template <class W>
+MATCHOPS_INLINE uint64_t curve_key(const Point<W>& point, const Box<W>& bounds, int index) {
+  return uint64_t{curve_place<10>(point, bounds)} << 32 | uint32_t(index);
 }
 
 }  // namespace matchops::clouds

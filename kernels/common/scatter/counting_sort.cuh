@@ -13,50 +13,55 @@
 
 namespace matchops::scatter::counting {
 
-constexpr int kSlotsEach = 4, kSlots = kSlotsEach * kThreads;
-constexpr int kPatchColumns = 19;  // odd, for the banks
+constexpr int kSlots = kPatchBins, kSlotsEach = kSlots / kThreads;
 
 using Slots = Vector<int, kSlotsEach>;
 using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
-template <class Points>
-struct Args : Batches<Points> {
-  Divisor columns;  // of a patch
-  int rows;
+template <class Points, class Layers>
+struct Args : Batches<Points, Layers> {
   bool whole;  // whether a block has all the points and bins of a plane, and so needs no counts
 };
 
 // The bins that have slots in a block.
-template <class Points>
+template <class Args>
 struct Patch {
-  const Args<Points>& args;
-  int plane, top, left;
+  const Args& args;
+  const typename Args::Chunk chunk;
+  int top, left;
 
-  __device__ __forceinline__ Patch(const Args<Points>& args, int plane, int first)
-      : args(args), plane(plane) {
-    const Cell centre = args.points.expected(min(first + kThreads / 2, args.job.batches - 1));
-    const int column = Bins::column(max(centre.x, 0));
-    top = max(-1, min(centre.y - args.rows / 2, args.job.height - args.rows));
-    left = max(0, min(column - args.columns.value / 2, args.bins.per_row - args.columns.value));
+  __device__ __forceinline__ explicit Patch(const Args& args) : args(args), chunk(args.chunk()) {
+    const Layer& layer = chunk.layer;
+    const Cell centre =
+        args.points.expected(chunk.plane, min(chunk.first + kThreads / 2, args.job.batches - 1));
+    const int column = Layer::column(max(centre.x, 0)), columns = layer.patch_columns.value;
+    top = max(-1, min(centre.y - layer.patch_rows / 2, layer.height - layer.patch_rows));
+    left = max(0, min(column - columns / 2, layer.per_row - columns));
+  }
+
+  __device__ __forceinline__ auto batch() const {
+    return args.points.batch(chunk.plane, chunk.first + threadIdx.x);
   }
 
   __device__ __forceinline__ int* end_of(int slot) const {
-    const int column = args.columns.peel(slot);
-    return args.bins.ends + args.bins.row(plane, top + slot) + left + column;
+    const int column = chunk.layer.patch_columns.peel(slot);
+    return args.bins.ends +
+           (chunk.index * args.layers.per_plane + chunk.layer.row(top + slot) + left + column);
   }
 
   // Calls near(i, slot) for each point that lands in the patch, and stray(i, place) for each other
   // one in the image, having taken that place in its bin. The whole warp must call this.
   template <class Batch, class Near, class Stray>
   __device__ __forceinline__ void sort_out(const Batch& points, Near&& near, Stray&& stray) const {
+    const Layer& layer = chunk.layer;
     unsigned strays = 0;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const auto at = points.landing(i).at;
-      const int row = at.y.cell - top, column = Bins::column(at.x.cell) - left;
-      if (i >= points.count || !at.touches(args.job.height, args.job.width)) continue;
-      if (inside(row, args.rows) & inside(column, args.columns.value)) {
-        near(i, row * args.columns.value + column);
+      const int row = at.y.cell - top, column = Layer::column(at.x.cell) - left;
+      if (i >= points.count || !at.touches(layer.height, layer.width)) continue;
+      if (inside(row, layer.patch_rows) & inside(column, layer.patch_columns.value)) {
+        near(i, row * layer.patch_columns.value + column);
       } else {
         strays |= 1 << i;
       }
@@ -65,8 +70,7 @@ struct Patch {
     int bins[kBatch], places[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const auto at = points.landing(i).at;
-      bins[i] = strays >> i & 1 ? args.bins.row(plane, at.y.cell) + Bins::column(at.x.cell) : -1;
+      bins[i] = strays >> i & 1 ? args.bin(chunk, points.landing(i).at) : -1;
     }
     take_places(places, args.bins.ends, bins);
 #pragma unroll
@@ -76,15 +80,13 @@ struct Patch {
   }
 };
 
-template <class Points>
-__global__ void __launch_bounds__(kThreads)
-    count_kernel(const __grid_constant__ Args<Points> args) {
+template <class Args>
+__global__ void __launch_bounds__(kThreads) count_kernel(const __grid_constant__ Args args) {
   __shared__ Slots counts[kThreads];
   counts[threadIdx.x] = {};
-  const auto [sample, group, plane, first] = args.chunk();
-  const Patch<Points> patch(args, plane, first);
+  const Patch<Args> patch(args);
   ptx::await_previous_kernel();
-  const auto points = args.points.batch(sample, group, first + threadIdx.x);
+  const auto points = patch.batch();
   __syncthreads();
   int* count_of = reinterpret_cast<int*>(counts);
   patch.sort_out(points, [&](int, int slot) { atomicAdd(count_of + slot, 1); }, [](int, int) {});
@@ -105,17 +107,16 @@ struct Staging {
   Scan::TempStorage scan;
 };
 
-template <class W, class Points>
+template <class W, class Args>
 __global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 3 : 1)
-    fill_kernel(const __grid_constant__ Args<Points> args) {
+    fill_kernel(const __grid_constant__ Args args) {
   auto& staging = *reinterpret_cast<Staging<W>*>(ptx::shared_memory());
   int* count_of = reinterpret_cast<int*>(staging.counts);
   auto* records = static_cast<Record<W>*>(args.bins.records);
   staging.counts[threadIdx.x] = {};
-  const auto [sample, group, plane, first] = args.chunk();
-  const Patch<Points> patch(args, plane, first);
+  const Patch<Args> patch(args);
   ptx::await_previous_kernel();
-  const auto points = args.points.batch(sample, group, first + threadIdx.x);
+  const auto points = patch.batch();
   __syncthreads();
 
   int places[kBatch];  // rank * kSlots + slot, or -1
@@ -149,8 +150,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 3 : 1)
 #pragma unroll
   for (int i = 0; i < kSlotsEach; ++i) {
     const int slot = threadIdx.x * kSlotsEach + i;
-    taken.value[i] = args.whole ? plane * args.job.points : taken.value[i] - begins.value[i];
-    if (args.whole && slot < args.bins.per_plane()) {
+    taken.value[i] =
+        args.whole ? patch.chunk.index * args.job.points : taken.value[i] - begins.value[i];
+    if (args.whole && slot < args.layers.per_plane) {
       *patch.end_of(slot) = taken.value[i] + begins.value[i] + counts.value[i];
     }
   }
@@ -166,22 +168,25 @@ __global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 3 : 1)
 }
 
 // Fills bins.ends and bins.records. After `ends` there must be room for a counter for each plane.
-template <class W, class Points>
-void sort(const Context& context, const Batches<Points>& batches) {
-  const Bins& bins = batches.bins;
-  const bool few_bins = bins.per_plane() <= kSlots;
-  const int columns = few_bins ? bins.per_row : std::min(bins.per_row, kPatchColumns);
-  const Args<Points> args{batches, Divisor(columns), kSlots / columns,
-                          few_bins && batches.chunks.value == 1};
+template <class W, class Points, class Layers>
+void sort(const Context& context, const Batches<Points, Layers>& batches) {
+  using Args = counting::Args<Points, Layers>;
+  const Layers& layers = batches.layers;
+  const Args args{batches,
+                  !Layers::kInMemory && layers.per_plane <= kSlots && batches.chunks.value == 1};
   if (!args.whole) {
-    const int planes = args.slice.planes(), count = planes * bins.per_plane();
-    cuda::zero(context, bins.ends, (int64_t{count} + planes) * sizeof(int));
-    cuda::launch(context, "scatter.count", count_kernel<Points>, args.grid(), args);
-    counts_to_beginnings(context,
-                         {bins.ends, planes, bins.height + 1, bins.per_row, bins.ends + count},
-                         args.job.points);
+    const int planes = args.slice.planes(), count = planes * layers.per_plane;
+    Counts counts{args.bins.ends, planes, 1, layers.per_plane, args.bins.ends + count};
+    if constexpr (Layers::kInMemory) {
+      counts.in_use = &layers.table[layers.count()].first_bin;
+    } else {
+      counts.rows = layers.only.height + 1, counts.per_row = layers.only.per_row;
+    }
+    cuda::zero(context, counts.data, (int64_t{count} + planes) * sizeof(int));
+    cuda::launch(context, "scatter.count", count_kernel<Args>, args.grid(), args);
+    counts_to_beginnings(context, counts, args.job.points);
   }
-  cuda::launch(context, args.whole ? "scatter.sort_planes" : "scatter.fill", fill_kernel<W, Points>,
+  cuda::launch(context, args.whole ? "scatter.sort_planes" : "scatter.fill", fill_kernel<W, Args>,
                args.grid(sizeof(Staging<W>)), args);
 }
 

@@ -13,13 +13,13 @@
 namespace matchops::scatter {
 
 // W is the type in which job.dtype is summed.
-template <class W, class Points>
-void run(const Context& context, const Job& job, const Points& points) {
-  Batches<Points> batches{
-      points, job, {}, Bins(job.height, job.width), Divisor(ceil_div(job.batches, kThreads))};
+template <class W, class Points, class Layers>
+void run(const Context& context, const Job& job, const Points& points, const Layers& layers) {
+  Batches<Points, Layers> batches{points, layers, job,
+                                  {},     {},     Divisor(ceil_div(job.batches, kThreads))};
 
   // The planes are done in the fewest equal slices that fit the scratch memory and 32-bit indices.
-  const int64_t counters = batches.bins.per_plane() + 1, places = round_up(job.points, 4);
+  const int64_t counters = layers.per_plane + 1, places = round_up(job.points, 4);
   const int64_t record_bytes = places * (sizeof(Record<W>) + job.deterministic * sizeof(int));
   const int64_t plane_bytes = record_bytes + counters * sizeof(int);
   const int64_t indexable =
@@ -44,7 +44,7 @@ void run(const Context& context, const Job& job, const Points& points) {
       } else {
         counting::sort<W>(context, batches);
       }
-      sum_bins(context, job, batches.slice, bins);
+      sum_bins(context, job, batches.slice, bins, layers);
     }
   }
 }

@@ -25,9 +25,9 @@ __global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constan
   int plane = blockIdx.x;
   const int first = args.parts.peel(plane) * args.length;
   const int per_plane = args.counts.rows * args.counts.per_row;
-  const int length = min(args.length, per_plane - first);
   int* counts = args.counts.data + plane * per_plane + first;
   ptx::await_previous_kernel();
+  const int length = args.counts.in_use ? *args.counts.in_use : min(args.length, per_plane - first);
 
   // The last step stays in shared memory, as it is usually the only one. Global memory is read and
   // written through there, with neighbouring threads side by side.

@@ -9,7 +9,8 @@ namespace matchops::scatter {
 struct Counts {
   int* data;
   int planes, rows, per_row;
-  int* taken;  // a zero for each plane
+  int* taken;                   // a zero for each plane
+  const int* in_use = nullptr;  // if only the device knows how many of a single row count
 };
 
 // Turns the count of each bin into its beginning. Plane p gets the places from p * points on. The

@@ -3,28 +3,52 @@
 // Tiling: a warp owns a band of up to 31 rows of one span, and up to 32 channels. It walks down the
 // rows of bins, each of which finishes one row of cells and starts the next. A band with a crowded
 // row is left to a second kernel, in which a whole block shares each of its rows.
+#include "common/reduce.cuh"
 #include "common/scatter/row_sums.cuh"
 #include "common/tensor.h"
 
 namespace matchops::scatter {
 namespace {
 
-constexpr int kWarps = 4, kCrowdWarps = 16, kMaxRows = 31;
-// The most points that a warp sums in one go. Tensor cores truncate as they add, a bias that float
-// would see in much longer sums.
-constexpr int kCrowd = 512;
+constexpr int kWarps = 4;
 
 // So many blocks share a multiprocessor.
 template <class T, int kRun>
 constexpr int kResident = sizeof(T) * kRun > 8 ? 6 : 8;
 
+template <class Layers>
 struct Args {
   Job job;
   Slice slice;
   Bins bins;
-  Divisor chunks, spans, span_bands;
-  int rows;  // of a band
-  int bands;
+  Layers layers;
+  Divisor chunks, samples;
+  int across;  // planes * chunks
+
+  __device__ __forceinline__ int bands() const {
+    if constexpr (Layers::kInMemory) {
+      return across * layers.table[layers.count()].first_band;
+    } else {
+      return across * layers.only.bands();
+    }
+  }
+
+  // Takes a band's sample off its index, and leaves its number in the layer that is returned.
+  __device__ __forceinline__ decltype(auto) find(int& index, int& sample) const {
+    if constexpr (Layers::kInMemory) {
+      sample = samples.peel(index);
+      int layer = 0;
+      for (int first = 1; first < layers.count(); first += 32) {
+        const int other = min(first + int(threadIdx.x % 32), layers.count());
+        layer += __popc(__ballot_sync(~0u, layers.table[other].first_band <= index));
+      }
+      index -= layers.table[layer].first_band;
+      return layers[layer];
+    } else {
+      sample = layers.only.span_bands.divide(layers.only.spans.divide(index));
+      return layers[0];
+    }
+  }
 };
 
 // One warp's work. The whole warp must call each of these.
@@ -37,24 +61,29 @@ struct Band {
   int rows;
   Range lane_range;  // lane r has that of row r of the bins
 
+  template <class Args>
   __device__ __forceinline__ Band(const Args& args, int index) {
     const Job& job = args.job;
     const int lane = threadIdx.x % 32, pitch = job.groups * job.channels;
     const int chunk = args.chunks.peel(index) * 8 * kRun, group = args.slice.groups.peel(index);
-    const int span = args.spans.peel(index), top = args.span_bands.peel(index) * args.rows;
-    const int64_t sample = args.slice.first_sample + index;
+    int in_slice;
+    const Layer& layer = args.find(index, in_slice);
+    const int span = layer.spans.peel(index), top = layer.span_bands.peel(index) * layer.band_rows;
+    const int64_t sample = args.slice.first_sample + in_slice;
     const int channel = (args.slice.first_group + group) * job.channels + chunk;
     const int x = span * kSpan + lane / 4, mine = lane % 4 * 2 * kRun;
     sources = {static_cast<const Record<Wide<T>>*>(args.bins.records),
                static_cast<const T*>(job.from) + sample * job.sources * pitch + channel, pitch,
                job.channels - chunk};
     to = ptx::pinned(static_cast<T*>(job.to) +
-                     ((sample * job.height + top) * job.width + x) * pitch + channel + mine);
-    row_pitch = int64_t{job.width} * pitch;
-    channels = ptx::pinned(x < job.width ? sources.channels - mine : 0);
-    rows = min(args.rows, job.height - top);
-    const int plane = index * args.slice.groups.value + group;
-    const int* ends = args.bins.ends + args.bins.row(plane, top - 1 + min(lane, rows)) + 2 * span;
+                     (sample * job.cells + layer.first_cell + top * layer.width + x) * pitch +
+                     channel + mine);
+    row_pitch = int64_t{layer.width} * pitch;
+    channels = ptx::pinned(x < layer.width ? sources.channels - mine : 0);
+    rows = min(layer.band_rows, layer.height - top);
+    const int plane = in_slice * args.slice.groups.value + group;
+    const int* ends = args.bins.ends + (plane * args.layers.per_plane +
+                                        layer.row(top - 1 + min(lane, rows)) + 2 * span);
     lane_range = {ends[0], ends[2], ends[3]};
   }
 
@@ -63,8 +92,14 @@ struct Band {
             __shfl_sync(~0u, lane_range.end, row)};
   }
 
-  __device__ __forceinline__ bool crowded() const {
-    return __any_sync(~0u, lane_range.end - lane_range.begin > kCrowd);
+  template <class Layers>
+  __device__ __forceinline__ bool crowded(const Layers& layers) const {
+    const int points = lane_range.end - lane_range.begin;
+    if constexpr (Layers::kInMemory) {
+      const int all = warp_sum(threadIdx.x % 32 <= rows ? points : 0);
+      if (all > 2 * layers.band_points) return true;
+    }
+    return __any_sync(~0u, points > kCrowd);
   }
 
   __device__ __forceinline__ void write(int row, const Wide<T> (&sums)[2 * kRun]) const {
@@ -78,14 +113,10 @@ struct Band {
   }
 };
 
-template <class T, int kRun, bool kTensorCores>
-__global__ void __launch_bounds__(kWarps * 32, kResident<T, kRun>)
-    sum_kernel(const __grid_constant__ Args args) {
-  const int index = blockIdx.x * kWarps + ptx::warp_index();
-  ptx::await_previous_kernel();
-  if (index >= args.bands) return;
+template <bool kTensorCores, class T, int kRun, class Args>
+__device__ __forceinline__ void walk(const Args& args, int index) {
   const Band<T, kRun> band(args, index);
-  if (band.crowded()) return;
+  if (band.crowded(args.layers)) return;
   Wide<T> from_above[2 * kRun] = {};
   Range range = band.range(0);
   auto ahead = band.sources.fetch(range);
@@ -105,7 +136,20 @@ __global__ void __launch_bounds__(kWarps * 32, kResident<T, kRun>)
   }
 }
 
-template <bool kTensorCores, class T, int kRun>
+template <class T, int kRun, bool kTensorCores, class Layers>
+__global__ void __launch_bounds__(kWarps * 32, kResident<T, kRun>)
+    sum_kernel(const __grid_constant__ Args<Layers> args) {
+  int index = blockIdx.x * kWarps + ptx::warp_index();
+  ptx::await_previous_kernel();
+  // The host can only guess how many bands a table has.
+#pragma unroll 1
+  for (; index < args.bands(); index += gridDim.x * kWarps) {
+    walk<kTensorCores, T, kRun>(args, index);
+    if constexpr (!Layers::kInMemory) break;
+  }
+}
+
+template <bool kTensorCores, class T, int kRun, class Args>
 __device__ __forceinline__ void walk_together(const Args& args, int index) {
   using W = Wide<T>;
   __shared__ W parts[kCrowdWarps][2 * kRun][32];
@@ -141,16 +185,16 @@ __device__ __forceinline__ void walk_together(const Args& args, int index) {
 }
 
 // Neighbouring bands go to different blocks, as they are likely to be crowded together.
-template <class T, int kRun, bool kTensorCores>
+template <class T, int kRun, bool kTensorCores, class Layers>
 __global__ void __launch_bounds__(kCrowdWarps * 32, 2)
-    crowd_kernel(const __grid_constant__ Args args) {
+    crowd_kernel(const __grid_constant__ Args<Layers> args) {
   __shared__ bool crowded[kCrowdWarps];
-  const int warp = ptx::warp_index();
+  const int warp = ptx::warp_index(), bands = args.bands();
   // This needs only what sum_kernel has waited for, so it fills that kernel's last wave.
 #pragma unroll 1
-  for (int first = blockIdx.x; first < args.bands; first += kCrowdWarps * gridDim.x) {
+  for (int first = blockIdx.x; first < bands; first += kCrowdWarps * gridDim.x) {
     const int index = first + warp * gridDim.x;
-    const bool mine = index < args.bands && Band<T, kRun>(args, index).crowded();
+    const bool mine = index < bands && Band<T, kRun>(args, index).crowded(args.layers);
     if (threadIdx.x % 32 == 0) crowded[warp] = mine;
     if (!__syncthreads_or(mine)) continue;
 #pragma unroll 1
@@ -169,31 +213,37 @@ int band_height(int height, int64_t bands_across, int resident_warps) {
     return ceil_div(bands_across * ceil_div(height, rows), resident_warps) * (rows + 2);
   };
   int best = 1;
-  for (int rows = 2; rows <= std::min(height, kMaxRows); ++rows) {
+  for (int rows = 2; rows <= std::min(height, kMaxBandRows); ++rows) {
     if (cost(rows) < cost(best)) best = rows;
   }
   return best;
 }
 
-template <class T, int kRun, bool kTensorCores>
-void launch(const Context& context, const char* name, const Job& job, const Slice& slice,
-            const Bins& bins) {
-  Args args{job, slice, bins, Divisor(ceil_div(job.channels, 8 * kRun)),
-            Divisor(ceil_div(job.width, kSpan))};
-  const int across = slice.planes() * args.chunks.value * args.spans.value;
+template <class T, int kRun, bool kTensorCores, class Layers>
+void launch(const Context& context, const char* name, Args<Layers> args) {
+  const Job& job = args.job;
+  args.chunks = Divisor(ceil_div(job.channels, 8 * kRun));
+  args.across = args.slice.planes() * args.chunks.value;
   const int multiprocessors = cuda::device_info(context.device).multiprocessors;
-  args.rows = band_height(job.height, across, multiprocessors * kResident<T, kRun> * kWarps);
-  args.span_bands = Divisor(ceil_div(job.height, args.rows));
-  args.bands = across * args.span_bands.value;
-  cuda::launch(context, name, sum_kernel<T, kRun, kTensorCores>,
-               {ceil_div(args.bands, kWarps), kWarps * 32}, args);
-  cuda::launch(context, "scatter.crowds", crowd_kernel<T, kRun, kTensorCores>,
-               {std::min(args.bands, 2 * multiprocessors), kCrowdWarps * 32}, args);
+  int64_t bands = args.across;
+  if constexpr (Layers::kInMemory) {
+    bands *= 2 * ceil_div(effort(job), args.layers.band_points) + args.layers.count();
+  } else {
+    Layer& layer = args.layers.only;
+    layer.cut_into_bands(band_height(layer.height, bands * layer.spans.value,
+                                     multiprocessors * kResident<T, kRun> * kWarps));
+    bands *= layer.bands();
+  }
+  cuda::launch(context, name, sum_kernel<T, kRun, kTensorCores, Layers>,
+               {std::min<int64_t>(ceil_div(bands, kWarps), 1 << 26), kWarps * 32}, args);
+  cuda::launch(context, "scatter.crowds", crowd_kernel<T, kRun, kTensorCores, Layers>,
+               {std::min<int64_t>(bands, 2 * multiprocessors), kCrowdWarps * 32}, args);
 }
 
-}  // namespace
-
-void sum_bins(const Context& context, const Job& job, const Slice& slice, const Bins& bins) {
+template <class Layers>
+void run(const Context& context, const Job& job, const Slice& slice, const Bins& bins,
+         const Layers& layers) {
+  const Args<Layers> args{job, slice, bins, layers, {}, Divisor(slice.samples)};
   dispatch(job.dtype, [&](auto type) {
     using T = decltype(type);
     if constexpr (sizeof(T) <= 4) {
@@ -202,13 +252,25 @@ void sum_bins(const Context& context, const Job& job, const Slice& slice, const 
                aligned(job.from, run * sizeof(T)) && aligned(job.to, 2 * run * sizeof(T));
       };
       if (cuda::device_info(context.device).arch >= 80) {
-        if (suits(4)) return launch<T, 4, true>(context, "scatter.sum.32", job, slice, bins);
-        if (suits(2)) return launch<T, 2, true>(context, "scatter.sum.16", job, slice, bins);
-        return launch<T, 1, true>(context, "scatter.sum.8", job, slice, bins);
+        if (suits(4)) return launch<T, 4, true>(context, "scatter.sum.32", args);
+        if (suits(2)) return launch<T, 2, true>(context, "scatter.sum.16", args);
+        return launch<T, 1, true>(context, "scatter.sum.8", args);
       }
     }
-    launch<T, 1, false>(context, "scatter.sum.general", job, slice, bins);
+    launch<T, 1, false>(context, "scatter.sum.general", args);
   });
+}
+
+}  // namespace
+
+void sum_bins(const Context& context, const Job& job, const Slice& slice, const Bins& bins,
+              const OneLayer& layers) {
+  run(context, job, slice, bins, layers);
+}
+
+void sum_bins(const Context& context, const Job& job, const Slice& slice, const Bins& bins,
+              const LayerTable& layers) {
+  run(context, job, slice, bins, layers);
 }
 
 }  // namespace matchops::scatter

@@ -12,13 +12,13 @@ struct alignas(2 * sizeof(W)) Softmax {
   W largest, inverse_sum;
 
   template <class Logit>
-  static MATCHOPS_INLINE Softmax of(const Logit* logits, int count) {
+  static MATCHOPS_INLINE Softmax of(Logit&& logit_of, int count) {
     W largest = -INFINITY, sum = 0;
     for (int i = 0; i < count; ++i) {
-      const W logit = widen(logits[i]);
+      const W logit = logit_of(i);
       largest = logit > largest ? logit : largest;
     }
-    for (int i = 0; i < count; ++i) sum += std::exp(widen(logits[i]) - largest);
+    for (int i = 0; i < count; ++i) sum += std::exp(logit_of(i) - largest);
     return {largest, 1 / sum};
   }
 

@@ -1,0 +1,20 @@
+import torch
+from torch import Tensor
+
+from .._clouds import Lengths
+
+
+def counted(cloud: Tensor, lengths: Lengths) -> Tensor:
+    """``[B, N]``: whether each point is within its cloud's length."""
+    batch, size, _ = cloud.shape
+    ends = torch.as_tensor([size] * batch if lengths is None else lengths, device=cloud.device)
+    return torch.arange(size, device=cloud.device) < ends[:, None]
+
+
+def differences(
+    x: Tensor, y: Tensor, x_lengths: Lengths, y_lengths: Lengths
+) -> tuple[Tensor, Tensor]:
+    """``[B, N, M, D]``, which are zero for padding, and ``[B, N, M]``: whether a pair counts."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    pairs = counted(x, x_lengths)[:, :, None] & counted(y, y_lengths)[:, None]
+    return (x.to(dtype)[:, :, None] - y.to(dtype)[:, None]).where(pairs[..., None], 0), pairs

@@ -1,0 +1,177 @@
+from functools import cache
+
+import torch
+from hypothesis import strategies as st
+
+from ..helpers import TOLERANCE
+from .spec import Case, Mistake, Route, Spec, option, outliers, spoiled
+
+LEVELS = (13, 20), (7, 10), (4, 5)
+
+
+def shapes(case):
+    batch, queries, heads, depth, points = case.size
+    levels = case.options["levels"]
+    each = batch, queries, heads, len(levels), points
+    return (batch, sum(h * w for h, w in levels), heads, depth), (*each, 2), each
+
+
+@cache
+def as_tensor(levels, device):
+    return torch.tensor(levels, device=device)
+
+
+def adapt(public):
+    def function(value, location, weight, levels, tensor=False, **options):
+        levels = as_tensor(levels, value.device) if tensor else levels
+        return public(value, levels, location, weight, **options)
+
+    return function
+
+
+def centres(levels):
+    """``[S, 2]``: the location of each cell."""
+    axes = [[(torch.arange(n) + 0.5) / n for n in level] for level in levels]
+    return torch.cat([torch.cartesian_prod(*pair).view(-1, 2) for pair in axes]).flip(1)
+
+
+def attend(*size, levels=LEVELS, place=lambda noise: 0.5 + 0.3 * noise, **options):
+    return Case(size, {"levels": levels, **options}, lambda v, x, w: (v, place(x), w))
+
+
+def encoder(batch, *size, levels=LEVELS, **options):
+    middles = centres(levels)[:, None, None, None]
+    units = 1 / torch.tensor(levels).flip(1)[:, None].clamp_min(1)
+    options["place"] = lambda noise: middles + 2 * noise * units
+    return attend(batch, len(middles), *size, levels=levels, **options)
+
+
+PLAIN = attend(3, 37, 2, 16, 4, softmax=True)
+PYRAMID = (50, 67), (25, 34), (13, 17), (7, 9)
+MANY_LEVELS = tuple((1 + n % 3, 2 + n % 5) for n in range(35))
+
+CASES = {
+    "decoder": attend(2, 100, 8, 32, 4),
+    "encoder": encoder(2, 3, 32, 4, softmax=True),
+    "pyramid": encoder(1, 2, 8, 4, levels=PYRAMID, softmax=True, tensor=True),
+    "wide_level": encoder(1, 1, 8, 1, levels=((5, 900), (2, 3))),
+    "shapes_in_a_tensor": attend(2, 20, 2, 16, 3, tensor=True),
+    "general_with_a_tensor": attend(2, 20, 2, 3, 3, tensor=True, softmax=True),
+    **{f"depth{n}": attend(2, 21, 3, n, 2, softmax=True) for n in (1, 5, 8, 24, 64, 72)},
+    **{f"points{n}": attend(2, 21, 2, 8, n, softmax=True) for n in (1, 7, 10, 13)},
+    "one_level": attend(2, 30, 1, 32, 8, levels=((9, 11),)),
+    "ten_levels": attend(2, 30, 2, 8, 2, levels=MANY_LEVELS[:10], softmax=True),
+    "many_levels": attend(1, 30, 2, 8, 1, levels=MANY_LEVELS),
+    "thin_levels": encoder(1, 2, 8, 2, levels=((1, 40), (90, 1), (1, 1)), tensor=True),
+    "empty_levels": encoder(1, 2, 8, 2, levels=((0, 5), (6, 7), (3, 0), (2, 2), (0, 0))),
+    "on_cells": attend(
+        2, 50, 2, 8, 2, levels=((8, 16), (4, 8)), place=lambda x: (12 * x).round() / 32
+    ),
+    "outliers": attend(2, 50, 2, 16, 4, place=lambda noise: outliers(0.5 + 0.3 * noise)),
+    "all_outside": attend(2, 9, 2, 8, 2, place=lambda noise: noise + 100, softmax=True),
+    "colliding": attend(1, 1000, 2, 32, 4, place=lambda noise: 0.52 + 0.002 * noise),
+    "batch154": attend(154, 3, 2, 8, 2),
+}
+
+RECORDS = {"attention.records_forward", "attention.records_backward"}
+SCATTER = {
+    "attention.levels",
+    "scatter.table",
+    "scatter.fill",
+    "scatter.record",
+    "sampling.softmax",
+}
+
+
+def general(kind):
+    return {f"attention.general_{way}.{kind}" for way in ("forward", "backward")}
+
+
+ROUTES = {
+    "records": Route(RECORDS | SCATTER, CASES["pyramid"], needs_arch=80),
+    "records_of_32": Route(RECORDS, CASES["points10"], needs_arch=80),
+    "uploaded_shapes": Route({"device.upload"}, CASES["ten_levels"]),
+    "vectors": Route(general("vectors"), CASES["points13"]),
+    "scalars": Route({"attention.spoil", *general("scalars")}, CASES["general_with_a_tensor"]),
+    "colliding": Route({"scatter.crowds"}, CASES["colliding"]),
+    "some_planes": Route({"scatter.table"}, PLAIN, limits={"indices": 1000}),
+    "sm75": Route({"scatter.sum.general"}, PLAIN, limits={"cuda_arch": 75}),
+    **{
+        f"cpu_{8 * size}bit": Route(
+            {"attention.cpu_forward", "attention.cpu_backward"},
+            CASES["depth24"],
+            "cpu",
+            limits={"cpu_vector": size},
+        )
+        for size in (16, 32, 64)
+    },
+}
+
+MISTAKES = {
+    "not_a_tensor": spoiled(1, TypeError, "location must be a tensor, got list", lambda _: []),
+    "integers": spoiled(0, TypeError, "value must be float64, .* torch.int64", torch.Tensor.long),
+    "narrow_weight": spoiled(2, TypeError, "weight must be torch.float32 like", torch.Tensor.half),
+    "mixed_devices": spoiled(1, ValueError, r"location must be on \S+", lambda t: t.to("meta")),
+    "no_heads": spoiled(
+        0, ValueError, r"value must have shape \[B, S, M, D\]", lambda t: t.flatten(2)
+    ),
+    "flat_location": spoiled(
+        1, ValueError, r"location must have shape \(3, Q, 2, L, P, 2\)", lambda t: t.flatten(3)
+    ),
+    "flat_weight": spoiled(
+        2, ValueError, r"weight must have shape \(3, 37, 2, 3, 4\)", lambda t: t.flatten(3)
+    ),
+    "too_many_points": Mistake(
+        ValueError,
+        r"S, M \* D, Q \* L \* P .* must be at most",
+        lambda v, *rest: [v, *(t[:, :1].expand(-1, 2**24, *t.shape[2:]) for t in rest)],
+    ),
+    "too_few_cells": option(
+        ValueError, "level_shapes must add up to the 350 .* is 334", levels=(*LEVELS[:2], (2, 2))
+    ),
+    "too_few_levels": option(ValueError, "level_shapes must have 3 levels", levels=((35, 10),)),
+    "negative": option(ValueError, "level_shapes must be from 0", levels=(*LEVELS[:2], (-4, -5))),
+    "not_pairs": option(TypeError, r"level_shapes must be a list of \(H, W\)", levels=(13, 20)),
+    "floats": option(TypeError, "level_shapes must be a list", levels=((13.0, 20), *LEVELS[1:])),
+    "float_tensor": option(TypeError, "level_shapes must be .* integers", levels=torch.ones(3, 2)),
+    "host_tensor": option(
+        ValueError, "level_shapes must add up", levels=torch.ones(3, 2, dtype=torch.int32)
+    ),
+    "softmax": option(TypeError, "softmax must be True or False, got 1", softmax=1),
+}
+
+
+@st.composite
+def random_cases(draw):
+    sides = st.integers(2, 24)
+    levels = tuple(draw(st.lists(st.tuples(sides, sides), min_size=1, max_size=4)))
+    options = {"levels": levels, "softmax": draw(st.booleans()), "tensor": draw(st.booleans())}
+    depth = draw(st.integers(1, 12) | st.sampled_from([8, 16, 32, 40]))
+    batch, size = draw(st.integers(1, 3)), (draw(st.integers(1, 3)), depth, draw(st.integers(2, 9)))
+    if draw(st.booleans()):
+        return encoder(batch, *size, **options)
+    return attend(batch, draw(st.integers(5, 70)), *size, **options)
+
+
+ATTENTION = Spec(
+    name="deform_attention",
+    adapt=adapt,
+    shapes=shapes,
+    typical=PLAIN,
+    tiny=attend(2, 3, 2, 2, 2, levels=((3, 4), (2, 2)), softmax=True),
+    cases=CASES,
+    routes=ROUTES,
+    mistakes=MISTAKES,
+    random_cases=random_cases(),
+    many_samples=attend(66_000, 2, 1, 8, 1, levels=((2, 2), (1, 1))),
+    many_elements={
+        "value": attend(2052, 50, 8, 32, 1, levels=((64, 64),)),
+        "location": attend(2052, 4096, 8, 8, 4, levels=PYRAMID),
+    },
+    positions=(1, 2),
+    any_width=("value",),
+    channels_first=False,
+    tolerance=TOLERANCE | {torch.float32: 1e-4},
+    twice_differentiable=False,
+    always_repeatable=False,
+)

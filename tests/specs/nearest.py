@@ -1,0 +1,61 @@
+from dataclasses import replace
+
+import torch
+from hypothesis import strategies as st
+
+from .clouds import (
+    CASES,
+    FLAG,
+    LARGE,
+    MANY_SAMPLES,
+    MISTAKES,
+    PLAIN,
+    clouds,
+    random_cases,
+    shapes,
+    sphere,
+)
+from .spec import Route, Spec
+
+# Near such clouds float32 cannot tell which of two points is the nearer, and float64 can.
+CASES = {name: case for name, case in CASES.items() if name != "far_apart"} | {
+    "many_tiles": clouds(1, 1500, 2300, lambda cloud: 50 * sphere(cloud)),
+    "all_at_one_point": clouds(2, 200, 300, torch.zeros_like, torch.ones_like),
+    "many_collide": clouds(1, 4096, 3, lambda x: 0.1 * x + 1, lambda y: y.abs().cumsum(1) + 2),
+    **{
+        f"{name}_plain": replace(CASES[name], options=CASES[name].options | {"squared": False})
+        for name in ("surfaces", "flat", "ragged", "identical")
+    },
+}
+
+ON_GPU = {"nearest.sort", "nearest.search", "match_gradient.scatter"}
+
+CHAMFER = Spec(
+    name="chamfer",
+    shapes=shapes,
+    typical=PLAIN,
+    tiny=clouds(2, 6, 5, squared=False),
+    cases=CASES,
+    routes={
+        "tiles": Route(ON_GPU, LARGE),
+        "few_counters": Route(ON_GPU, CASES["many_tiles"], limits={"shared_memory": 8192}),
+        **{
+            f"cpu_{8 * size}bit": Route(
+                {"nearest.cpu", "match_gradient.cpu"}, PLAIN, "cpu", limits={"cpu_vector": size}
+            )
+            for size in (16, 32, 64)
+        },
+    },
+    mistakes=MISTAKES | FLAG,
+    random_cases=random_cases({"squared": st.booleans()}),
+    many_samples=MANY_SAMPLES,
+    many_elements={},
+    channels_first=False,
+    casts=False,
+    widens=True,
+    twice_differentiable=False,
+)
+
+NEAREST = replace(
+    CHAMFER, name="nearest", adapt=lambda public: lambda x, y, **options: public(x, y, **options)[0]
+)

@@ -1,0 +1,206 @@
+"""What deformable attention does beyond the contract, and its layers inside a real model."""
+
+import copy
+
+import pytest
+import torch
+from transformers import DeformableDetrConfig, DeformableDetrModel, ResNetConfig
+from transformers.models.deformable_detr import modeling_deformable_detr as detr
+
+import matchops
+from matchops.compat.dcnv4 import FlashDeformAttn, FlashDeformAttnFunction
+from matchops.compat.msda import MSDeformAttn, MSDeformAttnFunction
+
+from .helpers import assert_all_close, assert_close, check, value_and_grads
+from .specs.attention import ATTENTION, CASES, LEVELS, PLAIN, attend
+
+
+def test_fractions_survive_in_a_wide_level(device):
+    """In float32, location * 100,000 is rounded to a hundredth of a cell."""
+    case = attend(1, 200, 1, 8, 2, levels=((2, 100_000),))
+    check(ATTENTION, ATTENTION.inputs(case, device), case.options)
+
+
+def test_a_point_outside_reads_nothing(device):
+    value, location, weight = ATTENTION.inputs(attend(1, 4, 1, 8, 2), device)
+    inputs = [value.fill_(torch.nan), location + 50, weight.fill_(torch.inf)]
+    for result in value_and_grads(ATTENTION.bound(attend()), inputs):
+        assert not result.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_logits_of_any_size(dtype, device):
+    value, location, logits = ATTENTION.inputs(PLAIN, device, dtype)
+    logits = 8 * logits - 500
+    logits[..., 0, :] = -torch.inf
+    check(ATTENTION, [value, location, logits], PLAIN.options)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_shapes_in_any_tensor(dtype, device):
+    inputs = ATTENTION.inputs(PLAIN, device)
+    expected = value_and_grads(ATTENTION.bound(PLAIN), inputs)
+    for place in "cpu", device:
+        shapes = torch.tensor(LEVELS, dtype=dtype, device=place).T.contiguous().T
+        case = attend(levels=shapes, softmax=True)
+        ATTENTION.assert_same(value_and_grads(ATTENTION.bound(case), inputs), expected)
+
+
+def test_shapes_on_the_host_are_read_in_every_call(device):
+    value, location, weight = ATTENTION.inputs(PLAIN, device)
+    shapes = torch.tensor(LEVELS)
+    matchops.deform_attention(value, shapes, location, weight)
+    with pytest.raises(ValueError, match="level_shapes must add up"):
+        matchops.deform_attention(value, shapes.add_(1), location, weight)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["decoder", "depth5"])
+@pytest.mark.parametrize(
+    "last", [(4, 4), (400, 500), (-4, -5), (2**62, 4), (2**32 + 4, 5)], ids=str
+)
+def test_non_finite_results_for_wrong_shapes_on_the_gpu(name, last):
+    case = attend(levels=(*LEVELS[:2], last), tensor=True)
+    for result in value_and_grads(ATTENTION.bound(case), ATTENTION.inputs(CASES[name], "cuda")):
+        assert result.isnan().all()
+
+
+@pytest.mark.parametrize("points", [3, 4])
+def test_the_drop_in_functions(points, device):
+    value, location, logits = ATTENTION.inputs(PLAIN.with_size(4, points), device)
+    shapes, starts = torch.tensor(LEVELS, device=device), torch.tensor([0, 260, 330], device=device)
+
+    def original(value, location, logits):
+        weight = logits.flatten(3).softmax(3).view_as(logits)
+        return MSDeformAttnFunction.apply(value, shapes, starts, location, weight, 64)
+
+    def flash(value, location, logits):
+        packed = torch.cat([location.flatten(3), logits.flatten(3)], 3)
+        return FlashDeformAttnFunction.apply(value, shapes, starts, packed, 64, points)
+
+    expected = value_and_grads(ATTENTION.bound(PLAIN), [value, location, logits])
+    for function in original, flash:
+        assert_all_close(value_and_grads(function, [value, location, logits]), expected)
+    with pytest.raises(ValueError, match=r"sampling_loc_attn must have shape \(B, Q, M, 72\)"):
+        FlashDeformAttnFunction.apply(value, shapes, starts, logits.flatten(3), 64)
+
+
+def small_config():
+    backbone = ResNetConfig(
+        embedding_size=8,
+        hidden_sizes=[8, 16, 32],
+        depths=[1, 1, 1],
+        out_features=["stage2", "stage3"],
+    )
+    return DeformableDetrConfig(
+        backbone_config=backbone,
+        num_feature_levels=3,
+        d_model=64,
+        num_queries=12,
+        dropout=0.0,
+        **{f"{part}_layers": 2 for part in ("encoder", "decoder")},
+        **{f"{part}_ffn_dim": 32 for part in ("encoder", "decoder")},
+        **{f"{part}_attention_heads": 4 for part in ("encoder", "decoder")},
+    )
+
+
+def their_layer():
+    return detr.DeformableDetrMultiscaleDeformableAttention(small_config(), 4, 2)
+
+
+@pytest.mark.parametrize("layer", [matchops.nn.DeformAttention, MSDeformAttn, FlashDeformAttn])
+@pytest.mark.parametrize("numbers", [2, 4], ids=["points", "boxes"])
+def test_the_layer_loads_and_matches_transformers(numbers, layer, device):
+    theirs, ours = their_layer().double(), layer(64, 3, 4, 2).to(device)
+    ours.load_state_dict(theirs.state_dict())
+    inputs = [torch.randn(2, 9, 64), torch.rand(2, 9, 3, numbers), torch.randn(2, 350, 64)]
+    padding, shapes = torch.rand(2, 350) < 0.2, torch.tensor(LEVELS)
+
+    def their_function(query, points, input):
+        options = {"spatial_shapes": shapes, "spatial_shapes_list": LEVELS}
+        return theirs(query, ~padding, input, reference_points=points, **options)[0]
+
+    expected = value_and_grads(their_function, [tensor.double() for tensor in inputs])
+    for levels in LEVELS, shapes.to(device):
+        actual = value_and_grads(
+            lambda *tensors, levels=levels: ours(*tensors, levels, None, padding.to(device)),
+            [tensor.to(device) for tensor in inputs],
+        )
+        assert_all_close(actual, expected, 1e-4)
+
+
+def test_the_layers_first_points():
+    layer = MSDeformAttn(16, 2, 8, 3)
+    layer.attention_weights.weight.data.fill_(1)
+    layer._reset_parameters()
+    assert not layer.attention_weights.weight.any()
+    assert layer.value_proj.weight.std() > 0.1
+    ways = torch.tensor([[1.0, 0], [1, 1], [0, 1], [-1, 1], [-1, 0], [-1, -1], [0, -1], [1, -1]])
+    expected = (ways[:, None, None] * torch.tensor([[1], [2], [3]])).expand(8, 2, 3, 2)
+    assert_close(layer.sampling_offsets.bias.view(8, 2, 3, 2), expected)
+
+
+@pytest.mark.parametrize("half", ["autocast", "parameters"])
+def test_the_layer_keeps_its_locations_in_float32(half, device):
+    layer = matchops.nn.DeformAttention(8, 1, 1, 1).to(device)
+    query, input = torch.randn(1, 20, 8, device=device), torch.randn(1, 4000, 8, device=device)
+    points = torch.rand(1, 20, 1, 2, device=device)
+    expected = layer(query, points, input, [(2, 2000)])
+    if half == "parameters":
+        layer, query, input = layer.bfloat16(), query.bfloat16(), input.bfloat16()
+    with torch.autocast(device, torch.bfloat16, enabled=half == "autocast"):
+        out = layer(query, points, input, [(2, 2000)])
+    assert out.dtype == torch.bfloat16
+    assert_close(out, expected)
+
+
+def test_the_layers_mistakes():
+    with pytest.raises(ValueError, match="d_model must divide into 3 heads, got 8"):
+        matchops.nn.DeformAttention(8, n_heads=3)
+    layer, query, input = (
+        matchops.nn.DeformAttention(8, 2),
+        torch.ones(1, 3, 8),
+        torch.ones(1, 5, 8),
+    )
+    with pytest.raises(ValueError, match=r"reference_points must have shape \[B, Q, 2, 2 or 4\]"):
+        layer(query, torch.ones(1, 3, 2), input, [(2, 2), (1, 1)])
+    with pytest.raises(ValueError, match=r"input_spatial_shapes must have shape \(2, 2\)"):
+        layer(query, torch.ones(1, 3, 2, 2), input, [(5, 1)])
+    with pytest.raises(ValueError, match=r"input_flatten must have shape \[B, S, 8\]"):
+        layer(query, torch.ones(1, 3, 2, 2), input.mT, [(2, 2), (1, 1)])
+
+
+class Sampler(torch.nn.Module):
+    def forward(self, value, shapes, shapes_list, starts, location, weight, im2col_step):
+        return matchops.deform_attention(value, shapes_list, location, weight)
+
+
+def test_inside_transformers_deformable_detr(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    theirs = DeformableDetrModel(small_config())
+    # The first points lie exactly on cells, where rounding decides which slope a gradient takes.
+    for name, parameter in theirs.named_parameters():
+        if "sampling_offsets" in name or "attention_weights" in name:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    ours = copy.deepcopy(theirs.to(device))
+    layers = [m for m in ours.modules() if isinstance(m, type(their_layer()))]
+    assert len(layers) == 4
+    for layer in layers:
+        layer.attn = Sampler()
+    images, target = (
+        torch.randn(2, 3, 72, 104, device=device),
+        torch.randn(2, 12, 64, device=device),
+    )
+    mask = torch.ones(2, 72, 104, dtype=torch.int64, device=device)
+    mask[1, :, 80:] = 0
+    results = []
+    for model in ours, theirs:
+        out = model(images, mask).last_hidden_state
+        (out * target).sum().backward()
+        grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+        kinds = "", "sampling_offsets", "attention_weights", "value_proj"
+        picked = [
+            [grad.flatten() for name, grad in grads.items() if kind in name] for kind in kinds
+        ]
+        results.append([out, *map(torch.cat, picked)])
+    assert_all_close(*results, 1e-4)

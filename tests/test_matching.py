@@ -1,0 +1,225 @@
+"""What is particular to emd, nearest and chamfer: optima, indices, real scans and bad samples."""
+
+import pytest
+import torch
+from skimage.data import stereo_motorcycle
+
+import matchops
+from matchops.compat.chamfer import chamfer_3DDist
+
+from .helpers import assert_all_equal, assert_close, check, value_and_grads
+from .specs.clouds import CASES, PLAIN, clouds
+from .specs.emd import EMD, EMD_MISTAKES, SHAPES, certified, optimum, pairs
+from .specs.nearest import CHAMFER, NEAREST
+
+each_loss = pytest.mark.parametrize("spec", [EMD, CHAMFER, NEAREST], ids=str)
+
+
+@pytest.fixture(scope="module")
+def scan():
+    """A real one, in metres."""
+    disparity = torch.from_numpy(stereo_motorcycle()[2])
+    depth = 994.978 * 0.193001 / (disparity[disparity.isfinite()][:, None] + 31.086)
+    return torch.cat([disparity.isfinite().nonzero() * depth / 994.978, depth], 1)
+
+
+def draw(scan, count, device):
+    return scan[torch.randperm(len(scan))[:count]][None].to(device)
+
+
+@pytest.mark.parametrize("squared", [False, True])
+def test_emd_of_a_real_scan_against_scipy(squared, scan, device):
+    check(EMD, [draw(scan, 1500, device) for _ in "xy"], {"squared": squared})
+
+
+def test_emd_of_16384_points_with_a_known_optimum(scan, device):
+    """No matching of a cloud with its translate beats the translation."""
+    x = draw(scan, 16384, device)
+    y = x[:, torch.randperm(16384)] + x.new_tensor([0.03, 0, 0.04])
+    match = matchops.emd_match(x, y)[0]
+    assert torch.equal(match.sort().values.cpu(), torch.arange(16384))
+    assert 1 - 1e-4 <= (x[0] - y[0, match]).norm(dim=1).mean() / 0.05 <= 1.01
+
+
+@pytest.mark.parametrize("scale", [2.0**-110, 2.0**-40, 2.0**50])
+def test_emd_at_any_scale(scale, device):
+    inputs = EMD.inputs(EMD.typical, device)
+    cost, *grads = value_and_grads(matchops.emd, [scale * cloud for cloud in inputs])
+    assert_all_equal([cost / scale, *grads], value_and_grads(matchops.emd, inputs))
+
+
+@pytest.mark.parametrize("squared", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_emd_of_clouds_that_differ_in_one_bit(dtype, squared, device):
+    x = torch.rand(1, 500, 3, dtype=dtype, device=device)
+    y = x.flip(1)
+    y[0, 0, 0] = step = y[0, 0, 0].nextafter(x.new_tensor(2))
+    expected = (step - x[0, -1, 0]) ** (1 + squared)
+    assert_close(matchops.emd(x, y, squared=squared)[0], expected)
+
+
+@pytest.mark.parametrize("name", ["surfaces", "even_clusters", "duplicates", "nearly_identical"])
+@pytest.mark.parametrize(
+    ("dtype", "each"), [(torch.float32, 3e-8), (torch.float64, 5e-13)], ids=str
+)
+def test_emd_at_the_least_certain_tolerance(name, dtype, each, device):
+    x, y = EMD.inputs(SHAPES[name], device, dtype)
+    tolerance = each * x.shape[1]
+    cost = matchops.emd(x, y, tolerance=tolerance)[0].item()
+    rounding = 8 * torch.finfo(dtype).eps
+    assert cost == pytest.approx(optimum(x[0], y[0], False), tolerance + rounding)
+
+
+def test_emd_gives_nan_and_not_an_uncertified_matching(device):
+    x, y = EMD.inputs(pairs(2, 400, torch.clone), device, torch.float64)
+    cost, grad_x, grad_y = value_and_grads(lambda *t: matchops.emd(*t, tolerance=1e-30), [x, y])
+    assert all(result.isnan().all() for result in (cost, grad_x, grad_y))
+    assert matchops.emd_match(x, y, tolerance=1e-30).eq(-1).all()
+
+
+@pytest.mark.parametrize("mistake", EMD_MISTAKES.values(), ids=EMD_MISTAKES)
+def test_emd_matchs_mistakes(mistake):
+    with pytest.raises(mistake.error, match=f"^emd_match: {mistake.message}"):
+        matchops.emd_match(*mistake.inputs(*EMD.inputs(EMD.typical, "cpu")), **mistake.options)
+
+
+@pytest.mark.tracing
+def test_emd_match_compiles(device):
+    inputs = [cloud.requires_grad_() for cloud in EMD.inputs(EMD.tiny, device)]
+    torch.library.opcheck(torch.ops.matchops.emd_match, (*inputs, None, False, 0.01))
+    compiled = torch.compile(matchops.emd_match, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(*inputs), matchops.emd_match(*inputs))
+
+
+@each_loss
+def test_identical_clouds_give_zero_and_no_gradient(spec, device):
+    x = torch.rand(2, 100, 3, device=device)
+    results = value_and_grads(lambda *t: spec.function(*t, squared=False), [x, x.flip(1)])
+    assert not any(result.any() for result in results)
+
+
+@pytest.mark.parametrize("name", ["lattice", "collapsed", "identical", "ragged", "surfaces"])
+def test_ties_go_to_the_lowest_index(name, device):
+    case = CASES[name]
+    x, y = NEAREST.inputs(case, device)
+    expected = matchops.reference.nearest(x.double(), y.double(), **case.options)[1]
+    assert torch.equal(matchops.nearest(x, y, **case.options)[1], expected)
+    if not case.options:
+        expected = matchops.reference.nearest(y.double(), x.double())[1]
+        assert torch.equal(matchops.nearest(y, x.repeat(1, 3, 1))[1], expected)
+
+
+def test_a_scan_in_map_coordinates(scan, device):
+    x, y = (
+        draw(scan, n, device) + torch.tensor([4e5, -5e4, 300], device=device) for n in (900, 4000)
+    )
+    expected = matchops.reference.nearest(x.double(), y.double())[0]
+    assert_close(matchops.nearest(x, y)[0], expected)
+
+
+@pytest.mark.cuda
+def test_a_whole_scan_agrees_across_devices(scan):
+    x, y = scan[None, ::3], scan[None, 1::2] + 0.002
+    expected = matchops.nearest(x[:, ::50], y)[0]
+    assert_close(matchops.nearest(x.cuda(), y.cuda())[0][:, ::50], expected)
+
+
+def lengths_for(spec, lengths):
+    return {"lengths": lengths} if spec is EMD else {"x_lengths": lengths, "y_lengths": lengths}
+
+
+@each_loss
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_ragged_sample_gives_what_it_would_alone(on_device, spec, device):
+    lengths, (x, y) = [200, 0, 33, 1], torch.rand(2, 4, 200, 3, device=device)
+    options = lengths_for(spec, torch.tensor(lengths, device=device) if on_device else lengths)
+
+    def totals(x, y, **options):
+        return value_and_grads(
+            lambda *t: spec.function(*t, **options).sum(), [x, y], torch.ones(())
+        )
+
+    _, *grads = totals(x, y, **options)
+    out = spec.function(x, y, **options)
+    for i, n in enumerate(lengths):
+        total, *alone = totals(x[i, None, :n], y[i, None, :n])
+        assert_close(out[i].sum(), total)
+        for grad, expected in zip(grads, alone, strict=True):
+            assert_close(grad[i, :n], expected[0])
+            assert not grad[i, n:].any()
+
+
+@each_loss
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf, 1e30])
+def test_a_non_finite_point_makes_its_sample_nan(value, side, spec, device):
+    inputs = list(torch.rand(2, 3, 50, 3, device=device))
+    inputs[side][1:, 7, 2] = value
+    options = lengths_for(spec, [50, 40, 7])
+    out, *grads = value_and_grads(lambda *t: spec.function(*t, **options), inputs)
+    assert [t[1].isnan().sum() for t in (out, *grads)] == [40 if spec is NEAREST else 1, 120, 120]
+    for result in out, *grads:
+        assert result[::2].isfinite().all()
+        assert not result[1].nan_to_num().any()
+    if spec is not CHAMFER:
+        find = matchops.emd_match if spec is EMD else lambda *t, **o: matchops.nearest(*t, **o)[1]
+        assert find(*inputs, **options)[1].eq(-1).all()
+
+
+@pytest.mark.cuda
+@each_loss
+def test_non_finite_results_for_a_length_out_of_range_on_the_gpu(spec):
+    options = lengths_for(spec, torch.tensor([-1, 30, 2**32 + 5], device="cuda"))
+    inputs = torch.rand(2, 3, 50, 3, device="cuda")
+    for result in value_and_grads(lambda *t: spec.function(*t, **options), inputs):
+        assert result[::2].isnan().all()
+        assert result[1].isfinite().all()
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_scattered_gradients_of_any_size(scale, device):
+    case = clouds(2, 3000, 5)
+    check(NEAREST, NEAREST.inputs(case, device), {}, lambda grad: scale * grad)
+
+
+def test_non_finite_results_for_an_index_out_of_range(device):
+    x, y = torch.rand(2, 2, 5, 3, device=device)
+    index = torch.tensor([[0, 1, 2, 3, 4], [0, 5, -7, 2**40, 1]], device=device)
+    for grad in torch.ops.matchops.match_gradient(
+        x.new_ones(2), index, x, y, None, None, True, False, (True, True)
+    ):
+        assert grad[0].isfinite().all()
+        assert grad[1, 1:4].isnan().all()
+
+
+@each_loss
+def test_a_half_cloud_beside_a_float32_one(spec, device):
+    x, y = spec.inputs(spec.typical, device)
+    check(spec, [x.bfloat16(), y], {})
+    check(spec, [x, y.half()], {})
+
+
+def test_the_chamfer_drop_in(device):
+    x, y = (cloud.requires_grad_() for cloud in CHAMFER.inputs(PLAIN, device))
+    there, back, x_index, y_index = chamfer_3DDist()(x, y)
+    squares = (x[:, :, None] - y[:, None]).square().sum(3)
+    assert x_index.dtype == y_index.dtype == torch.int32
+    assert_all_equal([x_index, y_index], [squares.argmin(2).int(), squares.argmin(1).int()])
+    losses = there.mean(1) + back.mean(1), matchops.chamfer(x, y)
+    assert_close(*losses)
+    assert_close(*(torch.autograd.grad(loss.sum(), y)[0] for loss in losses))
+
+
+def test_the_modules():
+    x, y = EMD.inputs(EMD.typical, "cpu")
+    lengths = [70, 5, 9, 0]
+    costs = certified(x, y, True, 0.5, lengths)(x, y)
+    assert_close(
+        matchops.nn.EMD(squared=True, tolerance=0.5, reduction="none")(x, y, lengths), costs
+    )
+    assert_close(matchops.nn.EMD()(x, y), matchops.emd(x, y).mean())
+    assert_close(matchops.nn.Chamfer()(x, y), matchops.chamfer(x, y).mean())
+    costs = matchops.chamfer(x, y, squared=False, y_lengths=lengths)
+    assert_close(
+        matchops.nn.Chamfer(squared=False, reduction="sum")(x, y, None, lengths), costs.sum()
+    )
