@@ -1,6 +1,6 @@
 // Chooses the strategies, and deals with shapes that only the device knows.
 #include "attention/params.h"
-#include "common/launch.cuh"
+#include "common/sampling/scatter.cuh"
 
 namespace matchops::attention {
 namespace {
@@ -10,6 +10,12 @@ __global__ void levels_kernel(const __grid_constant__ Problem p) {
   Level* levels = const_cast<Level*>(p.levels);
   if (p.shapes.for_each(p.cells, [&](int l, const Level& level) { levels[l] = level; })) return;
   for (int l = 0; l < p.shapes.count; ++l) levels[l] = {};
+}
+
+void run_general(const Context& context, Problem p) {
+  p.levels = static_cast<Level*>(context.scratch(p.shapes.count * sizeof(Level)));
+  cuda::launch(context, "attention.levels", levels_kernel, {1, 1}, p);
+  p.backward() ? general_point_gradients(context, p) : general_forward(context, p);
 }
 
 // Fills the results with NaN if the shapes are not valid. All bits set is that in every dtype.
@@ -45,21 +51,26 @@ void spoil_if_invalid(const Context& context, const Problem& p) {
 
 void run_on_cuda(const Context& context, Problem p, const std::vector<int64_t>& sizes) {
   const bool checked = !p.shapes.unchecked;
-  if (checked && p.shapes.count > Shapes::kMostInline) {
-    p.shapes.unchecked = cuda::upload(context, sizes.data(), sizes.size());
-  } else {
-    for (size_t i = 0; i < sizes.size(); ++i) p.shapes.checked[i / 2][i % 2] = int(sizes[i]);
+  int bins = 0;
+  if (checked) {
+    Shapes{p.shapes.count, sizes.data()}.for_each(p.cells, [&](int l, const Level& level) {
+      if (l < Shapes::kMostInline) p.shapes.checked[l] = level;
+      bins += (level.height + 1) * scatter::Layer::bins_across(level.width);
+    });
+    if (p.shapes.count > Shapes::kMostInline) {
+      p.shapes.unchecked = cuda::upload(context, sizes.data(), sizes.size());
+    }
   }
   const bool suits = suits_records(context, p);
   if (suits && !p.backward()) return through_records(context, p);
-  if (!suits || p.grad_value) {
-    p.levels = static_cast<Level*>(context.scratch(p.shapes.count * sizeof(Level)));
-    cuda::launch(context, "attention.levels", levels_kernel, {1, 1}, p);
+  void* softmax = p.grad_value ? sampling::room_for_softmax(context, p) : nullptr;
+  if (suits && p.wants_point_gradients()) {
+    through_records(context, p, softmax);
+  } else {
+    if (!p.backward() || p.wants_point_gradients()) run_general(context, p);
+    if (softmax) sampling::find_softmax(context, p, softmax);
   }
-  if (!p.backward()) general_forward(context, p);
-  if (p.wants_point_gradients())
-    suits ? through_records(context, p) : general_point_gradients(context, p);
-  if (p.grad_value) value_gradient(context, p, sizes);
+  if (p.grad_value) value_gradient(context, p, bins, softmax);
   if (!checked) spoil_if_invalid(context, p);
 }
 

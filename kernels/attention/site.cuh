@@ -1,5 +1,5 @@
-// How records.cu divides its work: a site is one head of one query, and has a lane for each 16
-// bytes of 32 channels.
+// How records.cu divides its work: a site is one head of one query, and has four lanes, each with
+// eight of 32 channels.
 //
 // A block has some queries of as many heads as fill a cache line. Where there is a query for each
 // cell, as in an encoder, they are a patch of their level, so that L1 serves most of their corners.
@@ -8,13 +8,18 @@
 #pragma once
 
 #include "attention/params.h"
+#include "common/fast_math.h"
 #include "common/launch.cuh"
 #include "common/sampling/corners.cuh"
 
 namespace matchops::attention {
 
-constexpr int kMostPoints = 32, kChunk = 32;  // the latter in channels
-constexpr int kMostThreads = 1024;
+constexpr int kMostPoints = 32, kChunk = 32;     // the latter in channels
+constexpr int kLanes = 4, kSites = 32 / kLanes;  // of a site, and of a warp
+#ifndef THREADS
+#define THREADS 384
+#endif
+constexpr int kMostThreads = THREADS, kResident = 2;
 constexpr int kPatchRows = 8;
 
 struct Args {
@@ -22,6 +27,8 @@ struct Args {
   Divisor head_blocks, query_blocks;
   int head_shift;  // a block has 2^head_shift heads
   int queries;     // of a block
+  bool scattered;  // whether the queries have no places, so that most corners come from memory
+  Softmax<float>* softmax;  // [B, M, Q], if backward is to keep it for the scatter
 };
 
 // What a block knows, at the start of its shared memory.
@@ -39,26 +46,18 @@ struct alignas(16) Common {
   }
 };
 
-// Which cells a point reads, and what it takes of each. A corner that is outside takes nothing of
-// one that is inside.
-struct Records {
-  static constexpr int kRoom = 40;
-
-  Vector<int, 4> cells[kRoom];
-  Vector<float, 4> numbers[kRoom];
-};
-
-// What a point reads that has no corner inside.
-static __device__ Vector<int, 4> zeros;
+// A point's record is the four cells that it reads, and a number for each. A warp has a row of each
+// for each lane of a site, padded for the banks.
+constexpr int kRowBytes = (kSites + 2) * 16, kRecordBytes = 2 * kLanes * kRowBytes;
 
 template <class T, int kPoints>
 class Site {
  public:
-  static constexpr int kVector = 16 / sizeof(T), kLanes = kChunk / kVector, kSites = 32 / kLanes;
+  static constexpr int kVector = 16 / sizeof(T), kVectors = kChunk / kLanes / kVector;  // of a lane
   static constexpr int kRounds = kPoints / kLanes;
 
   static int shared_memory(int threads, int queries) {
-    return sizeof(Common) + threads / 32 * sizeof(Records) + queries * sizeof(int);
+    return sizeof(Common) + threads / 32 * kRecordBytes + queries * sizeof(int);
   }
 
   // Calls body(site) for each of this thread's.
@@ -66,8 +65,8 @@ class Site {
   static __device__ __forceinline__ void for_each(const Args& args, Body&& body) {
     const Problem& p = args.p;
     auto& common = *reinterpret_cast<Common*>(ptx::shared_memory());
-    auto* records = reinterpret_cast<Records*>(&common + 1);
-    int* queries = reinterpret_cast<int*>(records + blockDim.x / 32);
+    char* records = reinterpret_cast<char*>(&common + 1);
+    int* queries = reinterpret_cast<int*>(records + blockDim.x / 32 * kRecordBytes);
     int sample = blockIdx.x;
     const int first_head = args.head_blocks.peel(sample) << args.head_shift;
     const int first = args.query_blocks.peel(sample) * args.queries;
@@ -88,23 +87,34 @@ class Site {
       }
     }
     __syncthreads();
-    const int warp = ptx::warp_index();
+    const int warp = ptx::warp_index(), lane = ptx::pinned(int(threadIdx.x % kLanes));
+    records = ptx::shared_pointer(ptx::pinned(
+        ptx::shared_address(records + warp * kRecordBytes + threadIdx.x % 32 / kLanes * 16)));
 #pragma unroll 1
     for (int base = warp * kSites; base >> args.head_shift < count; base += blockDim.x / kLanes) {
       const int site = base + threadIdx.x % 32 / kLanes, index = site >> args.head_shift;
       const int head = first_head + site - (index << args.head_shift);
-      body(Site(p, common, records[warp], sample, queries[min(index, count - 1)],
-                min(head, p.groups - 1), index < count && head < p.groups));
+      Site mine(p, common, records, lane, sample, queries[min(index, count - 1)],
+                min(head, p.groups - 1), index < count && head < p.groups);
+      if (args.scattered) mine.prefetch();
+      const int next = index + (blockDim.x / kLanes >> args.head_shift);
+      if (next < count) mine.prefetch_points(queries[next]);
+      body(mine);
     }
   }
 
   const Problem& p;
   const Common& common;
-  const int64_t query;  // in the batch
-  const int head;
+  const int sample, query, head;
   const bool there;                               // if not, this repeats a site that is
   const int lane;                                 // in the site
   float x[kRounds], y[kRounds], weight[kRounds];  // of point round * kLanes + lane
+  float product[kRounds] = {};                    // of its sample with the gradient
+  Softmax<float> softmax;
+
+  __device__ __forceinline__ int64_t in_batch() const {
+    return int64_t{sample} * p.queries + query;
+  }
 
   __device__ __forceinline__ int point(int round) const { return round * kLanes + lane; }
 
@@ -112,8 +122,19 @@ class Site {
     return common.levels[p.level_points.divide(min(point(round), p.points - 1))];
   }
 
-  __device__ __forceinline__ Position<float> position(int round, const Level& level) const {
-    return {scaled(y[round], level.height), scaled(x[round], level.width)};
+  __device__ __forceinline__ Position<float> position(const Level& level) const {
+    return {scaled(y[0], level.height), scaled(x[0], level.width)};
+  }
+
+  // Calls body(level) for each round, whose point is then first in the arrays. They turn instead of
+  // the loop being unrolled, for which the assembler would want more registers than there are.
+  template <class Body>
+  __device__ __forceinline__ void for_each_round(Body&& body) {
+#pragma unroll 1
+    for (int round = 0; round < kRounds; ++round) {
+      if (round * kLanes < p.points) body(level(round));
+      turn(x), turn(y), turn(weight), turn(product);
+    }
   }
 
   // Over the site's lanes.
@@ -123,70 +144,110 @@ class Site {
     return value;
   }
 
-  // Where the record of the site's lane `owner` is. The padding avoids bank conflicts.
-  __device__ __forceinline__ int place(int owner) const {
-    return owner * (kSites + kSites / 4) + threadIdx.x % 32 / kLanes;
+  // The record of the point that lane `owner` of the site has in this round.
+  __device__ __forceinline__ Vector<int, 4>& cells_of(int owner) const {
+    return *reinterpret_cast<Vector<int, 4>*>(records_ + owner * kRowBytes);
   }
 
-  // Publishes the cells of this lane's point, and returns a bit for each corner that is inside.
-  __device__ __forceinline__ unsigned publish_cells(const Position<float>& at,
-                                                    const Level& level) const {
-    const Image<const T> image{nullptr, level.height, level.width};
-    const int top = max(at.y.cell, 0), left = max(at.x.cell, 0);
-    const int below = (min(at.y.cell + 1, level.height - 1) - top) * level.width;
-    const int right = min(at.x.cell + 1, level.width - 1) - left;
-    const int first = level.first_cell + top * level.width + left;
-    unsigned has = 0;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) has |= image.has(at, i) << i;
-    const auto cell = [&](int step) { return has ? first + step : 0; };
-    records.cells[place(lane)] = {has ? first : -1, cell(right), cell(below), cell(below + right)};
-    return has;
+  __device__ __forceinline__ Vector<float, 4>& numbers_of(int owner) const {
+    return *reinterpret_cast<Vector<float, 4>*>(records_ + (kLanes + owner) * kRowBytes);
   }
 
-  // The corners of the point of lane `owner`. `from` is this lane's channels of cell 0.
-  __device__ __forceinline__ Corners<T, kVector> corners(const T* from, int owner) const {
-    const Vector<int, 4> cells = records.cells[place(owner)];
-    const bool touches = cells.value[0] >= 0;
-    if (!touches) from = reinterpret_cast<const T*>(&zeros);
-    Corners<T, kVector> all;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      all.of[i] = Packed<T, kVector>::load(
-          stepped(from, i ? cells.value[i] : max(cells.value[0], 0), p.pitch()));
+  // The cells of a point. A corner that is outside names one that is inside, or if none is cell 0.
+  struct Cells {
+    Vector<int, 4> of;
+    bool has[4], touches;
+
+    __device__ __forceinline__ Cells(const Position<float>& at, const Level& level) {
+      const bool upper = inside(at.y.cell, level.height),
+                 lower = inside(at.y.cell + 1, level.height);
+      const bool left = inside(at.x.cell, level.width), right = inside(at.x.cell + 1, level.width);
+      has[0] = upper & left, has[1] = upper & right, has[2] = lower & left, has[3] = lower & right;
+      touches = (upper | lower) & (left | right);
+      const int first =
+          touches ? level.first_cell + max(at.y.cell, 0) * level.width + max(at.x.cell, 0) : 0;
+      const int down = upper & lower & touches ? level.width : 0, across = left & right & touches;
+      of = {first, first + across, first + down, first + down + across};
     }
-    return all;
+  };
+
+  // The first channel of one of this lane's vectors. With two, neighbouring sites start in
+  // different halves of a cache line, which L1 serves together.
+  __device__ __forceinline__ int channel(int chunk, int vector) const {
+    const int half = (vector + threadIdx.x / kLanes) % kVectors;
+    return chunk * kChunk + (half * kLanes + lane) * kVector;
   }
 
-  // This lane's first channel of a chunk. Past the last it is 0, and `has_channels` false.
-  __device__ __forceinline__ int channel(int chunk) const {
-    return has_channels(chunk) ? first_channel(chunk) : 0;
-  }
-  __device__ __forceinline__ bool has_channels(int chunk) const {
-    return first_channel(chunk) < p.channels;
+  // Those channels of cell 0. Past the last it is the first.
+  __device__ __forceinline__ const T* value(int channel) const {
+    return ptx::pinned(p.image<T>({}, sample, head, channel < p.channels ? channel : 0).data);
   }
 
-  __device__ __forceinline__ const T* value(int chunk) const {
-    return ptx::pinned(p.image<T>({}, sample_, head, channel(chunk)).data);
+  // Calls body(owner, vector, corners) for the records of this round, between two barriers. The
+  // next corners load meanwhile.
+  template <class Body>
+  __device__ __forceinline__ void for_each_step(const T* const (&value)[kVectors],
+                                                Body&& body) const {
+    Corners<T, kVector> corners[2];
+    Vector<int, 4> cells;
+    __syncwarp();
+#pragma unroll
+    for (int step = 0; step <= kLanes * kVectors; ++step) {
+      if (step < kLanes * kVectors) {
+        if (step % kVectors == 0) cells = cells_of(step / kVectors);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          ptx::load_words(reinterpret_cast<uint32_t (&)[4]>(corners[step % 2].of[i]),
+                          stepped(value[step % kVectors], cells.value[i], p.pitch()));
+        }
+      }
+      if (step) body((step - 1) / kVectors, (step - 1) % kVectors, corners[1 - step % 2]);
+    }
+    __syncwarp();
   }
 
-  Records& records;
+  // Asks for all corners of this lane's points at once, so that the site waits for memory only
+  // once.
+  __device__ __forceinline__ void prefetch() {
+    const T* from = p.image<T>({}, sample, head).data;
+    for_each_round([&](const Level& level) {
+      const Cells cells(position(level), level);
+#pragma unroll
+      for (const int cell : cells.of.value) ptx::prefetch(stepped(from, cell, p.pitch()));
+    });
+  }
 
  private:
-  __device__ __forceinline__ Site(const Problem& p, const Common& common, Records& records,
-                                  int sample, int in_sample, int head, bool there)
+  static __device__ __forceinline__ void turn(float (&numbers)[kRounds]) {
+    const float first = numbers[0];
+#pragma unroll
+    for (int i = 1; i < kRounds; ++i) numbers[i - 1] = numbers[i];
+    numbers[kRounds - 1] = first;
+  }
+
+  __device__ __forceinline__ void prefetch_points(int other) const {
+    const int64_t its = in_batch() - query + other;
+    const char* numbers = lane % 2 ? p.in.weights<char>(its * size_of(p.in.weight_dtype),
+                                                        head * size_of(p.in.weight_dtype))
+                                   : p.in.offsets<char>(its * size_of(p.in.offset_dtype),
+                                                        head * size_of(p.in.offset_dtype));
+    ptx::prefetch(numbers + (lane == 2) * p.points * size_of(p.in.offset_dtype));
+  }
+
+  __device__ __forceinline__ Site(const Problem& p, const Common& common, char* records, int lane,
+                                  int sample, int query, int head, bool there)
       : p(p),
         common(common),
-        query(int64_t{sample} * p.queries + in_sample),
+        sample(sample),
+        query(query),
         head(head),
         there(there),
-        lane(threadIdx.x % kLanes),
-        records(records),
-        sample_(sample) {
+        lane(lane),
+        records_(records) {
     // A point past the last is outside, and has no part in a softmax.
     dispatch_same_or_wide<T>(p.in.offset_dtype, [&](auto type) {
       using P = decltype(type);
-      const P* pairs = p.in.offsets<P>(query, head) + 2 * lane;
+      const P* pairs = p.in.offsets<P>(in_batch(), head) + 2 * lane;
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {
         x[round] = y[round] = -4;
@@ -196,7 +257,7 @@ class Site {
       }
     });
     dispatch_same_or_wide<T>(p.in.weight_dtype, [&](auto type) {
-      const auto* weights = p.in.weights<decltype(type)>(query, head) + lane;
+      const auto* weights = p.in.weights<decltype(type)>(in_batch(), head) + lane;
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {
         weight[round] = point(round) < p.points ? widen(weights[round * kLanes]) : -INFINITY;
@@ -214,17 +275,13 @@ class Site {
       largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, other));
     }
 #pragma unroll
-    for (float& logit : weight) total += logit = __expf(logit - largest);
-    const float inverse = __fdividef(1, sum(total));
+    for (float& logit : weight) total += logit = fast::exp2((logit - largest) * float(M_LOG2E));
+    softmax = {largest, fast::reciprocal(sum(total))};
 #pragma unroll
-    for (float& share : weight) share *= inverse;
+    for (float& share : weight) share *= softmax.inverse_sum;
   }
 
-  __device__ __forceinline__ int first_channel(int chunk) const {
-    return chunk * kChunk + lane * kVector;
-  }
-
-  const int sample_;
+  char* const records_;
 };
 
 }  // namespace matchops::attention

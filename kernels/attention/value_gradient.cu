@@ -46,10 +46,9 @@ struct Batch {
       }
     });
     if (p.softmax) {
-      softmax += first_query * p.groups + plane.group;
+      softmax += (plane.sample * p.groups + plane.group) * p.queries;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        weight[i] = (*stepped(softmax, query[i], p.groups))(weight[i]);
+      for (int i = 0; i < kCount; ++i) weight[i] = softmax[query[i]](weight[i]);
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
@@ -65,6 +64,7 @@ template <class W>
 struct Points {
   Problem p;
   const Softmax<W>* softmax;
+  const scatter::Layer* levels;
 
   // Where there is a query for each cell, as in an encoder, it usually looks around that cell.
   __device__ __forceinline__ scatter::Cell expected(const scatter::Plane& plane, int index) const {
@@ -72,8 +72,8 @@ struct Points {
     const int query =
         p.level_points.divide(index / kThreads * kThreads * kBatch + kThreads * kBatch / 2);
     int l = p.shapes.count - 1;
-    while (l > 0 && p.levels[l].first_cell > query) --l;
-    const Level home = p.levels[l];
+    while (l > 0 && levels[l].first_cell > query) --l;
+    const scatter::Layer& home = levels[l];
     const float rows = __fdividef(query - home.first_cell, max(home.width, 1));
     return {int(__saturatef(__fdividef(rows, max(home.height, 1))) * plane.height),
             int((rows - floorf(rows)) * plane.width)};
@@ -90,28 +90,29 @@ struct Points {
 };
 
 struct Sizes {
-  const Level* levels;
+  Shapes shapes;
+  int cells;
 
-  __device__ __forceinline__ Level size(int level) const { return levels[level]; }
+  __device__ __forceinline__ Level size(int level) const {
+    if (shapes.unchecked) ptx::await_previous_kernel();
+    return shapes.find(cells, level);
+  }
 };
 
 template <class W>
-void run(const Context& context, const Problem& p, const std::vector<int64_t>& sizes) {
+void run(const Context& context, const Problem& p, int bins, const void* softmax) {
   scatter::Job job = sampling::scatter_job(p);
   job.batches = ceil_div(p.queries * p.level_points.value, kThreads * kBatch) * kThreads;
-  int bins = 0;
-  for (size_t i = 0; i < sizes.size(); i += 2) {
-    const bool any = sizes[i] && sizes[i + 1];
-    bins += int((any * sizes[i] + 1) * scatter::Layer::bins_across(int(any * sizes[i + 1])));
-  }
-  const auto layers = scatter::make_table(context, job, Sizes{p.levels}, p.shapes.count, bins);
-  scatter::run<W>(context, job, Points<W>{p, sampling::softmax_of_sites<W>(context, p)}, layers);
+  const auto layers =
+      scatter::make_table(context, job, Sizes{p.shapes, p.cells}, p.shapes.count, bins);
+  scatter::run<W>(context, job, Points<W>{p, static_cast<const Softmax<W>*>(softmax), layers.table},
+                  layers);
 }
 
 }  // namespace
 
-void value_gradient(const Context& context, const Problem& p, const std::vector<int64_t>& sizes) {
-  p.dtype == DType::float64 ? run<double>(context, p, sizes) : run<float>(context, p, sizes);
+void value_gradient(const Context& context, const Problem& p, int bins, const void* softmax) {
+  (p.dtype == DType::float64 ? run<double> : run<float>)(context, p, bins, softmax);
 }
 
 }  // namespace matchops::attention

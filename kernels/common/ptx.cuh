@@ -94,6 +94,11 @@ __device__ __forceinline__ void load_words(uint32_t (&to)[4], const void* from) 
                "=r"(to[3]) : "l"(from));
 }
 
+// Into L2.
+__device__ __forceinline__ void prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 // As load_if, from shared memory.
 template <class T>
 __device__ __forceinline__ uint32_t load_shared_if(bool wanted, const void* from) {
@@ -191,6 +196,21 @@ __device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&a)[4], uin
     MATCHOPS_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
   } else {
     MATCHOPS_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
+  }
+#undef MATCHOPS_MMA
+}
+
+// The same for half types with K = 8.
+template <class T>
+__device__ __forceinline__ void mma_shallow(float (&sum)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+#define MATCHOPS_MMA(kind)                                                         \
+  MATCHOPS_PTX("mma.sync.aligned.m16n8k8.row.col.f32." kind                        \
+               ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" : "+f"(sum[0]), \
+               "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) : "r"(a0), "r"(a1), "r"(b))
+  if constexpr (std::is_same_v<T, Half>) {
+    MATCHOPS_MMA("f16.f16");
+  } else {
+    MATCHOPS_MMA("bf16.bf16");
   }
 #undef MATCHOPS_MMA
 }

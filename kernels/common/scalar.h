@@ -37,7 +37,7 @@ using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 constexpr DType wide(DType dtype) { return dtype == DType::float64 ? dtype : DType::float32; }
 
-constexpr int size_of(DType dtype) {
+MATCHOPS_INLINE constexpr int size_of(DType dtype) {
   return dtype == DType::float64 ? 8 : dtype == DType::float32 ? 4 : 2;
 }
 

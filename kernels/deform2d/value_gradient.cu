@@ -44,7 +44,8 @@ struct Column {
     if (p.softmax) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
-        weight[i] = softmax[(first + step(i)) * p.groups + group](weight[i]);
+        weight[i] =
+            softmax[(sample * p.groups + group) * p.queries + first_pixel + step(i)](weight[i]);
     }
   }
 
@@ -97,9 +98,10 @@ void run(const Context& context, const Problem& p) {
   const int64_t wide =
       ceil_div(int64_t{scatter::kThreads} * kBatch * p.y.stride, int64_t{32} * p.points);
   const int strips = ceil_div(p.x.cells, 1 << std::clamp(ceil_log2(wide), 3, 5));
+  void* softmax = sampling::room_for_softmax(context, p);
+  if (softmax) sampling::find_softmax(context, p, softmax);
   const Columns<W> columns{p, Divisor(p.points), Divisor(ceil_div(p.y.cells, kBatch)),
-                           Divisor(ceil_div(p.x.cells, strips)),
-                           sampling::softmax_of_sites<W>(context, p)};
+                           Divisor(ceil_div(p.x.cells, strips)), static_cast<Softmax<W>*>(softmax)};
   scatter::Job job = sampling::scatter_job(p);
   job.batches = columns.bands.value * strips * columns.strip_width.value * p.points;
   scatter::run<W>(context, job, columns, scatter::OneLayer(p.y.size, p.x.size));

@@ -7,7 +7,7 @@
 namespace matchops::nearest {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kWarps = 4, kRun = 8;
 
 template <class W>
 struct Args : Tiles<W> {
@@ -21,16 +21,17 @@ struct Found {
   int index = INT_MAX;
 
   __device__ __forceinline__ void consider(W other_square, int other) {
-    bool nearer = other_square < square || (other_square == square && other < index);
-    if constexpr (sizeof(W) == 4) {
-      const auto key = [](W a, int b) {
-        return uint64_t{bit_cast<uint32_t>(a)} << 32 | uint32_t(b);
-      };
-      nearer = key(other_square, other) < key(square, index);
-    }
-    if (nearer) square = other_square, index = other;
+    if (other_square < square || (other_square == square && other < index))
+      square = other_square, index = other;
   }
 };
+
+// Of numbers that are not negative, whose bits are in the same order.
+template <class W>
+__device__ __forceinline__ W warp_max(W value) {
+  using Bits = std::conditional_t<sizeof(W) == 4, int, int64_t>;
+  return bit_cast<W>(-warp_min(-bit_cast<Bits>(value)));
+}
 
 template <class W>
 __device__ __forceinline__ Found<W> search(const Point<W>& mine, const Box<W>& around,
@@ -40,18 +41,30 @@ __device__ __forceinline__ Found<W> search(const Point<W>& mine, const Box<W>& a
   constexpr W kSafely = 1 - 0x1p-20;
   const int lane = threadIdx.x % 32;
   Found<W> found;
-  const auto visit = [&](int tile) {
-    const Entry<W> loaded = entries[tile * kTile + lane];
+  // Most visits find nothing, so the indices are a second step.
+  const auto visit = [&](const Entry<W>& loaded) {
     __syncwarp();
     stage[lane] = loaded;
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kTile; ++i) {
-      const Entry<W> other = stage[i];
-      const Point<W> apart = mine - other.at;
-      found.consider(apart.dot(apart), other.index);
+    for (int first = 0; first < kTile; first += kRun) {
+      W squares[kRun], least[2] = {INFINITY, INFINITY};
+      int indices[kRun], index[2] = {INT_MAX, INT_MAX};
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        const Entry<W> other = stage[first + i];
+        const Point<W> apart = mine - other.at;
+        squares[i] = apart.dot(apart), indices[i] = other.index;
+        least[i % 2] = fmin(least[i % 2], squares[i]);
+      }
+      const W square = fmin(least[0], least[1]);
+      if (!__any_sync(~0u, square <= found.square)) continue;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        if (squares[i] == square) index[i % 2] = min(index[i % 2], indices[i]);
+      }
+      found.consider(square, min(index[0], index[1]));
     }
-    return -warp_min(-found.square);
   };
 
   const auto middle = [](const Box<W>& box) { return box.low - (box.low - box.high) * W(0.5); };
@@ -68,13 +81,31 @@ __device__ __forceinline__ Found<W> search(const Point<W>& mine, const Box<W>& a
   for (int step = 0; step < tiles; step += 32) {
     const int k = step + lane, ahead = k % 2 ? tiles - (k + 1) / 2 : k / 2;
     const int tile = k >= tiles ? 0 : start + ahead - (start + ahead >= tiles) * tiles;
-    const W gap = k < tiles ? kSafely * boxes[tile].gap(around) : NAN;
+    const Box<W> box = boxes[tile];
+    const W gap = k < tiles ? kSafely * box.gap(around) : NAN;
+    unsigned left = __ballot_sync(~0u, gap <= farthest);
+    // The next tile that a point may need is loaded while the one before it is visited.
+    const auto fetch = [&](Entry<W>& to) {
 #pragma unroll 1
-    for (unsigned left = __ballot_sync(~0u, gap <= farthest); left;) {
-      const int next = __shfl_sync(~0u, tile, __ffs(left) - 1);
-      left &= left - 1;
-      if (!__any_sync(~0u, kSafely * boxes[next].gap(Box<W>::of(mine)) <= found.square)) continue;
-      farthest = visit(next);
+      while (left) {
+        const int owner = __ffs(left) - 1;
+        const auto its = [&](auto number) { return __shfl_sync(~0u, number, owner); };
+        const Box<W> other{{its(box.low.x), its(box.low.y), its(box.low.z)},
+                           {its(box.high.x), its(box.high.y), its(box.high.z)}};
+        left &= left - 1;
+        if (!__any_sync(~0u, kSafely * other.gap(Box<W>::of(mine)) <= found.square)) continue;
+        to = entries[its(tile) * kTile + lane];
+        return true;
+      }
+      return false;
+    };
+    Entry<W> next;
+#pragma unroll 1
+    for (bool more = fetch(next); more;) {
+      const Entry<W> loaded = next;
+      more = fetch(next);
+      visit(loaded);
+      farthest = warp_max(found.square);
       left &= __ballot_sync(~0u, gap <= farthest);
     }
   }

@@ -54,6 +54,7 @@ CASES = {
     "decoder": attend(2, 100, 8, 32, 4),
     "encoder": encoder(2, 3, 32, 4, softmax=True),
     "pyramid": encoder(1, 2, 8, 4, levels=PYRAMID, softmax=True, tensor=True),
+    "large_levels": attend(2, 300, 2, 8, 4, levels=((100, 167), (9, 9))),
     "wide_level": encoder(1, 1, 8, 1, levels=((5, 900), (2, 3))),
     "shapes_in_a_tensor": attend(2, 20, 2, 16, 3, tensor=True),
     "general_with_a_tensor": attend(2, 20, 2, 3, 3, tensor=True, softmax=True),
@@ -74,13 +75,7 @@ CASES = {
 }
 
 RECORDS = {"attention.records_forward", "attention.records_backward"}
-SCATTER = {
-    "attention.levels",
-    "scatter.table",
-    "scatter.fill",
-    "scatter.record",
-    "sampling.softmax",
-}
+SCATTER = {"scatter.table", "scatter.fill", "scatter.record"}
 
 
 def general(kind):
@@ -91,10 +86,10 @@ ROUTES = {
     "records": Route(RECORDS | SCATTER, CASES["pyramid"], needs_arch=80),
     "records_of_32": Route(RECORDS, CASES["points10"], needs_arch=80),
     "uploaded_shapes": Route({"device.upload"}, CASES["ten_levels"]),
-    "vectors": Route(general("vectors"), CASES["points13"]),
+    "vectors": Route({"attention.levels", "sampling.softmax", *general("vectors")}, CASES["points13"]),
     "scalars": Route({"attention.spoil", *general("scalars")}, CASES["general_with_a_tensor"]),
     "colliding": Route({"scatter.crowds"}, CASES["colliding"]),
-    "some_planes": Route({"scatter.table"}, PLAIN, limits={"indices": 1000}),
+    "some_planes": Route({"scatter.few_points"}, PLAIN, limits={"indices": 1000}),
     "sm75": Route({"scatter.sum.general"}, PLAIN, limits={"cuda_arch": 75}),
     **{
         f"cpu_{8 * size}bit": Route(

@@ -28,7 +28,7 @@ CASES = {name: case for name, case in CASES.items() if name != "far_apart"} | {
     },
 }
 
-ON_GPU = {"nearest.sort", "nearest.search", "match_gradient.scatter"}
+ON_GPU = {"nearest.sort", "nearest.search"}
 
 CHAMFER = Spec(
     name="chamfer",
@@ -37,8 +37,8 @@ CHAMFER = Spec(
     tiny=clouds(2, 6, 5, squared=False),
     cases=CASES,
     routes={
-        "tiles": Route(ON_GPU, LARGE),
-        "few_counters": Route(ON_GPU, CASES["many_tiles"], limits={"shared_memory": 8192}),
+        "tiles": Route({*ON_GPU, "match_gradient.at_once"}, LARGE),
+        "few_counters": Route({*ON_GPU, "match_gradient.in_steps"}, CASES["many_tiles"], limits={"shared_memory": 8192}),
         **{
             f"cpu_{8 * size}bit": Route(
                 {"nearest.cpu", "match_gradient.cpu"}, PLAIN, "cpu", limits={"cpu_vector": size}

@@ -25,21 +25,26 @@ struct Args {
   }
 };
 
+// Writes kRun channels of a site's output.
+template <int kRun, class Operator, class T>
+__device__ __forceinline__ void sum(const Operator& p, const Site<Operator, T>& site, int channel) {
+  using W = Wide<T>;
+  W sums[kRun] = {};
+  for (int k = 0; k < p.points; ++k) {
+    const Sample<W> point = site.point(k);
+    if (!point.touches()) continue;
+    W shares[4];
+    point.at.share(site.weight(k), shares);
+    Corners<T, kRun>::load(site.image(point, channel), point.at).add_to(sums, shares);
+  }
+  store_global(site.out() + channel, narrow<T>(sums));
+}
+
 template <class Operator, class T, int kRun>
 __global__ void forward_kernel(const __grid_constant__ Args<Operator> args) {
-  using W = Wide<T>;
   cuda::for_each_item(args.sites * args.lanes, [&](int64_t index) {
     const int channel = peel(index, args.lanes) * kRun;
-    const auto site = args.template site<T>(index);
-    W sums[kRun] = {};
-    for (int k = 0; k < args.problem.points; ++k) {
-      const Sample<W> point = site.point(k);
-      if (!point.touches()) continue;
-      W shares[4];
-      point.at.share(site.weight(k), shares);
-      Corners<T, kRun>::load(site.image(point, channel), point.at).add_to(sums, shares);
-    }
-    store_global(site.out() + channel, narrow<T>(sums));
+    sum<kRun>(args.problem, args.template site<T>(index), channel);
   });
 }
 

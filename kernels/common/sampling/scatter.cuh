@@ -7,9 +7,13 @@
 
 namespace matchops::sampling {
 
-// [B, queries, G] in scratch memory, or null without that option.
-template <class W>
-const Softmax<W>* softmax_of_sites(const Context& context, const Problem& problem);
+// For a Softmax for each of [B, G, queries]. It is null without that option.
+inline void* room_for_softmax(const Context& context, const Problem& p) {
+  return p.softmax ? context.scratch(p.batch * p.groups * p.queries * 2 * size_of(wide(p.dtype)))
+                   : nullptr;
+}
+
+void find_softmax(const Context& context, const Problem& problem, void* room);
 
 // All but its batches.
 inline scatter::Job scatter_job(const Problem& p) {

@@ -167,6 +167,55 @@ __global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 3 : 1)
   }
 }
 
+// For layers with so few points that a block has them all. It goes through the bins kSlots at a
+// time.
+template <class W, class Args>
+__global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 4 : 1)
+    few_points_kernel(const __grid_constant__ Args args) {
+  __shared__ Slots counts[kThreads];
+  __shared__ Scan::TempStorage scan;
+  int* count_of = reinterpret_cast<int*>(counts);
+  const auto chunk = args.chunk();
+  const auto points = args.points.batch(chunk.plane, threadIdx.x);
+  const int first_bin = chunk.index * args.layers.per_plane + chunk.layer.first_bin;
+  int taken =
+      chunk.index * args.job.points + chunk.plane.layer * (args.job.points / args.layers.count());
+  int bins[kBatch], ranks[kBatch];
+#pragma unroll
+  for (int i = 0; i < kBatch; ++i) {
+    const auto at = points.landing(i).at;
+    bins[i] = i < points.count && at.touches(chunk.layer.height, chunk.layer.width)
+                  ? args.bin(chunk, at) - first_bin
+                  : -1;
+  }
+#pragma unroll 1
+  for (int first = 0; first < chunk.layer.bins(); first += kSlots) {
+    counts[threadIdx.x] = {};
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (inside(bins[i] - first, kSlots)) ranks[i] = atomicAdd(count_of + bins[i] - first, 1);
+    }
+    __syncthreads();
+    Slots ends = counts[threadIdx.x];
+    int total;
+    Scan(scan).InclusiveSum(ends.value, ends.value, total);
+    counts[threadIdx.x] = ends;
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (!inside(bins[i] - first, kSlots)) continue;
+      static_cast<Record<W>*>(args.bins.records)[taken + count_of[bins[i] - first] - 1 - ranks[i]] =
+          points.landing(i).record();
+    }
+    for (int slot = threadIdx.x; slot < min(kSlots, chunk.layer.bins() - first); slot += kThreads) {
+      args.bins.ends[first_bin + first + slot] = taken + count_of[slot];
+    }
+    taken += total;
+    __syncthreads();
+  }
+}
+
 // Fills bins.ends and bins.records. After `ends` there must be room for a counter for each plane.
 template <class W, class Points, class Layers>
 void sort(const Context& context, const Batches<Points, Layers>& batches) {
@@ -174,6 +223,12 @@ void sort(const Context& context, const Batches<Points, Layers>& batches) {
   const Layers& layers = batches.layers;
   const Args args{batches,
                   !Layers::kInMemory && layers.per_plane <= kSlots && batches.chunks.value == 1};
+  if constexpr (Layers::kInMemory) {
+    if (args.chunks.value == 1) {
+      return cuda::launch(context, "scatter.few_points", few_points_kernel<W, Args>, args.grid(),
+                          args);
+    }
+  }
   if (!args.whole) {
     const int planes = args.slice.planes(), count = planes * layers.per_plane;
     Counts counts{args.bins.ends, planes, 1, layers.per_plane, args.bins.ends + count};

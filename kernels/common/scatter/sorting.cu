@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constan
 
   // The last step stays in shared memory, as it is usually the only one. Global memory is read and
   // written through there, with neighbouring threads side by side.
-  int total = 0, step = 0;
+  const bool alone = args.parts.value == 1;
+  int total = alone ? plane * args.points : 0, step = 0;
   int* staged = reinterpret_cast<int*>(stage);
   const auto for_each_place = [&](auto&& body) {
 #pragma unroll
@@ -59,12 +60,11 @@ __global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constan
     write(0);
   }
   if (threadIdx.x == 0) {
-    base = plane * args.points +
-           (args.parts.value > 1 ? atomicAdd(args.counts.taken + plane, total) : 0);
+    base = alone ? 0 : plane * args.points + atomicAdd(args.counts.taken + plane, total);
   }
   __syncthreads();
   write(base);
-  for (int at = threadIdx.x; at < step; at += kScanThreads) counts[at] += base;
+  for (int at = threadIdx.x; at < step && !alone; at += kScanThreads) counts[at] += base;
 }
 
 struct SearchArgs {

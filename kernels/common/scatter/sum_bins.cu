@@ -33,6 +33,16 @@ struct Args {
     }
   }
 
+  __device__ __forceinline__ int reorder(int index) const {
+    if constexpr (Layers::kInMemory) {
+      const unsigned each = layers.table[layers.count()].first_band;
+      if (layers.order == 1) return index % each * across + index / each;
+      if (layers.order == 2) return bands() - 1 - index;
+      if (layers.order == 3) return (each - 1 - index % each) * across + index / each;
+    }
+    return index;
+  }
+
   // Takes a band's sample off its index, and leaves its number in the layer that is returned.
   __device__ __forceinline__ decltype(auto) find(int& index, int& sample) const {
     if constexpr (Layers::kInMemory) {
@@ -65,6 +75,7 @@ struct Band {
   __device__ __forceinline__ Band(const Args& args, int index) {
     const Job& job = args.job;
     const int lane = threadIdx.x % 32, pitch = job.groups * job.channels;
+    index = args.reorder(index);
     const int chunk = args.chunks.peel(index) * 8 * kRun, group = args.slice.groups.peel(index);
     int in_slice;
     const Layer& layer = args.find(index, in_slice);
