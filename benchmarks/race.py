@@ -14,6 +14,7 @@ from . import timing
 Function = Callable[..., Tensor]
 
 OURS = "matchops"
+_HOST_MATTERS = 5000  # microseconds on the GPU; beside a longer call the host is not timed
 DTYPES = {"f32": torch.float32, "f16": torch.float16}
 
 
@@ -146,7 +147,7 @@ def race(workload: Workload, device: str, wanted: Callable[[str], bool]) -> Row:
         with context:
             row["ours"][name] = _measure(workload, workload.function, arranged, expected)
         _show(workload.label, name, row["ours"][name])
-    if expected.is_cuda:
+    if expected.is_cuda and row["ours"][OURS]["forward"] < _HOST_MATTERS * workload.calls:
         host, recording = (
             timing.host_time(partial(workload.function, *tensors), workload.calls)
             for tensors in (inputs, workload.leaves(inputs))

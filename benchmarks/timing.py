@@ -51,14 +51,12 @@ def cpu_time(step: Step) -> float:
 
 def host_time(step: Step, calls: int = 1) -> float:
     """What each of a step's calls costs the host while the GPU's queue has room: the median of 9
-    runs of about 10 calls, or one run if it keeps the GPU busy for long."""
+    runs of about 10 calls."""
     times, steps = [], max(1, 10 // calls)
     for _ in range(9):
         torch.cuda.synchronize()
         step()
         times.append(_wall_seconds(lambda: [step() is None for _ in range(steps)]))
-        if _wall_seconds(torch.cuda.synchronize) > 0.2:
-            break
     return statistics.median(times) * 1e6 / (steps * calls)
 
 

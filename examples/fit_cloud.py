@@ -1,4 +1,4 @@
-"""Deform a sphere of points onto a real scan by gradient descent on the Earth Mover's Distance.
+"""Deform a sphere of points onto a real scan by gradient descent on one of the three losses.
 
 The scan is the Middlebury 2014 motorcycle that scikit-image ships (Scharstein et al.), with its
 343,274 known disparities turned into points.
@@ -15,6 +15,12 @@ from tqdm import trange
 import matchops
 
 FOCAL, BASELINE, SHIFT = 994.978, 0.193001, 31.086  # pixels, metres, pixels
+LOSSES = {
+    "approx_emd": matchops.nn.ApproxEMD,
+    "emd": matchops.nn.EMD,
+    "chamfer": matchops.nn.Chamfer,
+}
+EMD_POINTS = 32_768  # the most that it takes
 
 
 def scan() -> Tensor:
@@ -27,19 +33,22 @@ def scan() -> Tensor:
     return (points - (low + high) / 2) / (high - low).max()
 
 
-def fit(start: Tensor, target: Tensor, steps: int) -> Tensor:
+def fit(start: Tensor, target: Tensor, name: str, steps: int) -> Tensor:
     points = start.clone().requires_grad_()
-    optimiser = torch.optim.SGD([points], lr=0.3)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     # With squared distances a point slows down as it arrives.
-    loss = matchops.nn.ApproxEMD(squared=True)
+    loss = LOSSES[name](squared=True)
+    # A matching pulls each point once. Chamfer may pull one a thousand times, which Adam evens out.
+    optimiser = (
+        torch.optim.Adam([points], 0.03) if name == "chamfer" else torch.optim.SGD([points], 0.3)
+    )
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     for _ in (progress := trange(steps, desc="fitting")):
         cost = loss(points, target)
         optimiser.zero_grad()
         cost.backward()
         optimiser.step()
         schedule.step()
-        progress.set_postfix(loss=f"{cost.item():.3f}", refresh=False)
+        progress.set_postfix(loss=f"{cost.item():.3g}", refresh=False)
     return points.detach()
 
 
@@ -57,6 +66,7 @@ def draw(clouds: dict[str, Tensor]) -> Figure:
 
 def main() -> None:
     parser = _common.parser("fit_cloud", __doc__)
+    parser.add_argument("--loss", choices=LOSSES, default="approx_emd")
     parser.add_argument("--points", type=_common.positive, default=8192)
     parser.add_argument("--steps", type=_common.positive, default=100)
     args = parser.parse_args()
@@ -64,11 +74,16 @@ def main() -> None:
     whole = scan()
     if args.points > len(whole):
         parser.error(f"--points must be at most the scan's {len(whole)}, got {args.points}")
+    if args.loss == "emd" and args.points > EMD_POINTS:
+        parser.error(f"--points must be at most {EMD_POINTS} for emd, got {args.points}")
     target = whole[torch.randperm(len(whole))[: args.points]][None].to(args.device)
     sphere = 0.25 * normalize(torch.randn_like(target), dim=2)
-    fitted = fit(sphere, target, args.steps)
-    before, after = (matchops.approx_emd(c, target).item() / args.points for c in (sphere, fitted))
-    print(f"{args.points} points; distance for each: {before:.4f} before, {after:.4f} after")
+    fitted = fit(sphere, target, args.loss, args.steps)
+    measure = matchops.emd if args.points <= 8192 else matchops.approx_emd
+    before, after = (measure(cloud, target).item() / args.points for cloud in (sphere, fitted))
+    print(
+        f"{args.points} points; {measure.__name__} of each: {before:.4f} before, {after:.4f} after"
+    )
     _common.save(draw({"before": sphere, "after": fitted, "scan": target}), args.output)
 
 

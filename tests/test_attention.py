@@ -21,7 +21,7 @@ def test_fractions_survive_in_a_wide_level(device):
     check(ATTENTION, ATTENTION.inputs(case, device), case.options)
 
 
-def test_a_point_outside_reads_nothing(device):
+def test_non_finite_values_do_not_reach_a_point_outside(device):
     value, location, weight = ATTENTION.inputs(attend(1, 4, 1, 8, 2), device)
     inputs = [value.fill_(torch.nan), location + 50, weight.fill_(torch.inf)]
     for result in value_and_grads(ATTENTION.bound(attend()), inputs):

@@ -41,10 +41,11 @@ def test_align(example, device):
     assert numbers("#% of", printed)[0] > 55
 
 
-def test_fit_cloud(example, device):
-    printed = example("fit_cloud", "--device", device, "--points", "1024")
+@pytest.mark.parametrize(("loss", "gain"), [("approx_emd", 15), ("emd", 15), ("chamfer", 1.5)])
+def test_fit_cloud(loss, gain, example, device):
+    printed = example("fit_cloud", "--device", device, "--points", "1024", "--loss", loss)
     before, after = numbers("# (?:before|after)", printed)
-    assert after < before / 15
+    assert after < before / gain
 
 
 def test_new_view(example, device):

@@ -1,36 +1,12 @@
 // The output and the points' gradients, with each position computed once. See site.cuh.
 //
-// Why not a window in shared memory, as in deform2d: that would take one for each level, sized by
-// shapes that the host may not know, and would be of no use to a decoder's scattered queries.
-#include <cstdlib>
-
+// Why not a window in shared memory, as in deform2d: it would be refilled for each level, and is of
+// no use to a decoder's scattered queries, or to those of a coarse level in a fine one.
 #include "attention/site.cuh"
 #include "common/sampling/general.cuh"
 
 namespace matchops::attention {
 namespace {
-
-// Half types are widened by a product with the identity, which does four numbers an instruction.
-template <class T, int kSize>
-__device__ __forceinline__ void add_corners(float (&sums)[kSize], const Corners<T, kSize>& corners,
-                                            const float (&shares)[4], uint32_t identity) {
-#ifdef PLAIN
-  if constexpr (true) {
-#else
-  if constexpr (sizeof(T) == 4) {
-#endif
-    corners.add_to(sums, shares);
-  } else {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t* words = corners.of[i / 2].words.value + i % 2 * 2;
-      float wide[4] = {};
-      ptx::mma_shallow<T>(wide, words[0], words[1], identity);
-#pragma unroll
-      for (int c = 0; c < 4; ++c) sums[i % 2 * 4 + c] += shares[i / 2] * wide[c];
-    }
-  }
-}
 
 template <class T, int kPoints>
 __global__ void __launch_bounds__(kMostThreads, kResident)
@@ -38,11 +14,6 @@ __global__ void __launch_bounds__(kMostThreads, kResident)
   using S = Site<T, kPoints>;
   constexpr int kVectors = S::kVectors;
   const Problem& p = args.p;
-  uint32_t identity = 0;
-  if constexpr (sizeof(T) == 2) {
-    const int column = threadIdx.x % 32 / 4, row = 2 * (threadIdx.x % 4);
-    identity = ptx::pinned(ptx::pack<T>(row == column, row + 1 == column));
-  }
   S::for_each(args, [&](S& site) {
 #pragma unroll 1
     for (int chunk = 0; chunk * kChunk < p.channels; ++chunk) {
@@ -64,7 +35,7 @@ __global__ void __launch_bounds__(kMostThreads, kResident)
         site.numbers_of(site.lane) = shares;
         site.for_each_step(value, [&](int owner, int v, const auto& corners) {
           if (v == 0) shares = site.numbers_of(owner);
-          add_corners(sums[v], corners, shares.value, identity);
+          corners.add_to(sums[v], shares.value);
         });
       });
       T* out = p.out_at<T>(site.in_batch(), site.head);
@@ -93,27 +64,25 @@ class Dots {
  public:
   using Grad = Packed<T, 8>;
 
-  // As a left operand: a site's row has its first four channels, and eight rows on the others.
-  static __device__ __forceinline__ Grad prepare(const Grad& grad) {
-    const uint32_t (&words)[4] = grad.words.value;
-    return {{{ptx::pinned(words[0]), ptx::pinned(words[2]), ptx::pinned(words[1]),
-              ptx::pinned(words[3])}}};
-  }
-
-  // The warp's sites are the columns of a corner, so each one's products are on the diagonals.
+  // The warp's sites are the rows of the corners and the columns of the gradients, so each one's
+  // products are on the diagonals.
   __device__ __forceinline__ void add(const Corners<T, 8>& corners, const Grad& grad, int mine) {
+    float sums[2][4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t (&right)[4] = corners.of[i].words.value;
-      float first[4] = {}, second[4] = {};
-      ptx::mma<T>(first, grad.words.value, right[0], right[1]);
-      ptx::mma<T>(second, grad.words.value, right[2], right[3]);
-      sums_.value[i] = mine & kLanes ? first[1] + second[3] : first[0] + second[2];
+      const uint32_t* upper = corners.of[i % 2 * 2].words.value + i / 2 * 2;
+      const uint32_t* lower = corners.of[i % 2 * 2 + 1].words.value + i / 2 * 2;
+      ptx::mma<T>(sums[i % 2], {upper[0], lower[0], upper[1], lower[1]},
+                  grad.words.value[i / 2 * 2], grad.words.value[i / 2 * 2 + 1]);
     }
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      sums_.value[i] = mine & kLanes ? sums[i / 2][i % 2 * 2 + 1] : sums[i / 2][i % 2 * 2];
   }
 
   __device__ __forceinline__ void publish(Vector<float, 4>& to, int mine) const {
-    if (mine % kLanes == mine / (2 * kLanes)) store(to.value, sums_);
+    if (mine % kLanes == mine / (2 * kLanes))
+      ptx::store_shared_words(&to, bit_cast<Vector<uint32_t, 4>>(sums_).value);
   }
 
  private:
@@ -124,8 +93,6 @@ template <>
 class Dots<float> {
  public:
   using Grad = Packed<float, 4>;
-
-  static __device__ __forceinline__ Grad prepare(const Grad& grad) { return grad; }
 
   __device__ __forceinline__ void add(const Corners<float, 4>& corners, const Grad& grad, int) {
     corners.add_dots(sums_, grad);
@@ -158,7 +125,6 @@ struct Chunk {
       const int channel = site.channel(chunk, v);
       value[v] = site.value(channel);
       if (channel < site.p.channels) grad[v] = grad[v].load(out + channel);
-      grad[v] = Dots<T>::prepare(grad[v]);
     }
   }
 
@@ -241,16 +207,17 @@ __global__ void __launch_bounds__(kMostThreads, kResident)
   });
 }
 
-int knob(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
-
 template <class T, int kPoints>
 void launch(const Context& context, const Problem& p, void* softmax) {
   using S = Site<T, kPoints>;
   Args args{p};
-  args.head_shift = knob("HS", p.groups > 1 && p.channels * sizeof(T) < 128);
-  const int threads = knob("TH", p.queries == p.cells ? kMostThreads : 128);
-  args.queries = (threads / kLanes >> args.head_shift) * knob("IT", 1);
-  args.scattered = knob("PF", p.queries != p.cells);
+  args.head_shift = p.groups > 1 && p.channels * sizeof(T) < 128;
+  // Large blocks are for queries that share cells, if there are enough to go round.
+  const int64_t sites = p.batch * p.queries * p.groups;
+  const bool large = p.queries == p.cells &&
+                     sites > 2 * kMostThreads * cuda::device_info(context.device).multiprocessors;
+  const int threads = large ? kMostThreads : 128;
+  args.queries = (large ? 2 : 1) * threads / kLanes >> args.head_shift;
   args.softmax = static_cast<Softmax<float>*>(softmax);
   args.head_blocks = Divisor(ceil_div(p.groups, 1 << args.head_shift));
   args.query_blocks = Divisor(ceil_div(p.queries, args.queries));
@@ -268,7 +235,7 @@ void launch(const Context& context, const Problem& p, void* softmax) {
 
 bool suits_records(const Context& context, const Problem& p) {
   return p.dtype != DType::float64 && p.in_vectors() && p.points <= kMostPoints &&
-         cuda::device_info(context.device).arch >= 80 && !knob("GEN", 0) &&
+         cuda::device_info(context.device).arch >= 80 &&
          p.batch * p.groups * ceil_div(p.queries, 8) < int64_t{1} << 31;
 }
 

@@ -16,18 +16,15 @@ namespace matchops::attention {
 
 constexpr int kMostPoints = 32, kChunk = 32;     // the latter in channels
 constexpr int kLanes = 4, kSites = 32 / kLanes;  // of a site, and of a warp
-#ifndef THREADS
-#define THREADS 384
-#endif
-constexpr int kMostThreads = THREADS, kResident = 2;
+// More warps would hide more latency, but leave too few registers.
+constexpr int kMostThreads = 448, kResident = 2;
 constexpr int kPatchRows = 8;
 
 struct Args {
   Problem p;
   Divisor head_blocks, query_blocks;
-  int head_shift;  // a block has 2^head_shift heads
-  int queries;     // of a block
-  bool scattered;  // whether the queries have no places, so that most corners come from memory
+  int head_shift;           // a block has 2^head_shift heads
+  int queries;              // of a block
   Softmax<float>* softmax;  // [B, M, Q], if backward is to keep it for the scatter
 };
 
@@ -96,7 +93,6 @@ class Site {
       const int head = first_head + site - (index << args.head_shift);
       Site mine(p, common, records, lane, sample, queries[min(index, count - 1)],
                 min(head, p.groups - 1), index < count && head < p.groups);
-      if (args.scattered) mine.prefetch();
       const int next = index + (blockDim.x / kLanes >> args.head_shift);
       if (next < count) mine.prefetch_points(queries[next]);
       body(mine);
@@ -183,38 +179,24 @@ class Site {
     return ptx::pinned(p.image<T>({}, sample, head, channel < p.channels ? channel : 0).data);
   }
 
-  // Calls body(owner, vector, corners) for the records of this round, between two barriers. The
-  // next corners load meanwhile.
+  // Calls body(owner, vector, corners) for the records of this round, between two barriers.
   template <class Body>
   __device__ __forceinline__ void for_each_step(const T* const (&value)[kVectors],
                                                 Body&& body) const {
-    Corners<T, kVector> corners[2];
-    Vector<int, 4> cells;
     __syncwarp();
 #pragma unroll
-    for (int step = 0; step <= kLanes * kVectors; ++step) {
-      if (step < kLanes * kVectors) {
-        if (step % kVectors == 0) cells = cells_of(step / kVectors);
+    for (int owner = 0; owner < kLanes; ++owner) {
+      const Vector<int, 4> cells = cells_of(owner);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          ptx::load_words(reinterpret_cast<uint32_t (&)[4]>(corners[step % 2].of[i]),
-                          stepped(value[step % kVectors], cells.value[i], p.pitch()));
-        }
+      for (int v = 0; v < kVectors; ++v) {
+        Corners<T, kVector> corners;
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          corners.of[i] = Packed<T, kVector>::load(stepped(value[v], cells.value[i], p.pitch()));
+        body(owner, v, corners);
       }
-      if (step) body((step - 1) / kVectors, (step - 1) % kVectors, corners[1 - step % 2]);
     }
     __syncwarp();
-  }
-
-  // Asks for all corners of this lane's points at once, so that the site waits for memory only
-  // once.
-  __device__ __forceinline__ void prefetch() {
-    const T* from = p.image<T>({}, sample, head).data;
-    for_each_round([&](const Level& level) {
-      const Cells cells(position(level), level);
-#pragma unroll
-      for (const int cell : cells.of.value) ptx::prefetch(stepped(from, cell, p.pitch()));
-    });
   }
 
  private:

@@ -154,6 +154,12 @@ __device__ __forceinline__ void store_words(void* global, const uint32_t (&words
   }
 }
 
+// 16 bytes, which the compiler is apt to split.
+__device__ __forceinline__ void store_shared_words(void* to, const uint32_t (&words)[4]) {
+  asm volatile("st.shared.v4.u32 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(to)), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
 // Closes a group of this thread's copies.
 __device__ __forceinline__ void commit_copies() { MATCHOPS_PTX("cp.async.commit_group;"); }
 
@@ -196,21 +202,6 @@ __device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&a)[4], uin
     MATCHOPS_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
   } else {
     MATCHOPS_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
-  }
-#undef MATCHOPS_MMA
-}
-
-// The same for half types with K = 8.
-template <class T>
-__device__ __forceinline__ void mma_shallow(float (&sum)[4], uint32_t a0, uint32_t a1, uint32_t b) {
-#define MATCHOPS_MMA(kind)                                                         \
-  MATCHOPS_PTX("mma.sync.aligned.m16n8k8.row.col.f32." kind                        \
-               ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" : "+f"(sum[0]), \
-               "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) : "r"(a0), "r"(a1), "r"(b))
-  if constexpr (std::is_same_v<T, Half>) {
-    MATCHOPS_MMA("f16.f16");
-  } else {
-    MATCHOPS_MMA("bf16.bf16");
   }
 #undef MATCHOPS_MMA
 }

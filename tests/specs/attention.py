@@ -84,9 +84,12 @@ def general(kind):
 
 ROUTES = {
     "records": Route(RECORDS | SCATTER, CASES["pyramid"], needs_arch=80),
+    "large_blocks": Route(RECORDS, CASES["encoder"], limits={"multiprocessors": 1}, needs_arch=80),
     "records_of_32": Route(RECORDS, CASES["points10"], needs_arch=80),
     "uploaded_shapes": Route({"device.upload"}, CASES["ten_levels"]),
-    "vectors": Route({"attention.levels", "sampling.softmax", *general("vectors")}, CASES["points13"]),
+    "vectors": Route(
+        {"attention.levels", "sampling.softmax", *general("vectors")}, CASES["points13"]
+    ),
     "scalars": Route({"attention.spoil", *general("scalars")}, CASES["general_with_a_tensor"]),
     "colliding": Route({"scatter.crowds"}, CASES["colliding"]),
     "some_planes": Route({"scatter.few_points"}, PLAIN, limits={"indices": 1000}),

@@ -38,7 +38,11 @@ CHAMFER = Spec(
     cases=CASES,
     routes={
         "tiles": Route({*ON_GPU, "match_gradient.at_once"}, LARGE),
-        "few_counters": Route({*ON_GPU, "match_gradient.in_steps"}, CASES["many_tiles"], limits={"shared_memory": 8192}),
+        "few_counters": Route(
+            {*ON_GPU, "match_gradient.in_steps"},
+            CASES["many_tiles"],
+            limits={"shared_memory": 8192},
+        ),
         **{
             f"cpu_{8 * size}bit": Route(
                 {"nearest.cpu", "match_gradient.cpu"}, PLAIN, "cpu", limits={"cpu_vector": size}

@@ -105,7 +105,6 @@ struct LayerTable {
   Divisor layers;
   int per_plane;    // at least as many bins as there are
   int band_points;  // about so many make a band, and twice as many a crowded one
-  int order;
 
   MATCHOPS_INLINE int count() const { return layers.value; }
   MATCHOPS_INLINE int peel(int& index) const { return layers.peel(index); }

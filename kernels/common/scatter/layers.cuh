@@ -15,7 +15,7 @@ template <class Sizes>
 struct TableArgs {
   Sizes sizes;
   Layer* table;
-  int layers, layer_points, band_points, crowd;
+  int layers, layer_points, band_points;
 
   __device__ __forceinline__ Layer layer(int height, int width) const {
     // Queries that follow each other are a few long rows.
@@ -23,7 +23,7 @@ struct TableArgs {
     const float spans = float(max(height, 1)) * max(width, kSpan) / kSpan;
     const float points = 1.125f * layer_points / spans;  // in a row of a span
     const float rows = band_points / (points + kRowPoints);
-    const float most = points > kCrowd * 3 / 4 ? rows * crowd : rows;
+    const float most = points > kCrowd * 3 / 4 ? rows * (kCrowdWarps - 2) : rows;
     const int bands = ceil_div(max(height, 1), min(max(int(most), 3), kMaxBandRows));
     layer.cut_into_bands(ceil_div(max(height, 1), bands));
     return layer;
@@ -57,17 +57,12 @@ template <class Sizes>
 LayerTable make_table(const Context& context, const Job& job, const Sizes& sizes, int layers,
                       int bins) {
   const int64_t all = effort(job) * job.samples * job.groups * ceil_div(job.channels, 32);
-  const int warps =
-      (getenv("BW") ? atoi(getenv("BW")) : 64) * cuda::device_info(context.device).multiprocessors;
-  const TableArgs<Sizes> args{sizes,
-                              static_cast<Layer*>(context.scratch((layers + 1) * sizeof(Layer))),
-                              layers,
-                              job.points / layers,
-                              int(std::clamp<int64_t>(all / warps, 128, 4096)),
-                              getenv("CR") ? atoi(getenv("CR")) : 8};
+  const int warps = 96 * cuda::device_info(context.device).multiprocessors;
+  const TableArgs<Sizes> args{
+      sizes, static_cast<Layer*>(context.scratch((layers + 1) * sizeof(Layer))), layers,
+      job.points / layers, int(std::clamp<int64_t>(all / warps, 128, 4096))};
   cuda::launch(context, "scatter.table", table_kernel<Sizes>, {1, 32}, args);
-  return {args.table, Divisor(layers), bins ? bins : 4 * job.cells + 8 * layers, args.band_points,
-          getenv("ORD") ? atoi(getenv("ORD")) : 0};
+  return {args.table, Divisor(layers), bins ? bins : 4 * job.cells + 8 * layers, args.band_points};
 }
 
 }  // namespace matchops::scatter

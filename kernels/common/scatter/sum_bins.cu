@@ -18,6 +18,9 @@ constexpr int kResident = sizeof(T) * kRun > 8 ? 6 : 8;
 
 template <class Layers>
 struct Args {
+  static constexpr bool kBackwards =
+      Layers::kInMemory;  // as the last layers are usually the densest
+
   Job job;
   Slice slice;
   Bins bins;
@@ -31,16 +34,6 @@ struct Args {
     } else {
       return across * layers.only.bands();
     }
-  }
-
-  __device__ __forceinline__ int reorder(int index) const {
-    if constexpr (Layers::kInMemory) {
-      const unsigned each = layers.table[layers.count()].first_band;
-      if (layers.order == 1) return index % each * across + index / each;
-      if (layers.order == 2) return bands() - 1 - index;
-      if (layers.order == 3) return (each - 1 - index % each) * across + index / each;
-    }
-    return index;
   }
 
   // Takes a band's sample off its index, and leaves its number in the layer that is returned.
@@ -75,7 +68,7 @@ struct Band {
   __device__ __forceinline__ Band(const Args& args, int index) {
     const Job& job = args.job;
     const int lane = threadIdx.x % 32, pitch = job.groups * job.channels;
-    index = args.reorder(index);
+    if constexpr (Args::kBackwards) index = args.bands() - 1 - index;
     const int chunk = args.chunks.peel(index) * 8 * kRun, group = args.slice.groups.peel(index);
     int in_slice;
     const Layer& layer = args.find(index, in_slice);
