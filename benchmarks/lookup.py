@@ -67,8 +67,6 @@ class _Case:
                 "PyTorch": Peer(lambda: plain),
                 "fused": Peer(partial(_fused, self.radius), _normalised),
             }
-            if self in _HEADLINE:
-                peers["compile"] = Peer(lambda: torch.compile(plain, dynamic=False))
         return Workload(
             str(self),
             self.inputs,

@@ -129,7 +129,10 @@ void second_gradient(const Context& context, const Problem& p) {
       const int64_t pitch = p.first.channel;
       tile.for_each_pixel([&](int lane, int y, int x) {
         const T* from = p.first.at<T>(sample, first, y, x);
-        for (int c = 0; c < channels; ++c) pixels[lane * each + c] = widen(from[c * pitch]);
+        const auto copy = [to = pixels + lane * each, from, channels](auto step) {
+          for (int c = 0; c < channels; ++c) to[c] = widen(from[c * step]);
+        };
+        pitch == 1 ? copy(std::integral_constant<int, 1>{}) : copy(pitch);
       });
       tile.move_to(l);
       tile.find_weights();

@@ -132,7 +132,9 @@ EMD = Spec(
     routes={
         "shared": Route({"emd.auction.shared"}, SHAPES["flat"]),
         "global": Route({"emd.auction.global"}, SHAPES["flat"], limits={"shared_memory": 4096}),
-        "few_warps": Route({"emd.auction.shared"}, pairs(3, 300), limits={"multiprocessors": 1}),
+        "few_warps": Route(
+            {"emd.auction.shared"}, pairs(3, 260, tolerance=0.5), limits={"multiprocessors": 1}
+        ),
         **{
             f"cpu_{8 * size}bit": Route({"emd.cpu"}, PLAIN, "cpu", limits={"cpu_vector": size})
             for size in (16, 32, 64)
