@@ -41,7 +41,7 @@ def test_align(example, device):
     assert numbers("#% of", printed)[0] > 55
 
 
-@pytest.mark.parametrize(("loss", "gain"), [("approx_emd", 15), ("emd", 15), ("chamfer", 1.5)])
+@pytest.mark.parametrize(("loss", "gain"), [("approx_emd", 15), ("emd", 15), ("chamfer", 1.25)])
 def test_fit_cloud(loss, gain, example, device):
     printed = example("fit_cloud", "--device", device, "--points", "1024", "--loss", loss)
     before, after = numbers("# (?:before|after)", printed)

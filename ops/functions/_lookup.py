@@ -199,13 +199,22 @@ def correlation_lookup(
     return _lookup_op(first, second, coords, radius, _checks.number(op, "scale", scale))
 
 
+def _halved(level: Tensor) -> Tensor:
+    # avg_pool2d refuses a map without channels, and is compiled again for each parity of its sizes.
+    if level.shape[1] and not torch.compiler.is_compiling():
+        return avg_pool2d(level, 2)
+    for dim in 2, 3:
+        even = 2 * torch.arange(level.shape[dim] // 2, device=level.device)
+        level = level.index_select(dim, even) + level.index_select(dim, even + 1)
+    return level / 4
+
+
 def _pooled_cells(second: Tensor, levels: int) -> Tensor:
     """``[B, C, S]`` with the channels side by side. Half types are rounded once a level."""
     cells = [second.flatten(2).mT]
     level = second.to(torch.promote_types(second.dtype, torch.float32))
     while len(cells) < levels and level.shape[2] > 1 and level.shape[3] > 1:
-        # avg_pool2d refuses a map without channels.
-        level = avg_pool2d(level, 2) if level.shape[1] else level[:, :, 1::2, 1::2]
+        level = _halved(level)
         cells.append(level.flatten(2).mT.to(second.dtype))
     return torch.cat(cells, 1).mT
 

@@ -46,7 +46,7 @@ def encoder(batch, *size, levels=LEVELS, **options):
     return attend(batch, len(middles), *size, levels=levels, **options)
 
 
-PLAIN = attend(3, 37, 2, 16, 4, softmax=True)
+PLAIN = attend(5, 37, 4, 16, 4, softmax=True)
 PYRAMID = (50, 67), (25, 34), (13, 17), (7, 9)
 MANY_LEVELS = tuple((1 + n % 3, 2 + n % 5) for n in range(35))
 
@@ -114,10 +114,10 @@ MISTAKES = {
         0, ValueError, r"value must have shape \[B, S, M, D\]", lambda t: t.flatten(2)
     ),
     "flat_location": spoiled(
-        1, ValueError, r"location must have shape \(3, Q, 2, L, P, 2\)", lambda t: t.flatten(3)
+        1, ValueError, r"location must have shape \(5, Q, 4, L, P, 2\)", lambda t: t.flatten(3)
     ),
     "flat_weight": spoiled(
-        2, ValueError, r"weight must have shape \(3, 37, 2, 3, 4\)", lambda t: t.flatten(3)
+        2, ValueError, r"weight must have shape \(5, 37, 4, 3, 4\)", lambda t: t.flatten(3)
     ),
     "too_many_points": Mistake(
         ValueError,
