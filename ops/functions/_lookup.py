@@ -203,10 +203,9 @@ def _halved(level: Tensor) -> Tensor:
     # avg_pool2d refuses a map without channels, and is compiled again for each parity of its sizes.
     if level.shape[1] and not torch.compiler.is_compiling():
         return avg_pool2d(level, 2)
-    for dim in 2, 3:
-        even = 2 * torch.arange(level.shape[dim] // 2, device=level.device)
-        level = level.index_select(dim, even) + level.index_select(dim, even + 1)
-    return level / 4
+    height, width = level.shape[2] // 2 * 2, level.shape[3] // 2 * 2
+    rows = level[:, :, 0:height:2] + level[:, :, 1:height:2]
+    return (rows[..., 0:width:2] + rows[..., 1:width:2]) / 4
 
 
 def _pooled_cells(second: Tensor, levels: int) -> Tensor:
