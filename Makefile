@@ -1,6 +1,6 @@
 # Every target sets up what it needs: a virtual environment, the dependencies and the build.
 PYTHON ?= python3
-TORCH ?= torch==2.13.0
+TORCH ?= torch==2.14.1
 BIN := .venv/bin
 KERNELS := $(shell find kernels -type f)
 
