@@ -114,7 +114,8 @@ def _measure(
     with torch.no_grad():
         out = function(*inputs)
         forward = clock(partial(function, *inputs))
-    error = ((out.float().reshape(expected.shape) - expected).norm() / expected.norm()).item()
+    distance = (out.float().reshape(expected.shape) - expected).norm().item()
+    error = distance / (expected.norm().item() or 1)
     if forward_only:
         return Figures(forward=forward, error=error)
     leaves, grad = workload.leaves(inputs), torch.randn_like(out)

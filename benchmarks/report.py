@@ -109,23 +109,27 @@ def page_with(runs: list[Run], page: str) -> str:
 def _draw_chart(runs: list[Run]) -> None:
     from matplotlib.figure import Figure
 
-    pairs = [(row, _best_peer(row)) for run in runs for row in run["rows"] if row["headline"]]
     bars = [
-        (row["label"], row["ours"][OURS]["both"], best["both"])
-        for row, best in pairs
-        if best and math.isfinite(best["both"])
+        (
+            f"{run['group']} {row['label'].removesuffix(' f32').removesuffix(' ' + run['group'])}",
+            row["ours"][OURS]["both"],
+            best["both"],
+        )
+        for run in runs
+        for row in run["rows"]
+        if row["headline"] and not row["label"].endswith("f16")
+        if (best := _best_peer(row)) and math.isfinite(best["both"])
     ]
     if not bars:
         return
-    figure = Figure(figsize=(8, 1 + 0.33 * len(bars)), dpi=120, layout="constrained")
+    figure = Figure(figsize=(8, 1 + 0.28 * len(bars)), dpi=120, layout="constrained")
     axes = figure.subplots()
     drawn = axes.barh([label for label, *_ in bars], [peer / ours for _, ours, peer in bars])
     axes.bar_label(drawn, [f"{ours:.0f} vs {peer:.0f} µs" for _, ours, peer in bars], padding=4)
     axes.invert_yaxis()
     axes.margins(x=0.3, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
-    peers = dict.fromkeys(name for row, _ in pairs for name in row["peers"])
-    axes.set_xlabel(f"forward + backward: times faster than the best of {', '.join(peers)}")
+    axes.set_xlabel("float32 forward + backward: times faster than the best peer")
     axes.set_title(", ".join(sorted({run["hardware"] for run in runs})))
     CHART.parent.mkdir(exist_ok=True)
     figure.savefig(CHART)
