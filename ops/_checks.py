@@ -3,7 +3,7 @@
 import numbers
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ def number(op: str, name: str, value: Any) -> float:
     if isinstance(value, (float, torch.SymFloat)):
         return value  # type: ignore[return-value]
     if isinstance(value, torch.SymInt):
-        return torch.sym_float(value)
+        return cast(float, torch.sym_float(value))
     if isinstance(value, numbers.Real):
         return float(value)
     raise TypeError(f"{op}: {name} must be a number, got {type(value).__name__}")
