@@ -104,11 +104,10 @@ FLAG = {"text_flag": option(TypeError, "squared must be True", squared="yes")}
 
 
 @st.composite
-def random_cases(draw, options):
+def random_cases(draw, options, scale):
     batch, n, m = draw(st.integers(1, 3)), draw(st.integers(1, 150)), draw(st.integers(1, 150))
     chosen = draw(st.fixed_dictionaries(options))
     for name, size in ("x_lengths", n), ("y_lengths", m):
         chosen[name] = draw(st.none() | st.tuples(*[st.integers(0, size)] * batch))
-    # Dense clouds, as float32 is off by over 1e-3 for a few in a thousand sparse ones.
     change = draw(st.sampled_from([blob, sphere, flat]))
-    return clouds(batch, n, m, lambda cloud: 0.05 * change(cloud), **chosen)
+    return clouds(batch, n, m, lambda cloud: scale * change(cloud), **chosen)

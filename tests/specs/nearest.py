@@ -51,7 +51,8 @@ CHAMFER = Spec(
         },
     },
     mistakes=MISTAKES | FLAG,
-    random_cases=random_cases({"squared": st.booleans()}),
+    # Large, as the gradients of a small cloud's mean are below float16's normal numbers.
+    random_cases=random_cases({"squared": st.booleans()}, 50),
     many_samples=MANY_SAMPLES,
     many_elements={},
     channels_first=False,
