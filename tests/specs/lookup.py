@@ -60,11 +60,16 @@ ROUTES = {
     "some_samples": Route(TILED, PLAIN, limits={"indices": 800}, needs_arch=80),
     "turing": Route(GENERAL, PLAIN, limits={"cuda_arch": 75}),
     "large_radius": Route(GENERAL, CASES["radius17"]),
+    # Between them, these channels leave every remainder of a block of vectors.
     **{
-        f"cpu_{8 * size}bit": Route(
-            {"lookup.cpu"}, CASES["edges"], "cpu", limits={"cpu_vector": size}
+        f"cpu_{8 * size}bit_channels{n}": Route(
+            {"lookup.cpu"},
+            look(2, n, 18, 21, 37, 45, field="edges", radius=3),
+            "cpu",
+            limits={"cpu_vector": size},
         )
         for size in (16, 32, 64)
+        for n in (32, 100)
     },
 }
 
