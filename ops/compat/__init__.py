@@ -17,6 +17,7 @@ from . import (
     softsplat,
     spatial_correlation_sampler,
 )
+from ._install import install
 
 __all__ = [
     "chamfer",
@@ -26,6 +27,7 @@ __all__ = [
     "dsr",
     "emd",
     "flownet2",
+    "install",
     "msda",
     "raft",
     "roma",

@@ -137,7 +137,7 @@ class _AttentionBackward(Operator):
 
 
 # torch.compile can follow a plain function, but no attribute of an autograd.Function.
-_attention_op = _Attention.call
+_attention_op, attention_backward_op = _Attention.call, _AttentionBackward.call
 
 
 def parse_levels(op: str, level_shapes: Any) -> tuple[Tensor | None, tuple[int, ...]]:
@@ -156,6 +156,16 @@ def parse_levels(op: str, level_shapes: Any) -> tuple[Tensor | None, tuple[int, 
             height, width = (n if isinstance(n, torch.SymInt) else int(n) for n in pair)
         sizes += height, width
     return None, sizes
+
+
+def parse(
+    op: str, value: Tensor, level_shapes: LevelShapes, location: Tensor, weight: Tensor
+) -> tuple[Any, ...]:
+    """The op's arguments before ``softmax``."""
+    _checks.tensor(op, "value", value)
+    _checks.tensor(op, "location", location)
+    _checks.tensor(op, "weight", weight)
+    return value, location, weight, *parse_levels(op, level_shapes)
 
 
 def deform_attention(
@@ -195,8 +205,5 @@ def deform_attention(
         13.0
     """
     op = "deform_attention"
-    _checks.tensor(op, "value", value)
-    _checks.tensor(op, "location", location)
-    _checks.tensor(op, "weight", weight)
-    levels = parse_levels(op, level_shapes)
-    return _attention_op(value, location, weight, *levels, _checks.flag(op, "softmax", softmax))
+    arguments = parse(op, value, level_shapes, location, weight)
+    return _attention_op(*arguments, _checks.flag(op, "softmax", softmax))

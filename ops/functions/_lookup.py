@@ -158,7 +158,7 @@ class _PyramidBackward(Operator):
 
 
 # torch.compile can follow a plain function, but no attribute of an autograd.Function.
-_lookup_op, _pyramid_op = _Lookup.call, _Pyramid.call
+_lookup_op, pyramid_op, pyramid_backward_op = _Lookup.call, _Pyramid.call, _PyramidBackward.call
 
 
 def correlation_lookup(
@@ -265,4 +265,4 @@ class CorrelationPyramid:
 def look_up(pyramid: CorrelationPyramid, coords: Tensor, *layout: bool) -> Tensor:
     """``layout`` is whether dx is the slow index of the taps, and whether channels come last."""
     _checks.tensor("CorrelationPyramid", "coords", coords)
-    return _pyramid_op(pyramid._first, pyramid._cells, coords, *pyramid._options, *layout)
+    return pyramid_op(pyramid._first, pyramid._cells, coords, *pyramid._options, *layout)
