@@ -5,14 +5,15 @@ import platform
 import re
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 import matchops
 
-from . import attention, clouds, correlation, deform, lookup, report, splat
-from .race import race
+from . import attention, clouds, correlation, deform, lookup, models, report, splat
+from .race import Row, race
 
 GROUPS = {
     "correlation": correlation.workloads,
@@ -26,6 +27,17 @@ GROUPS = {
 }
 
 
+def _races(group: str, device: str, only: str, wanted: Callable[[str], bool]) -> list[Row]:
+    if group == report.MODELS:
+        return list(models.races(device, only, wanted))
+    return [
+        race(workload, device, wanted)
+        for workload in GROUPS[group]()
+        if only in workload.label
+        and (device == "cuda" or (workload.headline and workload.dtype == torch.float32))
+    ]
+
+
 def _hardware(device: str) -> str:
     if device == "cuda":
         return torch.cuda.get_device_name()
@@ -37,7 +49,10 @@ def _hardware(device: str) -> str:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     default = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("groups", nargs="*", help=f"of {', '.join(GROUPS)}; default: all")
+    known = [*GROUPS, report.MODELS]
+    parser.add_argument(
+        "groups", nargs="*", help=f"of {', '.join(known)}; default: all but the last"
+    )
     parser.add_argument("--device", choices=["cuda", "cpu"], default=default)
     parser.add_argument("--only", default="", metavar="TEXT", help="workloads with it in the name")
     parser.add_argument("--alone", action="store_true", help="skip the peers")
@@ -47,7 +62,7 @@ def _arguments() -> argparse.Namespace:
         "--render", action="store_true", help="only update the docs from saved runs"
     )
     args = parser.parse_args()
-    if unknown := set(args.groups) - set(GROUPS):
+    if unknown := set(args.groups) - set(known):
         parser.error(f"no group is named {', '.join(sorted(unknown))}")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda, but torch sees no GPU")
@@ -61,7 +76,7 @@ def main() -> None:
     if args.render:
         return report.write()
     warnings.simplefilter("ignore")
-    on_gpu, hardware = args.device == "cuda", _hardware(args.device)
+    hardware = _hardware(args.device)
     software = f"matchops {matchops.__version__}, torch {torch.__version__}"
     print(f"{hardware}; {software}\nforward µs, forward + backward µs, distance from matchops")
 
@@ -69,12 +84,7 @@ def main() -> None:
         return not args.alone and (args.compile or not peer.startswith("compile"))
 
     for group in args.groups or GROUPS:
-        rows = [
-            race(workload, args.device, wanted)
-            for workload in GROUPS[group]()
-            if args.only in workload.label
-            and (on_gpu or (workload.headline and workload.dtype == torch.float32))
-        ]
+        rows = _races(group, args.device, args.only, wanted)
         if args.write:
             command = " ".join(["python -m benchmarks", *sys.argv[1:]])
             run = report.Run(

@@ -103,6 +103,11 @@ def _variants(
         yield "1 thread", inputs, _one_thread()
 
 
+def distance(out: Tensor, expected: Tensor) -> float:
+    difference = out.float().reshape(expected.shape) - expected
+    return difference.norm().item() / (expected.norm().item() or 1)
+
+
 def _measure(
     workload: Workload,
     function: Function,
@@ -114,8 +119,7 @@ def _measure(
     with torch.no_grad():
         out = function(*inputs)
         forward = clock(partial(function, *inputs))
-    distance = (out.float().reshape(expected.shape) - expected).norm().item()
-    error = distance / (expected.norm().item() or 1)
+    error = distance(out, expected)
     if forward_only:
         return Figures(forward=forward, error=error)
     leaves, grad = workload.leaves(inputs), torch.randn_like(out)
@@ -131,10 +135,20 @@ def _measure(
     return figures
 
 
-def _show(label: str, name: str, figures: Figures) -> None:
-    times = f"{figures['forward']:11.1f} {figures.get('both', torch.nan):11.1f}"
+def show(label: str, name: str, figures: Figures) -> None:
+    times = f"{figures.get('forward', torch.nan):11.1f} {figures.get('both', torch.nan):11.1f}"
     memory = f"{figures['peak']:7.0f} MiB" if "peak" in figures else ""
-    print(f"{label:36} {name:14} {times} {figures['error']:7.0e} {memory}", flush=True)
+    print(f"{label:36} {name:14} {times} {figures.get('error', 0):7.0e} {memory}", flush=True)
+
+
+@contextmanager
+def attempt(label: str, name: str) -> Iterator[None]:
+    """Other people's code that is missing or fails must not end the run."""
+    try:
+        yield
+    except Exception as failure:
+        reason = str(failure).partition("\n")[0][:80]
+        print(f"{label:36} {name:14} {type(failure).__name__}: {reason}", flush=True)
 
 
 def race(workload: Workload, device: str, wanted: Callable[[str], bool]) -> Row:
@@ -147,7 +161,7 @@ def race(workload: Workload, device: str, wanted: Callable[[str], bool]) -> Row:
     for name, arranged, context in _variants(workload, inputs):
         with context:
             row["ours"][name] = _measure(workload, workload.function, arranged, expected)
-        _show(workload.label, name, row["ours"][name])
+        show(workload.label, name, row["ours"][name])
     if expected.is_cuda and row["ours"][OURS]["forward"] < _HOST_MATTERS * workload.calls:
         host, recording = (
             timing.host_time(partial(workload.function, *tensors), workload.calls)
@@ -157,13 +171,9 @@ def race(workload: Workload, device: str, wanted: Callable[[str], bool]) -> Row:
         print(f"{workload.label:36} {'host':14} {host:11.1f} {recording:11.1f}", flush=True)
     for name in filter(wanted, workload.peers):
         peer = workload.peers[name]
-        try:
+        with attempt(workload.label, name):
             row["peers"][name] = _measure(
                 workload, peer.load(), peer.arrange(*inputs), expected, peer.forward_only
             )
-        except Exception as failure:  # a peer that is missing or fails must not end the run
-            reason = str(failure).partition("\n")[0][:80]
-            print(f"{workload.label:36} {name:14} {type(failure).__name__}: {reason}", flush=True)
-        else:
-            _show(workload.label, name, row["peers"][name])
+            show(workload.label, name, row["peers"][name])
     return row

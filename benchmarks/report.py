@@ -14,6 +14,8 @@ RESULTS = ROOT / "benchmarks/results"
 PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/images/speed.png"
 
+MODELS = "models"  # the group of whole training steps
+
 
 class Run(TypedDict):
     group: str
@@ -66,7 +68,30 @@ def _table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
+def _source(run: Run) -> str:
+    return f"{run['hardware']}; {run['software']}; `{run['command']}`."
+
+
+def _models_section(run: Run) -> str:
+    on_gpu = run["device"] == "cuda"
+
+    def cells(row: Row) -> list[str]:
+        before, after = next(iter(row["peers"].values()), Figures()), row["ours"][OURS]
+        times = [_number(figures["both"] / 1000) if figures else "" for figures in (before, after)]
+        lead = f"{before['both'] / after['both']:.2f}" if before else ""
+        peaks = [
+            f"{figures['peak']:.0f}" if "peak" in figures else "" for figures in (before, after)
+        ]
+        return [row["label"], *times, lead, *(peaks if on_gpu else [])]
+
+    memory = ["peak MiB before", "peak MiB after"] if on_gpu else []
+    header = ["model", "ms before", "ms after", "times faster", *memory]
+    return f"{_source(run)}\n\n{_table(header, map(cells, run['rows']))}"
+
+
 def _section(run: Run) -> str:
+    if run["group"] == MODELS:
+        return _models_section(run)
     on_gpu, rows = run["device"] == "cuda", run["rows"]
     unit, unit_name = (1, "µs") if on_gpu else (1000, "ms")
     peers = list(dict.fromkeys(name for row in rows for name in row["peers"]))
@@ -87,8 +112,7 @@ def _section(run: Run) -> str:
     extras = ["host µs", "peak MiB (results)"] if on_gpu else []
     return "\n\n".join(
         [
-            f"{run['hardware']}; {run['software']}; `{run['command']}`.\n"
-            f"Forward / forward + backward, in {unit_name}.",
+            f"{_source(run)}\nForward / forward + backward, in {unit_name}.",
             _table(["workload", OURS, *peers, "times faster"], map(against_peers, rows)),
             "matchops in other conditions:",
             _table(["workload", *variants, *extras], map(by_itself, rows)),

@@ -49,6 +49,19 @@ def cpu_time(step: Step) -> float:
     return seconds * 1e6
 
 
+def wall_time(step: Step) -> float:
+    """What a step takes in a training loop, be the GPU or the host the slower: the median of 5 runs
+    of 4 steps, after a run to warm up."""
+
+    def run() -> None:
+        for _ in range(4):
+            step()
+        torch.cuda.synchronize()
+
+    run()
+    return statistics.median(_wall_seconds(run) for _ in range(5)) * 1e6 / 4
+
+
 def host_time(step: Step, calls: int = 1) -> float:
     """What each of a step's calls costs the host while the GPU's queue has room: the median of 9
     runs of about 10 calls."""

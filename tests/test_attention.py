@@ -8,6 +8,7 @@ from transformers import DeformableDetrConfig, DeformableDetrModel, ResNetConfig
 from transformers.models.deformable_detr import modeling_deformable_detr as detr
 
 import matchops
+from benchmarks.models import Sampler
 from matchops.compat.dcnv4 import FlashDeformAttn, FlashDeformAttnFunction
 from matchops.compat.msda import MSDeformAttn, MSDeformAttnFunction
 
@@ -168,11 +169,6 @@ def test_the_layers_mistakes():
         layer(query, torch.ones(1, 3, 2, 2), input, [(5, 1)])
     with pytest.raises(ValueError, match=r"input_flatten must have shape \[B, S, 8\]"):
         layer(query, torch.ones(1, 3, 2, 2), input.mT, [(2, 2), (1, 1)])
-
-
-class Sampler(torch.nn.Module):
-    def forward(self, value, shapes, shapes_list, starts, location, weight, im2col_step):
-        return matchops.deform_attention(value, shapes_list, location, weight)
 
 
 def test_inside_transformers_deformable_detr(device, monkeypatch):

@@ -1,13 +1,14 @@
 """The benchmarks run and report what they measured. Nothing here asserts a speed."""
 
 import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
 
 import matchops
 from benchmarks import __main__ as command
-from benchmarks import attention, clouds, correlation, deform, lookup, report, splat
+from benchmarks import attention, clouds, correlation, deform, lookup, models, report, splat
 from benchmarks.race import Peer, Workload, normal
 
 from .helpers import assert_close
@@ -17,7 +18,14 @@ def missing():
     raise ImportError("not installed")
 
 
-def test_a_run_is_saved_and_replaces_its_tables(device, monkeypatch, tmp_path, capsys):
+@pytest.fixture
+def _elsewhere(monkeypatch, tmp_path):
+    for name, path in ("RESULTS", "results"), ("PAGE", "page.md"), ("CHART", "chart.png"):
+        monkeypatch.setattr(report, name, tmp_path / path)
+
+
+@pytest.mark.usefixtures("_elsewhere")
+def test_a_run_is_saved_and_replaces_its_tables(device, monkeypatch, capsys):
     peers = {
         "PyTorch": Peer(lambda: matchops.reference.correlation),
         "absent": Peer(missing),
@@ -28,8 +36,6 @@ def test_a_run_is_saved_and_replaces_its_tables(device, monkeypatch, tmp_path, c
     monkeypatch.setattr(command, "GROUPS", {"correlation": lambda: [workload]})
     monkeypatch.setattr(sys, "argv", ["benchmarks", "--device", device, "--write"])
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
-    for name, path in ("RESULTS", "results"), ("PAGE", "page.md"), ("CHART", "chart.png"):
-        monkeypatch.setattr(report, name, tmp_path / path)
     report.PAGE.write_text(f"before\n<!-- correlation {device} -->\nstale\n<!-- end -->\nafter\n")
 
     command.main()
@@ -46,6 +52,31 @@ def test_a_run_is_saved_and_replaces_its_tables(device, monkeypatch, tmp_path, c
     assert "| workload | matchops | PyTorch | times faster |" in page
     assert "stale" not in page
     assert report.CHART.exists() == (device == "cuda")
+
+
+@pytest.mark.usefixtures("_elsewhere")
+def test_models_are_timed_before_and_after(device, monkeypatch, capsys):
+    @contextmanager
+    def build(ours):
+        conv, functions = torch.nn.Conv2d(3, 4, 1), matchops if ours else matchops.reference
+        yield conv, lambda *images: [functions.correlation(*map(conv, images), 3)]
+
+    tiny = models.Model("tiny", build, 1, (5, 6))
+    monkeypatch.setattr(
+        models, "MODELS", [models.Model("absent", lambda _: missing(), 1, (5, 6)), tiny]
+    )
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "models", "--device", device, "--write"])
+    report.PAGE.write_text("")
+
+    command.main()
+
+    assert "ImportError: not installed" in capsys.readouterr().out
+    (run,) = report.saved()
+    assert len(run["rows"]) == (2 if device == "cuda" else 1)
+    assert run["rows"][0]["peers"]["before"]["error"] < 1e-5
+    page = report.PAGE.read_text()
+    assert "| tiny 1x5x6 f32 | " in page
+    assert ("peak MiB after" in page) == (device == "cuda")
 
 
 @pytest.mark.parametrize(("patch", "step"), [(9, 1), (5, 2)])
@@ -85,6 +116,8 @@ def test_the_plain_splat_peer_computes_the_same(shape, mode):
 @pytest.mark.parametrize("flow", ["smooth", "edges", "random"])
 @pytest.mark.parametrize(("radius", "peer"), [(2, "PyTorch"), (None, "all-pairs")])
 def test_the_plain_lookup_peers_compute_the_same(radius, peer, flow):
+    if peer == "all-pairs":
+        pytest.importorskip("torchvision")
     workload = lookup._Case((2, 4, 16, 19), radius, flow=flow).workload()
     inputs = workload.inputs()
     expected = workload.function(*inputs)

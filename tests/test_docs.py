@@ -34,6 +34,8 @@ def test_docstrings():
 @pytest.mark.parametrize("code", BLOCKS)
 def test_code_block(code):
     assert "assert " in code
+    if "torchvision" in code:
+        pytest.importorskip("torchvision")
     exec(code, {})
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from skimage.data import stereo_motorcycle
 from torch.nn.functional import grid_sample
-from torchvision.models.optical_flow import raft, raft_small
 
 import matchops
+from benchmarks.models import OnDemand
 from matchops.compat.raft import AlternateCorrBlock, CorrBlock
 from matchops.compat.roma import local_correlation
 
@@ -88,8 +88,13 @@ def test_a_pyramid_prepares_once_and_sums_the_gradients_of_its_lookups(device):
     assert len({(args[0].data_ptr(), args[1].data_ptr()) for _, args in seen.calls[:3]}) == 1
 
 
+@pytest.fixture
+def raft():
+    return pytest.importorskip("torchvision.models.optical_flow.raft")
+
+
 @pytest.mark.parametrize("block", [CorrBlock, AlternateCorrBlock])
-def test_raft_blocks(block, device):
+def test_raft_blocks(block, raft, device):
     inputs = PYRAMID.inputs(look(2, 16, 17, 22), device)
 
     def all_pairs(first, second, coords):
@@ -107,19 +112,11 @@ def test_raft_blocks(block, device):
     assert out.dtype == torch.float32
 
 
-class OnDemand(torch.nn.Module):
-    def build_pyramid(self, first, second):
-        self.block = CorrBlock(first, second, radius=3)
-
-    def index_pyramid(self, centroids_coords):
-        return self.block(centroids_coords)
-
-
-def test_inside_torchvisions_raft(device, monkeypatch):
+def test_inside_torchvisions_raft(raft, device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    theirs = raft_small().to(device)
+    theirs = raft.raft_small().to(device)
     ours = copy.deepcopy(theirs)
-    ours.corr_block = OnDemand()
+    ours.corr_block = OnDemand(radius=3)
     crops = (torch.from_numpy(image[100:228, 300:460]) for image in stereo_motorcycle()[:2])
     images = [crop.movedim(2, 0)[None].contiguous().to(device) / 128 - 1 for crop in crops]
     results = []
