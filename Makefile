@@ -9,7 +9,7 @@ ifeq ($(shell nvidia-smi -L 2>/dev/null | grep ^GPU),)
 export TORCH_CUDA_ARCH_LIST ?= 8.0
 endif
 
-.PHONY: demo test lint format build bench sanitize clean
+.PHONY: demo test test-peers lint format build bench sanitize clean
 
 demo: build
 	$(BIN)/python examples/stereo.py $(ARGS)
@@ -17,6 +17,9 @@ demo: build
 test: lint build
 	$(BIN)/python -m matchops
 	$(BIN)/python -m pytest $(ARGS)
+
+test-peers: build .venv/peers
+	$(BIN)/python -m pytest tests/peers $(ARGS)
 
 lint: .venv/dependencies
 	$(BIN)/ruff check
@@ -42,7 +45,7 @@ sanitize: build
 clean:
 	rm -rf build dist out *.egg-info ops/*.so
 
-.venv/dependencies: requirements-dev.txt
+.venv/dependencies: requirements-dev.txt requirements-test.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)' -r requirements-dev.txt
 	touch $@
@@ -50,4 +53,8 @@ clean:
 .venv/installed: .venv/dependencies pyproject.toml
 	@echo "Compiling matchops; the first time takes a few minutes"
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
+	touch $@
+
+.venv/peers: .venv/dependencies scripts/install_peers.sh
+	PYTHON=$(BIN)/python scripts/install_peers.sh
 	touch $@

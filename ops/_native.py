@@ -110,6 +110,9 @@ def strategies() -> Iterator[set[str]]:
     names.update(Counter(_C.recorded()) - before)
 
 
+_limits: list[tuple[int, ...]] = [(_UNLIMITED,) * 5]
+
+
 @contextmanager
 def limits(
     shared_memory: int = _UNLIMITED,
@@ -118,9 +121,13 @@ def limits(
     cpu_vector: int = _UNLIMITED,
     indices: int = _UNLIMITED,
 ) -> Iterator[None]:
-    """Choose kernels as for lesser hardware. For tests; it holds for the whole process."""
-    _C.set_limits(shared_memory, multiprocessors, cuda_arch, cpu_vector, indices)
+    """Choose kernels as for lesser hardware. For tests; it holds for the whole process. Within
+    another, the lower limits count."""
+    wanted = shared_memory, multiprocessors, cuda_arch, cpu_vector, indices
+    _limits.append(tuple(map(min, _limits[-1], wanted)))
+    _C.set_limits(*_limits[-1])
     try:
         yield
     finally:
-        _C.set_limits(_UNLIMITED, _UNLIMITED, _UNLIMITED, _UNLIMITED, _UNLIMITED)
+        _limits.pop()
+        _C.set_limits(*_limits[-1])

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from matchops import _native
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -18,6 +20,7 @@ pytest.register_assert_rewrite("tests.helpers")
 
 def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="run the tests that need 20 GB of RAM")
+    parser.addoption("--shared-memory", type=int, metavar="KB", help="as if a block had no more")
 
 
 def pytest_runtest_setup(item):
@@ -42,6 +45,13 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], scope="session")
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _shared_memory(pytestconfig):
+    kilobytes = pytestconfig.getoption("--shared-memory")
+    with _native.limits(**{"shared_memory": 1024 * kilobytes} if kilobytes else {}):
+        yield
 
 
 @pytest.fixture(autouse=True)

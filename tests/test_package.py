@@ -23,6 +23,22 @@ def test_links_neither_torch_nor_a_shared_cuda_runtime():
     assert not [name for name in names if name.startswith(("libtorch", "libc10", "libcud"))]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_shares_torchs_openmp_runtime():
+    code = "import matchops; print(open('/proc/self/maps').read())"
+    mapped = {word for word in python("-c", code).stdout.split() if "/libgomp" in word}
+    assert len(mapped) == 1
+
+
+def test_limits_nest():
+    widest = _native.cpu_vector_bytes()
+    with _native.limits(cpu_vector=16):
+        with _native.limits(cpu_vector=32):
+            assert _native.cpu_vector_bytes() == 16
+        assert _native.cpu_vector_bytes() == 16
+    assert _native.cpu_vector_bytes() == widest
+
+
 def test_import_leaves_the_gpu_and_the_compiler_alone():
     code = """if True:
         import sys, torch, matchops
