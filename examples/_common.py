@@ -1,10 +1,12 @@
-"""The options and the pictures that the examples have in common."""
+"""The options, the data and the pictures that the examples have in common."""
 
 import argparse
 from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
+from skimage.data import stereo_motorcycle
+from torch import Tensor
 
 
 def positive(text: str) -> int:
@@ -28,6 +30,12 @@ def parser(name: str, description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--device", type=_device, default=default)
     parser.add_argument("--output", type=Path, default=Path(f"out/{name}.png"))
     return parser
+
+
+def motorcycle(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """A stereo pair as ``[1, 3, H, W]`` from 0 to 1, and its disparity: infinite where unknown."""
+    left, right, disparity = (torch.tensor(a, device=device) for a in stereo_motorcycle())
+    return left.movedim(2, 0)[None] / 255, right.movedim(2, 0)[None] / 255, disparity
 
 
 def save(figure: Figure, path: Path) -> None:

@@ -7,15 +7,13 @@ weight. The pair is the Middlebury 2014 motorcycle that scikit-image ships (Scha
 import _common
 import torch
 from matplotlib.figure import Figure
-from skimage.data import stereo_motorcycle
 
 import matchops
 
 
 def main() -> None:
     args = _common.parser("new_view", __doc__).parse_args()
-    left, right, disparity = (torch.tensor(a, device=args.device) for a in stereo_motorcycle())
-    left, right = left.movedim(2, 0)[None] / 255, right.movedim(2, 0)[None] / 255
+    left, right, disparity = _common.motorcycle(args.device)
 
     # An unknown disparity is infinite, which drops its pixel.
     disparity = disparity[None, None]

@@ -41,6 +41,15 @@ def test_align(example, device):
     assert numbers("#% of", printed)[0] > 55
 
 
+def test_attend(example, device):
+    before, after = numbers("# (?:before|after)", example("attend", "--device", device))
+    assert after < before / 5
+
+
+def test_track(example, device):
+    assert numbers("#% within", example("track", "--device", device))[0] > 78
+
+
 @pytest.mark.parametrize(("loss", "gain"), [("approx_emd", 15), ("emd", 15), ("chamfer", 1.25)])
 def test_fit_cloud(loss, gain, example, device):
     printed = example("fit_cloud", "--device", device, "--points", "1024", "--loss", loss)
