@@ -4,6 +4,8 @@ import doctest
 import importlib
 import pkgutil
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -36,7 +38,10 @@ def test_code_block(code):
     assert "assert " in code
     if "torchvision" in code:
         pytest.importorskip("torchvision")
-    exec(code, {})
+    if "install()" in code:  # which would outlast the test
+        subprocess.run([sys.executable, "-c", code], check=True)
+    else:
+        exec(code, {})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
