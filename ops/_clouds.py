@@ -76,7 +76,7 @@ def check(
     return torch.float64 if double else torch.float32
 
 
-def readable_lengths(op: str, name: str, cloud: Tensor, lengths: Tensor | None) -> Tensor | None:
+def _readable_lengths(op: str, name: str, cloud: Tensor, lengths: Tensor | None) -> Tensor | None:
     """Lengths as the kernels take them. Those on the CPU are checked, which needs no sync."""
     if lengths is None:
         return None
@@ -94,14 +94,12 @@ def run(
     others: Sequence[Tensor | None],
     options: Sequence[Any],
 ) -> _native.Launch | None:
-    """Run a kernel that takes what SCHEMA declares, other tensors, whether each of the lengths is
-    on the host, and options."""
-    x, y = clouds[:2]
-    lengths = (
-        readable_lengths(op, "x_lengths", x, clouds[2]),
-        readable_lengths(op, "y_lengths", y, clouds[3]),
-    )
-    on_host = [given is not None and given.is_cpu for given in lengths]
+    """Run a kernel that takes ``clouds``, other tensors, whether each of the lengths is on the
+    host, and options. ``clouds`` are what SCHEMA declares, or have one ``lengths`` for both."""
+    x, y, *given = clouds
+    names = ["lengths"] if len(given) == 1 else ["x_lengths", "y_lengths"]
+    lengths = [_readable_lengths(op, *each) for each in zip(names, (x, y), given, strict=False)]
+    on_host = [length is not None and length.is_cpu for length in lengths]
     if not x.shape[0]:
         return None
     launch = _native.run(kernel, x, (x, y, *lengths, *others), (*on_host, *options))

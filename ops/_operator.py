@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from . import _checks, _dispatch
 from ._layout import empty_in_layout, is_channels_last
 from ._native import Launch
 from ._replay import replaying
+
+Grads: TypeAlias = tuple[Tensor | None, ...]
 
 _LIBRARY = torch.library.Library("matchops", "DEF")
 
@@ -34,7 +36,8 @@ class Operator(torch.autograd.Function):
     Where those need some of the outputs, ``keep(outputs, *args)`` picks them, and ``gradients``
     gets them as one argument after ``grads``. Only the first output is then differentiable.
 
-    Never use ``apply``: traced, it loses gradients.
+    Never use ``apply``: traced, it loses gradients. And give ``call`` a name in the module, as
+    torch.compile can follow a plain function but no attribute of an autograd.Function.
     """
 
     schema: ClassVar[str]
@@ -42,7 +45,7 @@ class Operator(torch.autograd.Function):
     differentiable: ClassVar[bool] = True  # if not, its results never require a gradient
     allocate: ClassVar[Callable[..., Any]]
     compute: ClassVar[Callable[..., Launch | None]]
-    gradients: ClassVar[Callable[..., tuple[Tensor | None, ...]] | None] = None
+    gradients: ClassVar[Callable[..., Grads] | None] = None
     keep: ClassVar[Callable[..., Sequence[Tensor | None]] | None] = None
     call: ClassVar[Callable[..., Any]]
 
@@ -78,7 +81,7 @@ class Operator(torch.autograd.Function):
             ctx.save_for_backward(*tensors)
             return outputs
 
-        def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        def backward(ctx: Any, *grads: Tensor | None) -> Grads:
             needed = ctx.needs_input_grad[1:]
             if all(grad is None for grad in grads):
                 return (None,) * (1 + count)
@@ -141,7 +144,12 @@ def empty_gradients(
     )
 
 
-def only_needed(grads: Sequence[Tensor], needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
+def other_outputs(outputs: Sequence[Tensor], *args: Any) -> Sequence[Tensor]:
+    """A ``keep`` for all but the first."""
+    return outputs[1:]
+
+
+def only_needed(grads: Sequence[Tensor], needed: Sequence[bool]) -> Grads:
     """A backward op's results, with None for the empty tensors that it was not asked to fill."""
     return tuple(grad if wanted else None for grad, wanted in zip(grads, needed, strict=True))
 
@@ -170,7 +178,7 @@ def without_autocast(function: Callable[..., Tensor], *args: Any) -> Tensor:
         return function(*args)
 
 
-def _differentiating(tensors: tuple[Tensor | None, ...]) -> bool:
+def _differentiating(tensors: Sequence[Tensor | None]) -> bool:
     """Forward mode counts too, so that ``apply`` refuses a tangent instead of its being dropped."""
     if torch.is_grad_enabled():
         for tensor in tensors:

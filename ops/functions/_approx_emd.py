@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _checks, _clouds
 from .._clouds import Lengths
 from .._native import Launch
-from .._operator import Operator, only_needed
+from .._operator import Grads, Operator, only_needed, other_outputs
 from ._cloud_gradient import CloudGradient
 
 
@@ -25,6 +25,7 @@ class _ApproxEmd(Operator):
         f"approx_emd({_clouds.SCHEMA}, bool squared, bool[2] output_mask) "
         "-> (Tensor, Tensor, Tensor)"
     )
+    keep = staticmethod(other_outputs)
 
     @staticmethod
     def allocate(x: Tensor, y: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -43,13 +44,9 @@ class _ApproxEmd(Operator):
         return _clouds.run("approx_emd", "approx_emd", args[:4], results, args[4:5])
 
     @staticmethod
-    def keep(outputs: Sequence[Tensor], *args: Any) -> Sequence[Tensor]:
-        return outputs[1:]
-
-    @staticmethod
     def gradients(
         needed: Sequence[bool], grads: Sequence[Tensor], slopes: Sequence[Tensor], *args: Any
-    ) -> tuple[Tensor | None, ...]:
+    ) -> Grads:
         # An exported program keeps the mask of the inputs that it was traced with.
         if any(wanted and not known for wanted, known in zip(needed, args[-1], strict=False)):
             with torch.no_grad():
@@ -89,7 +86,6 @@ class _ApproxMatch(Operator):
         return _clouds.run("approx_match", "approx_emd", args, (None, None, None, plan), (True,))
 
 
-# torch.compile can follow a plain function, but no attribute of an autograd.Function.
 _emd_op, _match_op = _ApproxEmd.call, _ApproxMatch.call
 
 

@@ -9,10 +9,9 @@ from torch import Tensor
 from .. import _checks, _native
 from .._layout import evenly_spaced
 from .._native import Launch
-from .._operator import Operator, empty_gradients, only_needed, zero
+from .._operator import Grads, Operator, empty_gradients, only_needed, zero
 
 LevelShapes: TypeAlias = Tensor | Sequence[Sequence[int]]
-_Grads: TypeAlias = tuple[Tensor | None, ...]
 
 # The levels are given by `level_shapes`, or if that is None by `level_sizes`: H, W, H, W, ...
 _ARGUMENTS = (
@@ -84,7 +83,7 @@ def _readable(points: Tensor, run: int) -> Tensor:
     return points if readable else points.clone(memory_format=torch.contiguous_format)
 
 
-def _run(op: str, out: Tensor, grads: _Grads, *args: Any) -> Launch | None:
+def _run(op: str, out: Tensor, grads: Grads, *args: Any) -> Launch | None:
     """Fill ``grads`` from ``out``, or ``out`` if there are none."""
     value, location, weight, shapes, sizes, softmax = args
     on_host = shapes is not None and shapes.is_cpu
@@ -115,7 +114,7 @@ class _Attention(Operator):
         return _run("deform_attention", out, (), *args)
 
     @staticmethod
-    def gradients(needed: Sequence[bool], grads: tuple[Tensor], *args: Any) -> _Grads:
+    def gradients(needed: Sequence[bool], grads: tuple[Tensor], *args: Any) -> Grads:
         return *only_needed(_AttentionBackward.call(grads[0], *args, needed[:3]), needed[:3]), None
 
 
@@ -136,7 +135,6 @@ class _AttentionBackward(Operator):
         return _run("deform_attention_backward", grad, only_needed(outputs, args[-1]), *args[:-1])
 
 
-# torch.compile can follow a plain function, but no attribute of an autograd.Function.
 _attention_op, attention_backward_op = _Attention.call, _AttentionBackward.call
 
 

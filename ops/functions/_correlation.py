@@ -14,10 +14,9 @@ from .._checks import Size2
 from .._geometry import output_size
 from .._layout import empty_in_layout_of
 from .._native import Launch
-from .._operator import Operator, empty_gradients, only_needed, zero
+from .._operator import Grads, Operator, empty_gradients, only_needed, zero
 
 _Geometry: TypeAlias = Sequence[Sequence[int]]  # a pair for each of _SIZES
-_Grads: TypeAlias = tuple[Tensor | None, ...]
 
 _SIZES = "patch_size", "kernel_size", "stride", "padding", "dilation", "patch_dilation"
 _OPTIONS = ", ".join(f"int[2] {name}" for name in _SIZES) + ", Scalar scale"
@@ -44,7 +43,7 @@ def _single_tap(patch_size: Sequence[int], patch_dilation: Sequence[int]) -> _Ge
 
 def _backward(
     volume: Tensor, first: Tensor, second: Tensor, options: Sequence[Any], needed: Sequence[bool]
-) -> _Grads:
+) -> Grads:
     """The gradients of ``first`` and ``second``, or None for each that is not needed."""
     if not any(needed):
         return None, None
@@ -70,7 +69,7 @@ class _Correlation(Operator):
     @staticmethod
     def gradients(
         needed: Sequence[bool], grads: tuple[Tensor], first: Tensor, second: Tensor, *options: Any
-    ) -> _Grads:
+    ) -> Grads:
         return _backward(grads[0], first, second, options, needed)
 
 
@@ -101,12 +100,12 @@ class _CorrelationBackward(Operator):
     @staticmethod
     def gradients(
         needed: Sequence[bool],
-        grads: _Grads,
+        grads: Grads,
         grad: Tensor,
         first: Tensor,
         second: Tensor,
         *rest: Any,
-    ) -> _Grads:
+    ) -> Grads:
         options, mask = rest[:7], rest[7]
         # What comes back for each output takes the place of the tensor that it is the gradient of.
         for_first, for_second = (g if used else None for g, used in zip(grads, mask, strict=True))
@@ -149,7 +148,7 @@ class _CorrelationTranspose(Operator):
     @staticmethod
     def gradients(
         needed: Sequence[bool], grads: tuple[Tensor], weight: Tensor, second: Tensor, *rest: Any
-    ) -> _Grads:
+    ) -> Grads:
         options = *_single_tap(*rest[:2]), rest[2]
         return (
             _Correlation.call(grads[0], second, *options) if needed[0] else None,
@@ -157,7 +156,6 @@ class _CorrelationTranspose(Operator):
         )
 
 
-# torch.compile can follow a plain function, but no attribute of an autograd.Function.
 _correlation_op, _transpose_op = _Correlation.call, _CorrelationTranspose.call
 
 

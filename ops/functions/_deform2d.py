@@ -12,11 +12,10 @@ from .._checks import Size2
 from .._geometry import output_size
 from .._layout import evenly_spaced
 from .._native import Launch
-from .._operator import Operator, empty_gradients, only_needed, zero
+from .._operator import Grads, Operator, empty_gradients, only_needed, zero
 
 _Options: TypeAlias = Sequence[Any]  # as _OPTIONS declares them
 _Shape: TypeAlias = tuple[int, int, int, int]
-_Grads: TypeAlias = tuple[Tensor | None, ...]
 
 _OPTIONS = (
     "int[2] kernel_size, int[2] stride, int[2] padding, int[2] dilation, Scalar offset_scale, "
@@ -143,7 +142,7 @@ def _run(
     value: Tensor,
     offset: Tensor,
     weight: Tensor | None,
-    grads: _Grads,
+    grads: Grads,
     groups: int,
     options: _Options,
 ) -> Launch | None:
@@ -206,7 +205,7 @@ class _Deform2d(Operator):
         return _forward(out, value, offset, weight, weight.shape[3], options)
 
     @staticmethod
-    def gradients(needed: Sequence[bool], grads: tuple[Tensor], *args: Any) -> _Grads:
+    def gradients(needed: Sequence[bool], grads: tuple[Tensor], *args: Any) -> Grads:
         return only_needed(_Deform2dBackward.call(grads[0], *args, needed), needed)
 
 
@@ -252,7 +251,7 @@ class _Packed(Operator):
         return _forward(out, value, offset_mask, None, groups, options)
 
     @staticmethod
-    def gradients(needed: Sequence[bool], grads: tuple[Tensor], *args: Any) -> _Grads:
+    def gradients(needed: Sequence[bool], grads: tuple[Tensor], *args: Any) -> Grads:
         return only_needed(_PackedBackward.call(grads[0], *args, needed), needed)
 
 
@@ -282,7 +281,6 @@ class _PackedBackward(Operator):
         return _backward(outputs, grad, value, offset_mask, None, groups, rest)
 
 
-# torch.compile can follow a plain function, but no attribute of an autograd.Function.
 _apart_op, _packed_op = _Deform2d.call, _Packed.call
 
 

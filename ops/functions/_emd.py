@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks, _clouds, _native
+from .. import _checks, _clouds
 from .._clouds import Lengths
 from .._native import Launch
-from .._operator import Operator
+from .._operator import Grads, Operator, other_outputs
 from . import _matches
 
 _ARGUMENTS = "Tensor x, Tensor y, Tensor? lengths, bool squared, Scalar tolerance"
@@ -37,19 +37,9 @@ def _allocate(
     return x.new_empty(batch, dtype=dtype), x.new_empty(batch, size, dtype=torch.int64)
 
 
-def _run(
-    op: str, results: Sequence[Tensor | None], x: Tensor, y: Tensor, *rest: Any
-) -> Launch | None:
-    lengths = _clouds.readable_lengths(op, "lengths", x, rest[0])
-    on_host = lengths is not None and lengths.is_cpu
-    if not x.shape[0]:
-        return None
-    launch = _native.run("emd", x, (x, y, lengths, *results), (on_host, *rest[1:]))
-    return None if on_host else launch
-
-
 class _Emd(Operator):
     schema = f"emd({_ARGUMENTS}) -> (Tensor, Tensor)"
+    keep = staticmethod(other_outputs)
 
     @staticmethod
     def allocate(*args: Any) -> Sequence[Tensor]:
@@ -57,20 +47,13 @@ class _Emd(Operator):
 
     @staticmethod
     def compute(outputs: Sequence[Tensor], *args: Any) -> Launch | None:
-        return _run("emd", outputs, *args)
+        return _clouds.run("emd", "emd", args[:3], outputs, args[3:])
 
     @staticmethod
-    def keep(outputs: Sequence[Tensor], *args: Any) -> Sequence[Tensor]:
-        return outputs[1:]
-
-    @staticmethod
-    def gradients(
-        needed: Sequence[bool], grads: Any, kept: Any, *args: Any
-    ) -> tuple[Tensor | None, ...]:
+    def gradients(needed: Sequence[bool], grads: Any, kept: Any, *args: Any) -> Grads:
         x, y, lengths, squared, _ = args
-        return *_matches.gradients(
-            needed, grads[0], kept[0], x, y, lengths, lengths, squared, False
-        ), None
+        clouds = x, y, lengths, lengths
+        return *_matches.gradients(needed, grads[0], kept[0], *clouds, squared, False), None
 
 
 class _EmdMatch(Operator):
@@ -83,10 +66,9 @@ class _EmdMatch(Operator):
 
     @staticmethod
     def compute(match: Tensor, *args: Any) -> Launch | None:
-        return _run("emd_match", (None, match), *args)
+        return _clouds.run("emd_match", "emd", args[:3], (None, match), args[3:])
 
 
-# torch.compile can follow a plain function, but no attribute of an autograd.Function.
 _emd_op, _match_op = _Emd.call, _EmdMatch.call
 
 

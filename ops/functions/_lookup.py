@@ -10,10 +10,9 @@ from torch.nn.functional import avg_pool2d
 from .. import _checks, _native
 from .._layout import empty_in_layout, empty_in_layout_of, evenly_spaced, is_channels_last
 from .._native import Launch
-from .._operator import Operator, autocast_features, empty_gradients, only_needed, zero
+from .._operator import Grads, Operator, autocast_features, empty_gradients, only_needed, zero
 
 _Shape: TypeAlias = tuple[int, int, int, int]
-_Grads: TypeAlias = tuple[Tensor | None, ...]
 
 _SINGLE = "Tensor first, Tensor second, Tensor coords, int radius, Scalar scale"
 # `second` is [B, C, S], the levels flattened one after another, and `size` is that of the first.
@@ -79,7 +78,7 @@ def _allocate_gradients(
 
 
 def _run(
-    volume: Tensor, inputs: Sequence[Tensor], grads: _Grads, options: Sequence[Any]
+    volume: Tensor, inputs: Sequence[Tensor], grads: Grads, options: Sequence[Any]
 ) -> Launch | None:
     """Fill ``grads`` from ``volume``, or ``volume`` if there are none."""
     first, second, coords = inputs
@@ -109,7 +108,7 @@ class _Lookup(Operator):
         return _run(volume, args[:3], (), _as_one_level(args[1], *args[3:]))
 
     @staticmethod
-    def gradients(needed: Sequence[bool], grads: tuple[Tensor], *args: Any) -> _Grads:
+    def gradients(needed: Sequence[bool], grads: tuple[Tensor], *args: Any) -> Grads:
         return only_needed(_LookupBackward.call(grads[0], *args, needed), needed)
 
 
@@ -140,7 +139,7 @@ class _Pyramid(Operator):
         return _run(volume, args[:3], (), args[3:-1])
 
     @staticmethod
-    def gradients(needed: Sequence[bool], grads: tuple[Tensor], *args: Any) -> _Grads:
+    def gradients(needed: Sequence[bool], grads: tuple[Tensor], *args: Any) -> Grads:
         return only_needed(_PyramidBackward.call(grads[0], *args, needed), needed)
 
 
@@ -157,7 +156,6 @@ class _PyramidBackward(Operator):
         return _run(grad, args[:3], only_needed(outputs, args[-1]), args[3:-2])
 
 
-# torch.compile can follow a plain function, but no attribute of an autograd.Function.
 _lookup_op, pyramid_op, pyramid_backward_op = _Lookup.call, _Pyramid.call, _PyramidBackward.call
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _checks, _clouds
 from .._native import Launch
-from .._operator import Operator, empty_gradients, only_needed
+from .._operator import Grads, Operator, empty_gradients, only_needed
 
 
 class _MatchGradient(Operator):
@@ -42,8 +42,6 @@ class _MatchGradient(Operator):
         return _clouds.run("match_gradient", "match_gradient", args[:4], others, args[4:6])
 
 
-def gradients(
-    needed: Sequence[bool], grad: Tensor, index: Tensor, *args: Any
-) -> tuple[Tensor | None, ...]:
+def gradients(needed: Sequence[bool], grad: Tensor, index: Tensor, *args: Any) -> Grads:
     """Those of the two clouds. ``args`` are as the op above takes them, from ``x`` to ``both``."""
     return only_needed(_MatchGradient.call(grad, index, *args, needed[:2]), needed[:2])

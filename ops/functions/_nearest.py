@@ -1,7 +1,7 @@
 """Nearest neighbours, and the Chamfer distance."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,19 +9,13 @@ from torch import Tensor
 from .. import _checks, _clouds
 from .._clouds import Lengths
 from .._native import Launch
-from .._operator import Operator
+from .._operator import Grads, Operator, other_outputs
 from . import _matches
-
-_Grads: TypeAlias = tuple[Tensor | None, ...]
-
-
-def _index(outputs: Sequence[Tensor], *args: Any) -> Sequence[Tensor]:
-    return outputs[1:]
 
 
 class _Nearest(Operator):
     schema = f"nearest({_clouds.SCHEMA}, bool squared) -> (Tensor, Tensor)"
-    keep = staticmethod(_index)
+    keep = staticmethod(other_outputs)
 
     @staticmethod
     def allocate(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -33,7 +27,7 @@ class _Nearest(Operator):
         return _clouds.run("nearest", "nearest", args[:4], outputs, (args[4], False))
 
     @staticmethod
-    def gradients(needed: Sequence[bool], grads: Any, kept: Any, *args: Any) -> _Grads:
+    def gradients(needed: Sequence[bool], grads: Any, kept: Any, *args: Any) -> Grads:
         return *_matches.gradients(needed, grads[0], kept[0], *args, False), None, None
 
 
@@ -41,7 +35,7 @@ class _Chamfer(Operator):
     """The distance, and ``[B, N + M]`` indices: those of the points of x, then of y."""
 
     schema = f"chamfer({_clouds.SCHEMA}, bool squared) -> (Tensor, Tensor)"
-    keep = staticmethod(_index)
+    keep = staticmethod(other_outputs)
 
     @staticmethod
     def allocate(x: Tensor, y: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -54,11 +48,10 @@ class _Chamfer(Operator):
         return _clouds.run("chamfer", "nearest", args[:4], outputs, (args[4], True))
 
     @staticmethod
-    def gradients(needed: Sequence[bool], grads: Any, kept: Any, *args: Any) -> _Grads:
+    def gradients(needed: Sequence[bool], grads: Any, kept: Any, *args: Any) -> Grads:
         return *_matches.gradients(needed, grads[0], kept[0], *args, True), None, None
 
 
-# torch.compile can follow a plain function, but no attribute of an autograd.Function.
 _nearest_op, _chamfer_op = _Nearest.call, _Chamfer.call
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _checks, _native
 from .._layout import empty_in_layout_of, evenly_spaced, is_channels_last
 from .._native import Launch
-from .._operator import Operator, empty_gradients, only_needed, zero
+from .._operator import Grads, Operator, empty_gradients, only_needed, zero
 
 _Options: TypeAlias = Sequence[Any]  # as _OPTIONS declares them
 
@@ -96,7 +96,7 @@ class _Splat(Operator):
     @staticmethod
     def gradients(
         needed: Sequence[bool], grads: Sequence[Tensor], kept: Sequence[Tensor | None], *args: Any
-    ) -> tuple[Tensor | None, ...]:
+    ) -> Grads:
         return only_needed(_SplatBackward.call(grads[0], *kept, *args, needed), needed)
 
 
@@ -139,7 +139,6 @@ class _SplatBackward(Operator):
         return _run(args[:3], rest, args[3:-1])
 
 
-# torch.compile can follow a plain function, but no attribute of an autograd.Function.
 _splat_op = _Splat.call
 
 
