@@ -15,10 +15,7 @@ void run(const Context& context, Tensor x, Tensor y, Tensor x_lengths, Tensor y_
                         grad_x.data,
                         grad_y.data,
                         plan.data};
-  if (!context.on_cuda()) return cpu_solve(context, problem);
-#ifdef MATCHOPS_WITH_CUDA
-  cuda_solve(context, problem);
-#endif
+  run_on_device(context, problem);
 }
 
 MATCHOPS_BINDINGS(module) { bind(module, "approx_emd", run); }

@@ -215,7 +215,7 @@ void solve(const Context& context, const Problem& p) {
 
 }  // namespace
 
-void cpu_solve(const Context& context, const Problem& p) {
+void run_on_cpu(const Context& context, const Problem& p) {
   p.x.dtype == DType::float64 ? solve<double>(context, p) : solve<float>(context, p);
 }
 

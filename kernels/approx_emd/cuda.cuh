@@ -1,4 +1,4 @@
-// The kernels that cuda_solve launches before and after the sweeps.
+// The kernels that run_on_cuda launches before and after the sweeps.
 #pragma once
 
 #include "approx_emd/work.h"

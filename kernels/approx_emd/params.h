@@ -43,7 +43,7 @@ struct Problem {
   void* plan;             // [B, N, M]
 };
 
-void cpu_solve(const Context& context, const Problem& problem);
-void cuda_solve(const Context& context, const Problem& problem);
+void run_on_cpu(const Context& context, const Problem& problem);
+void run_on_cuda(const Context& context, const Problem& problem);
 
 }  // namespace matchops::approx_emd

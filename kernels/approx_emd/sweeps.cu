@@ -7,6 +7,7 @@
 // Why: 21 launches would cost the host more than a small problem costs the GPU, and one sample's
 // last blocks overlap the next sweep of the others.
 #include "approx_emd/tile.cuh"
+#include "common/reduce.cuh"
 
 namespace matchops::approx_emd {
 namespace {
@@ -73,7 +74,7 @@ __device__ void write_cost(const Sample<W>& sample, double* of_warp) {
   const int length = sample.length(1);
 #pragma unroll 8
   for (int i = threadIdx.x; i < length; i += blockDim.x) cost += sample.costs()[i];
-  for (int other = 16; other > 0; other /= 2) cost += __shfl_xor_sync(~0u, cost, other);
+  cost = warp_sum(cost);
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = cost;
   __syncthreads();
   const bool bad = sample.bad();
@@ -171,7 +172,7 @@ void launch_sweeps(const Context& context, const Work<W>& work) {
 
 }  // namespace
 
-void cuda_solve(const Context& context, const Problem& p) {
+void run_on_cuda(const Context& context, const Problem& p) {
   const auto solve = [&](const auto& work) {
     launch_sort(context, work);
     launch_sweeps(context, work);

@@ -10,6 +10,7 @@
 #include "attention/params.h"
 #include "common/fast_math.h"
 #include "common/launch.cuh"
+#include "common/reduce.cuh"
 #include "common/sampling/corners.cuh"
 
 namespace matchops::attention {
@@ -134,11 +135,7 @@ class Site {
   }
 
   // Over the site's lanes.
-  __device__ __forceinline__ float sum(float value) const {
-#pragma unroll
-    for (int other = 1; other < kLanes; other *= 2) value += __shfl_xor_sync(~0u, value, other);
-    return value;
-  }
+  __device__ __forceinline__ float sum(float value) const { return lanes_sum<kLanes>(value); }
 
   // The record of the point that lane `owner` of the site has in this round.
   __device__ __forceinline__ Vector<int, 4>& cells_of(int owner) const {
@@ -252,10 +249,7 @@ class Site {
     float largest = weight[0], total = 0;
 #pragma unroll
     for (const float logit : weight) largest = fmaxf(largest, logit);
-#pragma unroll
-    for (int other = 1; other < kLanes; other *= 2) {
-      largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, other));
-    }
+    largest = lanes_reduce<kLanes>(largest, [](float a, float b) { return fmaxf(a, b); });
 #pragma unroll
     for (float& logit : weight) total += logit = fast::exp2((logit - largest) * float(M_LOG2E));
     softmax = {largest, fast::reciprocal(sum(total))};

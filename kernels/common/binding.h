@@ -99,6 +99,15 @@ void bind(pybind11::module_& module, const char* name, void (*function)(const Co
   });
 }
 
+// Calls the run_on_cpu or the run_on_cuda of the problem's namespace.
+template <class Problem>
+void run_on_device(const Context& context, const Problem& problem) {
+#ifdef MATCHOPS_WITH_CUDA
+  if (context.on_cuda()) return run_on_cuda(context, problem);
+#endif
+  run_on_cpu(context, problem);
+}
+
 using Binder = void (*)(pybind11::module_&);
 
 inline std::vector<Binder>& binders() {

@@ -30,6 +30,21 @@ __device__ __forceinline__ V warp_min(V value) {
   return warp_reduce(value, [](V a, V b) { return a < b ? a : b; });
 }
 
+// The same over each aligned group of kLanes lanes, a power of two.
+template <int kLanes, class V, class Join>
+__device__ __forceinline__ V lanes_reduce(V value, Join&& join) {
+#pragma unroll
+  for (int other = 1; other < kLanes; other *= 2) {
+    value = join(value, __shfl_xor_sync(~0u, value, other));
+  }
+  return value;
+}
+
+template <int kLanes, class V>
+__device__ __forceinline__ V lanes_sum(V value) {
+  return lanes_reduce<kLanes>(value, [](V a, V b) { return a + b; });
+}
+
 // The sum of this lane's value and those before it.
 __device__ __forceinline__ int warp_prefix(int value) {
 #pragma unroll

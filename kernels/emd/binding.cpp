@@ -11,10 +11,7 @@ void run(const Context& context, Tensor x, Tensor y, Tensor lengths, Tensor cost
                   tolerance,
                   cost.data,
                   static_cast<int64_t*>(match.data)};
-  if (!context.on_cuda()) return run_on_cpu(context, p);
-#ifdef MATCHOPS_WITH_CUDA
-  run_on_cuda(context, p);
-#endif
+  run_on_device(context, p);
 }
 
 MATCHOPS_BINDINGS(module) { bind(module, "emd", run); }

@@ -36,10 +36,7 @@ void run(const Context& context, Tensor volume, Tensor first, Tensor second, Ten
   p.grad_first = Map::of(grad_first);
   p.grad_second = row_of(grad_second);
   p.grad_coords = Map::of(grad_coords);
-  if (!context.on_cuda()) return run_on_cpu(context, p);
-#ifdef MATCHOPS_WITH_CUDA
-  run_on_cuda(context, p);
-#endif
+  run_on_device(context, p);
 }
 
 MATCHOPS_BINDINGS(module) { bind(module, "lookup", run); }

@@ -17,10 +17,7 @@ void run(const Context& context, Tensor x, Tensor y, Tensor x_lengths, Tensor y_
                   grad.data,
                   {grad.stride[0], grad.stride[1]},
                   {grad_x.data, grad_y.data}};
-  if (!context.on_cuda()) return run_on_cpu(context, p);
-#ifdef MATCHOPS_WITH_CUDA
-  run_on_cuda(context, p);
-#endif
+  run_on_device(context, p);
 }
 
 MATCHOPS_BINDINGS(module) { bind(module, "match_gradient", run); }

@@ -15,10 +15,7 @@ void run(const Context& context, Tensor x, Tensor y, Tensor x_lengths, Tensor y_
                   static_cast<int64_t*>(index.data),
                   both ? nullptr : result.data,
                   both ? result.data : nullptr};
-  if (!context.on_cuda()) return run_on_cpu(context, p);
-#ifdef MATCHOPS_WITH_CUDA
-  run_on_cuda(context, p);
-#endif
+  run_on_device(context, p);
 }
 
 MATCHOPS_BINDINGS(module) { bind(module, "nearest", run); }

@@ -1,4 +1,5 @@
 // The softmax of every site, for a scatter, which meets a site's points one by one.
+#include "common/reduce.cuh"
 #include "common/sampling/scatter.cuh"
 
 namespace matchops::sampling {
@@ -25,10 +26,7 @@ __global__ void softmax_kernel(const __grid_constant__ Args args) {
       const auto over_points = [&](W result, auto&& term, auto&& join) {
 #pragma unroll 4
         for (int k = lane; k < p.points; k += kLanes) result = join(result, term(widen(logits[k])));
-        for (int other = 1; other < kLanes; other *= 2) {
-          result = join(result, __shfl_xor_sync(~0u, result, other));
-        }
-        return result;
+        return lanes_reduce<kLanes>(result, join);
       };
       const W largest = over_points(
           -INFINITY, [](W logit) { return logit; }, [](W a, W b) { return fmax(a, b); });
