@@ -78,12 +78,17 @@ DeviceInfo device_info(int device) {
   return info;
 }
 
-void allow_all_shared_memory(const void* kernel, int device) {
+void allow_shared_memory(const char* name, const void* kernel, int bytes, int device) {
   static std::set<std::pair<const void*, int>> allowed;
-  const int bytes = hardware(device).shared_memory;
+  const int all = hardware(device).shared_memory;
+  if (const int most = std::min<int>(all, limits().shared_memory); bytes > most) {
+    throw std::runtime_error(std::string("matchops: the kernel ") + name + " needs " +
+                             std::to_string(bytes) + " bytes of shared memory, and this GPU has " +
+                             std::to_string(most));
+  }
   const std::lock_guard lock(cache_mutex);
   if (allowed.count({kernel, device})) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, all));
   allowed.insert({kernel, device});
 }
 

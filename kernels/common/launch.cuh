@@ -16,8 +16,9 @@ namespace matchops::cuda {
 // Throws std::runtime_error, with advice where the cause is the installation.
 void check(cudaError_t error);
 
-// Lifts the default limit of 48 KB for a kernel that has no static shared memory.
-void allow_all_shared_memory(const void* kernel, int device);
+// Lifts the default limit of 48 KB for a kernel that has no static shared memory. Throws if `bytes`
+// is more than device_info allows, so that a test's limit refuses what the lesser card would.
+void allow_shared_memory(const char* name, const void* kernel, int bytes, int device);
 
 // The most that one has room for, on the architecture that is being compiled.
 #if __CUDA_ARCH__ == 750
@@ -43,7 +44,8 @@ template <class Args>
 void launch(const Context& context, const char* name, void (*kernel)(Args), Grid grid,
             const Args& args) {
   if (grid.shared_memory > 48 * 1024) {
-    allow_all_shared_memory(reinterpret_cast<const void*>(kernel), context.device);
+    allow_shared_memory(name, reinterpret_cast<const void*>(kernel), grid.shared_memory,
+                        context.device);
   }
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(unsigned(grid.blocks));
