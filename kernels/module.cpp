@@ -25,6 +25,10 @@ PYBIND11_MODULE(_C, module) {
     const cuda::DeviceGuard guard(device);
     return cuda::device_info(device).arch;
   });
+  module.def("cuda_shared_memory", [](int device) {
+    const cuda::DeviceGuard guard(device);
+    return cuda::device_info(device).shared_memory;
+  });
 #else
   module.attr("cuda_version") = py::none();
   module.attr("cuda_architectures") = "";

@@ -96,6 +96,11 @@ def cuda_arch(index: int) -> int:
     return _C.cuda_arch(index)
 
 
+def cuda_shared_memory(index: int) -> int:
+    """The most bytes that a block can have on a GPU."""
+    return _C.cuda_shared_memory(index)
+
+
 def cpu_vector_bytes() -> int:
     """The width of the vectors that the CPU kernels use here."""
     return _C.cpu_vector_bytes()

@@ -16,8 +16,11 @@ namespace matchops::cuda {
 // Throws std::runtime_error, with advice where the cause is the installation.
 void check(cudaError_t error);
 
-// Lifts the default limit of 48 KB for a kernel that has no static shared memory. Throws if `bytes`
-// is more than device_info allows, so that a test's limit refuses what the lesser card would.
+// What a block can have on every GPU, and without asking.
+constexpr int kPlainSharedMemory = 48 * 1024;
+
+// Lifts that limit for a kernel that has no static shared memory. Throws if `bytes` is more than
+// device_info allows, so that a test's limit refuses what the lesser card would.
 void allow_shared_memory(const char* name, const void* kernel, int bytes, int device);
 
 // The most that one has room for, on the architecture that is being compiled.
@@ -43,7 +46,7 @@ struct Grid {
 template <class Args>
 void launch(const Context& context, const char* name, void (*kernel)(Args), Grid grid,
             const Args& args) {
-  if (grid.shared_memory > 48 * 1024) {
+  if (grid.shared_memory > kPlainSharedMemory) {
     allow_shared_memory(name, reinterpret_cast<const void*>(kernel), grid.shared_memory,
                         context.device);
   }

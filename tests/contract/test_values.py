@@ -56,10 +56,20 @@ def test_matches_reference(spec, case, layout, dtype, device):
 def test_strategy(spec, route, dtype):
     if route.needs_arch and _native.cuda_arch(0) < route.needs_arch:
         pytest.skip(f"needs code for sm_{route.needs_arch}")
+    if route.needs_shared_memory and _native.cuda_shared_memory(0) < route.needs_shared_memory:
+        pytest.skip(f"needs {route.needs_shared_memory // 1024} KB of shared memory")
     inputs = [LAYOUTS[route.layout](t) for t in spec.inputs(route.case, route.device, dtype)]
     with _native.limits(**route.limits), _native.strategies() as ran:
         check(spec, inputs, route.case.options)
     assert ran >= route.strategies
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@each_spec
+def test_fits_the_least_gpu(spec, dtype):
+    with _native.limits(cuda_arch=75, shared_memory=64 * 1024):
+        check(spec, spec.inputs(spec.typical, "cuda", dtype), spec.typical.options)
 
 
 @each_spec

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import torch
 from hypothesis import strategies as st
@@ -86,7 +87,7 @@ ROUTES = {
     "9_last_wide": preset("9_last_wide", (1, 136, 15, 28), 1),
     "9_last_odd": preset("9_last_wide", (1, 136, 15, 29), 1),
     "9_last_small": preset("9_last_small", (1, 136, 15, 28), 8),
-    "21_last": preset("21_last", (1, 104, 15, 28), 1, 21),
+    "21_last": replace(preset("21_last", (1, 104, 15, 28), 1, 21), needs_shared_memory=122 * 1024),
     "7_planar_deep": planar(case(1, 136, 14, 60, patch_size=7), multiprocessors=1),
     "7_last_deep": banded("channels_last", case(1, 136, 14, 28, patch_size=7), multiprocessors=1),
     "planar": planar(PLAIN),

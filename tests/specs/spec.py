@@ -56,6 +56,7 @@ class Route:
     layout: str = "contiguous"
     limits: dict = field(default_factory=dict)  # for _native.limits
     needs_arch: int = 0
+    needs_shared_memory: int = 0
 
 
 @dataclass(frozen=True)

@@ -216,6 +216,14 @@ __global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 4 : 1)
   }
 }
 
+// Whether the device has the shared memory. Turing's 64 KB are too few for float64.
+template <class W>
+bool fits(const Context& context) {
+  constexpr int kBytes = sizeof(Staging<W>);
+  return kBytes <= cuda::kPlainSharedMemory ||
+         kBytes <= cuda::device_info(context.device).shared_memory;
+}
+
 // Fills bins.ends and bins.records. After `ends` there must be room for a counter for each plane.
 template <class W, class Points, class Layers>
 void sort(const Context& context, const Batches<Points, Layers>& batches) {

@@ -17,10 +17,11 @@ template <class W, class Points, class Layers>
 void run(const Context& context, const Job& job, const Points& points, const Layers& layers) {
   Batches<Points, Layers> batches{points, layers, job,
                                   {},     {},     Divisor(ceil_div(job.batches, kThreads))};
+  const bool stably = job.deterministic || !counting::fits<W>(context);
 
   // The planes are done in the fewest equal slices that fit the scratch memory and 32-bit indices.
   const int64_t counters = layers.per_plane + 1, places = round_up(job.points, 4);
-  const int64_t record_bytes = places * (sizeof(Record<W>) + job.deterministic * sizeof(int));
+  const int64_t record_bytes = places * (sizeof(Record<W>) + stably * sizeof(int));
   const int64_t plane_bytes = record_bytes + counters * sizeof(int);
   const int64_t indexable =
       limits().indices / std::max(places, counters * ceil_div(job.channels, 8));
@@ -39,7 +40,7 @@ void run(const Context& context, const Job& job, const Points& points, const Lay
       batches.slice = {sample, group, int(std::min<int64_t>(samples, job.samples - sample)),
                        Divisor(std::min(groups, job.groups - group))};
       Bins bins = batches.bins;
-      if (job.deterministic) {
+      if (stably) {
         bins.records = stable::sort<W>(context, batches);
       } else {
         counting::sort<W>(context, batches);
