@@ -62,7 +62,11 @@ class Quad {
     const W scale = W(p_.scale);
     for_each_tap(
         [&](int tap, const Slopes<Four<W>>& slopes) { taps_[tap] = scale * slopes.value; });
-    for_each_in_volume([](T& in_volume, const W& tap) { in_volume = narrow<T>(tap); });
+    if (in_pairs()) {
+      for_each_pair([](T* in_volume, const W* taps) { memcpy(in_volume, taps, 2 * sizeof(T)); });
+    } else {
+      for_each_in_volume([](T& in_volume, const W& tap) { in_volume = narrow<T>(tap); });
+    }
   }
 
   // From the dot products.
@@ -114,7 +118,24 @@ class Quad {
     }
   }
 
+  // Whether the two pixels of a row are adjacent in the volume, and need no conversion.
+  bool in_pairs() const { return std::is_same_v<T, W> && p_.volume.x == 1 && volume_[kQuad - 1]; }
+
+  // Calls move(in_volume, in_taps) with the addresses of each such pair.
+  template <class Move>
+  void for_each_pair(Move&& move) {
+    const int64_t pitch = p_.volume.channel;
+    T *upper = volume_[0], *lower = volume_[2];
+    W *taps = reinterpret_cast<W*>(taps_), *const end = taps + p_.taps() * kQuad;
+    for (; taps < end; taps += kQuad, upper += pitch, lower += pitch) {
+      move(upper, taps), move(lower, taps + 2);
+    }
+  }
+
   void read_volume() {
+    if (in_pairs()) {
+      return for_each_pair([](const T* pair, W* taps) { memcpy(taps, pair, 2 * sizeof(T)); });
+    }
     if (!volume_[kQuad - 1]) std::fill_n(taps_, p_.taps(), Four<W>{});
     for_each_in_volume([](const T& in_volume, W& tap) { tap = widen(in_volume); });
   }
