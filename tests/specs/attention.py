@@ -60,6 +60,7 @@ CASES = {
     "general_with_a_tensor": attend(2, 20, 2, 3, 3, tensor=True, softmax=True),
     **{f"depth{n}": attend(2, 21, 3, n, 2, softmax=True) for n in (1, 5, 8, 24, 64, 72)},
     **{f"points{n}": attend(2, 21, 2, 8, n, softmax=True) for n in (1, 7, 10, 13)},
+    "deep_with_many_points": attend(2, 21, 2, 72, 10, softmax=True),
     "one_level": attend(2, 30, 1, 32, 8, levels=((9, 11),)),
     "ten_levels": attend(2, 30, 2, 8, 2, levels=MANY_LEVELS[:10], softmax=True),
     "many_levels": attend(1, 30, 2, 8, 1, levels=MANY_LEVELS),

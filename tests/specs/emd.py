@@ -132,6 +132,9 @@ EMD = Spec(
     routes={
         "shared": Route({"emd.auction.shared"}, SHAPES["flat"]),
         "global": Route({"emd.auction.global"}, SHAPES["flat"], limits={"shared_memory": 4096}),
+        "global_squared": Route(
+            {"emd.auction.global"}, pairs(2, 300, squared=True), limits={"shared_memory": 4096}
+        ),
         "few_warps": Route(
             {"emd.auction.shared"}, pairs(3, 260, tolerance=0.5), limits={"multiprocessors": 1}
         ),
