@@ -77,11 +77,16 @@ def test_profiler(inputs):
     assert {"matchops::correlation", "matchops::correlation_backward"} <= names
 
 
+def test_symbolic_trace(inputs):
+    traced = torch.fx.symbolic_trace(function)
+    assert_all_equal(value_and_grads(traced, inputs), value_and_grads(function, inputs))
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-def test_tracers(inputs):
-    others = [tensor + 1 for tensor in inputs]
-    for traced in torch.fx.symbolic_trace(function), torch.jit.trace(function, inputs):
-        assert_all_equal(value_and_grads(traced, others), value_and_grads(function, others))
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+def test_jit_trace(inputs):
+    traced, others = torch.jit.trace(function, inputs), [tensor + 1 for tensor in inputs]
+    assert_all_equal(value_and_grads(traced, others), value_and_grads(function, others))
 
 
 def test_activation_checkpointing(inputs):
