@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, cast
 import torch
 from torch import Tensor
 
+from ._dtypes import promoted
 from ._native import DTYPES
 
 Size2: TypeAlias = int | Sequence[int]
@@ -151,7 +152,7 @@ def wide(
     op: str, name: str, value: Tensor, other_name: str, other: Tensor, sizes: Sequence[int]
 ) -> None:
     """A tensor on the device of another, in the dtype in which that is summed."""
-    if value.dtype != (dtype := torch.promote_types(other.dtype, torch.float32)):
+    if value.dtype != (dtype := promoted(other.dtype)):
         raise TypeError(f"{op}: {name} must be {dtype}, got {value.dtype}")
     beside(op, name, value, other_name, other)
     shape(op, name, value, sizes)

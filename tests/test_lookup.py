@@ -23,6 +23,17 @@ def test_whole_coordinates_give_the_local_correlation(device):
     assert_close(matchops.correlation_lookup(first, second, coords, 3), expected, 1e-4)
 
 
+@pytest.mark.tracing
+def test_a_compiled_pyramid_serves_fewer_and_more_pixels_than_channels():
+    model = PYRAMID.bound(look(2, 8, 4, 4, levels=2, radius=1))
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    for size, stance in ((3, 96, 6, 9), "default"), ((4, 8, 11, 14), "fail_on_recompile"):
+        inputs = PYRAMID.inputs(look(*size), "cpu")
+        with torch.compiler.set_stance(stance):
+            actual = value_and_grads(compiled, inputs)
+        assert_all_close(actual, value_and_grads(model, inputs))
+
+
 def test_coordinates_stay_float32_under_autocast(device):
     second = torch.zeros(1, 1, 1, 400, device=device)
     second[..., 301] = 8

@@ -17,5 +17,5 @@ class Forward_Warp_Cupy:
         """
         _checks.tensor("Forward_Warp_Cupy", "mask", mask)
         _checks.features("Forward_Warp_Cupy", "mask", mask, "BWHD")
-        out = _splat(feature, flow, mask[:, None], mode="mean", eps=1e-3, indexing="ij")
+        out = _splat(feature, flow, mask.unsqueeze(1), mode="mean", eps=1e-3, indexing="ij")
         return out.contiguous()

@@ -73,5 +73,5 @@ class Correlation(_OptionsModule):
         )
         if k > 1:
             rows, columns = ((size + self.stride1 - 1) // self.stride1 for size in (height, width))
-            volume = volume[:, :, :rows, :columns]
+            volume = volume[..., :rows, :columns]
         return volume.contiguous()

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from .. import _checks
+from .._dtypes import promoted
 from ..functions._lookup import correlation_lookup
 from ._features import channels
 
@@ -33,7 +34,7 @@ def local_correlation(
     _checks.tensor(op, "warp", warp)
     batch, _, height, width = feature0.shape
     _checks.shape(op, "warp", warp, (batch, 2, height, width))
-    wide = torch.promote_types(feature0.dtype, torch.float32)
+    wide = promoted(feature0.dtype)
     second, (x, y) = feature1.detach(), warp.detach().to(wide).unbind(1)
     if (second.shape[2:], padding_mode, sample_mode) == ((height, width), "zeros", "bilinear"):
         coords = torch.stack(

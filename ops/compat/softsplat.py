@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _checks
+from .._dtypes import promoted
 from ..functions._splat import splat_in_any_mode as _splat
 
 __all__ = ["FunctionSoftsplat", "ModuleSoftsplat", "softsplat"]
@@ -41,7 +42,7 @@ def _run(
     else:
         _checks.tensor(op, "tenMetric", metric)
         if weights == "soft" and metric is not None:
-            metric = metric.to(torch.promote_types(metric.dtype, torch.float32)).exp()
+            metric = metric.to(promoted(metric.dtype)).exp()
     # Under autocast a half flow beside a float32 image is common, and the original widens it.
     if isinstance(value, Tensor) and isinstance(flow, Tensor) and value.dtype == torch.float32:
         flow, metric = flow.float(), None if metric is None else metric.float()

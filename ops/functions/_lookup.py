@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
 from .. import _checks, _native
+from .._dtypes import promoted
 from .._layout import empty_in_layout, empty_in_layout_of, evenly_spaced, is_channels_last
 from .._native import Launch
 from .._operator import Grads, Operator, autocast_features, empty_gradients, only_needed, zero
@@ -35,6 +36,8 @@ def _check_maps(op: str, first: Tensor, second: Tensor, dims: str = "BCHW") -> N
 def _check_limits(op: str, first: Tensor, size: Sequence[int], levels: int, radius: int) -> None:
     _checks.within(op, "levels", levels, 1, _MAX_LEVELS)
     _checks.within(op, "radius", radius, 0, _MAX_RADIUS)
+    if torch.compiler.is_dynamo_compiling():  # where a symbol passes for an int
+        return
     _, channels, height, width = first.shape
     counts = channels, height * width, (size[0] + 2 * radius + 2) * (size[1] + 2 * radius + 2)
     # Not while tracing with symbols, where each comparison would become a guard.
@@ -199,17 +202,19 @@ def correlation_lookup(
 
 def _halved(level: Tensor) -> Tensor:
     # avg_pool2d refuses a map without channels, and is compiled again for each parity of its sizes.
-    if level.shape[1] and not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and level.shape[1]:
         return avg_pool2d(level, 2)
-    height, width = level.shape[2] // 2 * 2, level.shape[3] // 2 * 2
-    rows = level[:, :, 0:height:2] + level[:, :, 1:height:2]
-    return (rows[..., 0:width:2] + rows[..., 1:width:2]) / 4
+    cut = torch.ops.aten.slice  # in torch 2.6, indexing guards on the parity too
+    for dim in 2, 3:
+        end = level.shape[dim] // 2 * 2
+        level = cut(level, dim, 0, end, 2) + cut(level, dim, 1, end, 2)
+    return level / 4
 
 
 def _pooled_cells(second: Tensor, levels: int) -> Tensor:
     """``[B, C, S]`` with the channels side by side. Half types are rounded once a level."""
     cells = [second.flatten(2).mT]
-    level = second.to(torch.promote_types(second.dtype, torch.float32))
+    level = second.to(promoted(second.dtype))
     while len(cells) < levels and level.shape[2] > 1 and level.shape[3] > 1:
         level = _halved(level)
         cells.append(level.flatten(2).mT.to(second.dtype))

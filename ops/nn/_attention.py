@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _checks
+from .._dtypes import promoted
 from ..functions._attention import LevelShapes, deform_attention, parse_levels
 
 
@@ -96,9 +97,7 @@ class DeformAttention(nn.Module):
             value = value.masked_fill(input_padding_mask[..., None], 0)
         each = self.n_heads, self.n_levels, self.n_points
         offsets = self.sampling_offsets(query).unflatten(2, (*each, 2))
-        references = reference_points[:, :, None, :, None].to(
-            torch.promote_types(offsets.dtype, torch.float32)
-        )
+        references = reference_points.unsqueeze(2).unsqueeze(4).to(promoted(offsets.dtype))
         if references.shape[5] == 4:
             units = references[..., 2:] / (2 * self.n_points)
         else:

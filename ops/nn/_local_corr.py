@@ -2,6 +2,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _checks
+from .._dtypes import promoted
 from ..functions._correlation import correlation
 
 
@@ -74,9 +75,10 @@ class LocalCorr(nn.Module):
             )
         with torch.no_grad():
             # Positions may be float32 beside half features, and are never rounded to them.
-            dtype = torch.promote_types(y.dtype, flow.dtype)
+            dtype = promoted(y.dtype, flow.dtype)
             grid = flow.permute(0, 2, 3, 1).to(dtype)
             warped = nn.functional.grid_sample(y.to(dtype), grid, align_corners=False).to(y.dtype)
         volume = correlation(x, warped, 9, scale=1 / channels)
         refined = self.out_conv(self.hidden_blocks(self.block1(volume)))
-        return refined[:, :-2], refined[:, -2:]
+        certainty, displacement = refined.tensor_split([-2], 1)
+        return certainty, displacement
