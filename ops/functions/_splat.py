@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _checks, _native
+from .._dtypes import promoted
 from .._layout import empty_in_layout_of, evenly_spaced, is_channels_last
 from .._native import Launch
 from .._operator import Grads, Operator, empty_gradients, only_needed, zero
@@ -78,8 +79,7 @@ class _Splat(Operator):
         value: Tensor, flow: Tensor, weight: Tensor | None, *options: Any
     ) -> tuple[Tensor, Tensor]:
         _check("splat", value, flow, weight, options)
-        wide = torch.float64 if value.dtype == torch.float64 else torch.float32
-        totals = value.new_empty(*_totals_shape(value, options[0]), dtype=wide)
+        totals = value.new_empty(*_totals_shape(value, options[0]), dtype=promoted(value.dtype))
         return empty_in_layout_of(value, value.shape), totals
 
     @staticmethod
