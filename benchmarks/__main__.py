@@ -29,7 +29,7 @@ GROUPS = {
 
 def _races(group: str, device: str, only: str, wanted: Callable[[str], bool]) -> list[Row]:
     if group == report.MODELS:
-        return list(models.races(device, only, wanted))
+        return models.races(device, only, wanted)
     return [
         race(workload, device, wanted)
         for workload in GROUPS[group]()

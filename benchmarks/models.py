@@ -1,7 +1,6 @@
 """A whole training step of other people's models, as they come and with matchops inside."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -43,6 +42,7 @@ class Sampler(nn.Module):
 
 # A model, and a function from two batches of images to what it learns from.
 _Built = tuple[nn.Module, Callable[[Tensor, Tensor], list[Tensor]]]
+_Step = Callable[[], Tensor]
 
 
 def _sample(ours: bool) -> Callable[..., Tensor]:
@@ -58,31 +58,26 @@ def _from_ptlflow(name: str) -> _Built:
     return model, lambda *images: model({"images": torch.stack(images, 1)})["flow_preds"]
 
 
-@contextmanager
-def _pwcnet(ours: bool) -> Iterator[_Built]:
-    sample, built = _sample(ours), _from_ptlflow("pwcnet")
-    with patch.object(built[0].corr, "forward", lambda *maps: sample(*maps, patch_size=9)):
-        yield built
+def _pwcnet(ours: bool) -> _Built:
+    sample, (model, predict) = _sample(ours), _from_ptlflow("pwcnet")
+    model.get_submodule("corr").forward = lambda *maps: sample(*maps, patch_size=9)
+    return model, predict
 
 
-@contextmanager
-def _flownetc(ours: bool) -> Iterator[_Built]:
-    sample, built = _sample(ours), _from_ptlflow("flownetc")
+def _flownetc(ours: bool) -> _Built:
+    sample, (model, predict) = _sample(ours), _from_ptlflow("flownetc")
     users = import_module("ptlflow.models.flownet.submodules")
-    with patch.object(users, "spatial_correlation_sample", sample):
-        yield built
+    return model, patch.object(users, "spatial_correlation_sample", sample)(predict)
 
 
-@contextmanager
-def _raft(ours: bool) -> Iterator[_Built]:
+def _raft(ours: bool) -> _Built:
     model = import_module("torchvision.models.optical_flow").raft_large()
     if ours:
         model.corr_block = OnDemand(radius=4)
-    yield model, model
+    return model, model
 
 
-@contextmanager
-def _deformable_detr(ours: bool) -> Iterator[_Built]:
+def _deformable_detr(ours: bool) -> _Built:
     transformers = import_module("transformers")
     resnet50 = transformers.ResNetConfig(out_features=["stage2", "stage3", "stage4"])
     config = transformers.DeformableDetrConfig(backbone_config=resnet50)
@@ -90,13 +85,13 @@ def _deformable_detr(ours: bool) -> Iterator[_Built]:
     for module in model.modules():
         if ours and hasattr(module, "sampling_offsets"):
             module.attn = Sampler()
-    yield model, lambda images, _: [model(images).last_hidden_state]
+    return model, lambda images, _: [model(images).last_hidden_state]
 
 
 @dataclass(frozen=True)
 class Model:
     name: str
-    build: Callable[[bool], AbstractContextManager[_Built]]  # with matchops, or as it comes
+    build: Callable[[bool], _Built]  # with matchops, or as it comes
     batch: int  # on a GPU
     size: tuple[int, int]
 
@@ -109,30 +104,52 @@ MODELS = [
 ]
 
 
-def _measure(model: Model, ours: bool, images: Tensor, bfloat16: bool) -> tuple[Figures, Tensor]:
-    """The figures of a step of AdamW, and the last prediction of the first step."""
+def _training_step(model: Model, ours: bool, images: Tensor, bfloat16: bool) -> _Step:
+    """A step of AdamW, which returns its last prediction."""
     torch.manual_seed(0)
-    with model.build(ours) as (network, predict):
-        network.to(images.device).train()
-        # The weights stay as they are, so that every step samples at the same places.
-        optimizer = torch.optim.AdamW(network.parameters(), lr=0, fused=True)
+    network, predict = model.build(ours)
+    network.to(images.device).train()
+    # The weights stay as they are, so that every step samples at the same places.
+    optimizer = torch.optim.AdamW(network.parameters(), lr=0, fused=True)
 
-        def step() -> Tensor:
-            with torch.autocast(images.device.type, torch.bfloat16, enabled=bfloat16):
-                predictions = predict(*images)
-            torch.stack([out.float().abs().mean() for out in predictions]).sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            return predictions[-1].detach().float()
+    def step() -> Tensor:
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=bfloat16):
+            predictions = predict(*images)
+        torch.stack([out.float().abs().mean() for out in predictions]).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return predictions[-1].detach().float()
 
-        first = step()
-        if not images.is_cuda:
-            return Figures(both=timing.cpu_time(step)), first
-        return Figures(both=timing.wall_time(step), peak=timing.peak_mib(step)), first
+    return step
 
 
-def races(device: str, only: str, wanted: Callable[[str], bool]) -> Iterator[Row]:
+def _race(
+    label: str, model: Model, images: Tensor, bfloat16: bool, names: list[str]
+) -> dict[str, tuple[_Step, Figures]]:
+    """Those of ``names`` that run, if the first does."""
+    found: dict[str, tuple[_Step, Figures]] = {}
+    predictions = []
+    for name in names:
+        with attempt(label, name):
+            step = _training_step(model, name == OURS, images, bfloat16)
+            predictions.append(step())
+            found[name] = step, Figures(error=distance(predictions[-1], predictions[0]))
+        if not found:
+            return found
+    steps = [step for step, _ in found.values()]
+    times = timing.wall_times(steps) if images.is_cuda else map(timing.cpu_time, steps)
+    for (name, (step, figures)), time in zip(found.items(), times, strict=True):
+        figures["both"] = time
+        if images.is_cuda:
+            figures["peak"] = timing.peak_mib(step)
+        show(label, name, figures)
+    return found
+
+
+def races(device: str, only: str, wanted: Callable[[str], bool]) -> list[Row]:
     """The CPU gets a batch of one, in float32."""
+    rows: list[Row] = []
+    on_gpu: list[tuple[_Step, Figures]] = []
     for model in MODELS:
         batch = model.batch if device == "cuda" else 1
         for dtype in ["f32", "bf16"] if device == "cuda" else ["f32"]:
@@ -141,15 +158,11 @@ def races(device: str, only: str, wanted: Callable[[str], bool]) -> Iterator[Row
                 continue
             torch.manual_seed(0)
             images = torch.rand(2, batch, 3, *model.size, device=device)
-            row = Row(label=label, headline=False, ours={}, peers={})
-            with attempt(label, OURS):
-                row["ours"][OURS], expected = _measure(model, True, images, dtype == "bf16")
-                show(label, OURS, row["ours"][OURS])
-            if row["ours"] and wanted(BEFORE):
-                with attempt(label, BEFORE):
-                    figures, out = _measure(model, False, images, dtype == "bf16")
-                    figures["error"] = distance(out, expected)
-                    row["peers"][BEFORE] = figures
-                    show(label, BEFORE, figures)
-            if row["ours"]:
-                yield row
+            found = _race(label, model, images, dtype == "bf16", [OURS, *filter(wanted, [BEFORE])])
+            if peers := {name: figures for name, (_, figures) in found.items()}:
+                ours = {OURS: peers.pop(OURS)}
+                rows.append(Row(label=label, headline=False, ours=ours, peers=peers))
+            on_gpu += found.values() if device == "cuda" else ()
+    for step, figures in on_gpu:  # last, so that the profiler slows no other measurement
+        figures["busy"] = timing.busy_time(step)
+    return rows

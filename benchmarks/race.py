@@ -54,6 +54,7 @@ def normal(*shapes: Sequence[int]) -> Callable[[], list[Tensor]]:
 class Figures(TypedDict, total=False):
     forward: float  # microseconds
     both: float  # forward and backward
+    busy: float  # the part of a model's step in which the GPU works
     peak: float  # MiB in a training step
     results: float  # MiB of its output and gradients
     error: float  # relative distance from matchops' output

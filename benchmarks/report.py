@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from .race import OURS, Figures, Row
 
@@ -73,20 +73,18 @@ def _source(run: Run) -> str:
 
 
 def _models_section(run: Run) -> str:
-    on_gpu = run["device"] == "cuda"
+    columns = {"both": "step, ms"}
+    if run["device"] == "cuda":
+        columns |= {"busy": "GPU busy, ms", "peak": "peak MiB"}
 
-    def cells(row: Row) -> list[str]:
-        before, after = next(iter(row["peers"].values()), Figures()), row["ours"][OURS]
-        times = [_number(figures["both"] / 1000) if figures else "" for figures in (before, after)]
-        lead = f"{before['both'] / after['both']:.2f}" if before else ""
-        peaks = [
-            f"{figures['peak']:.0f}" if "peak" in figures else "" for figures in (before, after)
-        ]
-        return [row["label"], *times, lead, *(peaks if on_gpu else [])]
+    def cell(row: Row, key: str) -> str:
+        unit = 1 if key == "peak" else 1000
+        both: list[Any] = [*row["peers"].values(), row["ours"][OURS]]
+        return " → ".join(_number(figures[key] / unit) for figures in both)
 
-    memory = ["peak MiB before", "peak MiB after"] if on_gpu else []
-    header = ["model", "ms before", "ms after", "times faster", *memory]
-    return f"{_source(run)}\n\n{_table(header, map(cells, run['rows']))}"
+    rows = ([row["label"], *(cell(row, key) for key in columns)] for row in run["rows"])
+    table = _table(["model", *columns.values()], rows)
+    return f"{_source(run)}\nAs it comes → with matchops.\n\n{table}"
 
 
 def _section(run: Run) -> str:

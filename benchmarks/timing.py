@@ -2,8 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import torch
 
@@ -49,24 +49,32 @@ def cpu_time(step: Step) -> float:
     return seconds * 1e6
 
 
-def wall_time(step: Step) -> float:
-    """What a step takes in a training loop, be the GPU or the host the slower: the median of 5 runs
-    of 4 steps, after a run to warm up."""
+def wall_times(steps: Sequence[Step]) -> list[float]:
+    """What each step takes in a training loop, be the GPU or the host the slower: the median of 9
+    runs of 3. They take turns, as the host's speed drifts."""
 
-    def run() -> None:
-        for _ in range(4):
+    def run(step: Step) -> None:
+        for _ in range(3):
             step()
         torch.cuda.synchronize()
 
-    run()
-    return statistics.median(_wall_seconds(run) for _ in range(5)) * 1e6 / 4
+    turns = [[_wall_seconds(partial(run, step)) for step in steps] for _ in range(1 + 9)]
+    return [statistics.median(times) * 1e6 / 3 for times in zip(*turns[1:], strict=True)]
+
+
+def busy_time(step: Step) -> float:
+    """How long the GPU spends in a step's kernels and copies. Later launches may be slower."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    return sum(event.device_time_total for event in profile.key_averages())
 
 
 def host_time(step: Step, calls: int = 1) -> float:
-    """What each of a step's calls costs the host while the GPU's queue has room: the median of 9
+    """What each of a step's calls costs the host while the GPU's queue has room: the median of 25
     runs of about 10 calls."""
     times, steps = [], max(1, 10 // calls)
-    for _ in range(9):
+    for _ in range(25):
         torch.cuda.synchronize()
         step()
         times.append(_wall_seconds(lambda: [step() is None for _ in range(steps)]))

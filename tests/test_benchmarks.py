@@ -1,7 +1,6 @@
 """The benchmarks run and report what they measured. Nothing here asserts a speed."""
 
 import sys
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -56,10 +55,9 @@ def test_a_run_is_saved_and_replaces_its_tables(device, monkeypatch, capsys):
 
 @pytest.mark.usefixtures("_elsewhere")
 def test_models_are_timed_before_and_after(device, monkeypatch, capsys):
-    @contextmanager
     def build(ours):
         conv, functions = torch.nn.Conv2d(3, 4, 1), matchops if ours else matchops.reference
-        yield conv, lambda *images: [functions.correlation(*map(conv, images), 3)]
+        return conv, lambda *images: [functions.correlation(*map(conv, images), 3)]
 
     tiny = models.Model("tiny", build, 1, (5, 6))
     monkeypatch.setattr(
@@ -76,7 +74,8 @@ def test_models_are_timed_before_and_after(device, monkeypatch, capsys):
     assert run["rows"][0]["peers"]["before"]["error"] < 1e-5
     page = report.PAGE.read_text()
     assert "| tiny 1x5x6 f32 | " in page
-    assert ("peak MiB after" in page) == (device == "cuda")
+    assert ("| GPU busy, ms | peak MiB |" in page) == (device == "cuda")
+    assert device == "cpu" or run["rows"][0]["ours"]["matchops"]["busy"] > 0
 
 
 @pytest.mark.parametrize(("patch", "step"), [(9, 1), (5, 2)])
