@@ -1,5 +1,5 @@
-// One wrapper for each PTX instruction in use. Those in MATCHOPS_PTX need sm_80: in code for older
-// architectures they are empty, and launchers must check DeviceInfo::arch.
+// One wrapper for each PTX instruction in use. Those in MATCHOPS_SM80 and MATCHOPS_SM90 trap in
+// code for older architectures, so launchers must check DeviceInfo::arch.
 #pragma once
 
 #include <cstdint>
@@ -7,9 +7,14 @@
 #include "common/scalar.h"
 
 #if __CUDA_ARCH__ >= 800
-#define MATCHOPS_PTX(...) asm volatile(__VA_ARGS__)
+#define MATCHOPS_SM80(...) asm volatile(__VA_ARGS__)
 #else
-#define MATCHOPS_PTX(...)
+#define MATCHOPS_SM80(...) __trap()
+#endif
+#if __CUDA_ARCH__ >= 900
+#define MATCHOPS_SM90(...) asm volatile(__VA_ARGS__)
+#else
+#define MATCHOPS_SM90(...) __trap()
 #endif
 
 // Opens a scope whose one instruction runs only if the operand is not zero.
@@ -39,8 +44,10 @@ __device__ __forceinline__ T pinned(T value) {
   }
 }
 
-// The index of this warp, in a form that the assembler knows to be the same for all its lanes.
-__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+// A number that all lanes of the warp have, in a form that the assembler knows to be the same.
+__device__ __forceinline__ int uniform(int number) { return __shfl_sync(~0u, number, 0); }
+
+__device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / 32); }
 
 // The block's dynamic shared memory. The whole warp must call this, and best only once.
 __device__ __forceinline__ char* shared_memory() {
@@ -53,7 +60,7 @@ __device__ __forceinline__ char* shared_memory() {
 template <int kBytes, bool kBypass = false>
 __device__ __forceinline__ void copy_async(void* to, const void* from, bool valid, bool wanted) {
 #define MATCHOPS_COPY(cache)                                                        \
-  MATCHOPS_PTX(                                                                     \
+  MATCHOPS_SM80(                                                                    \
       "{ .reg .pred zeros, p; setp.eq.u32 zeros, %3, 0; setp.ne.u32 p, %4, 0; "     \
       "@p cp.async." cache                                                          \
       ".shared.global.L2::128B [%0], [%1], %2, zeros; }" ::"r"(shared_address(to)), \
@@ -71,9 +78,10 @@ __device__ __forceinline__ void copy_async(void* to, const void* from, bool vali
 template <class T>
 __device__ __forceinline__ uint32_t load_if(bool wanted, const void* from) {
   uint32_t bits = 0;
-#define MATCHOPS_LOAD(type)                                                                 \
-  MATCHOPS_PTX(MATCHOPS_IF("%2") "ld.global." type " %0, [%1]; }" : "+r"(bits) : "l"(from), \
-               "r"(int{wanted}))
+#define MATCHOPS_LOAD(type)                                       \
+  asm volatile(MATCHOPS_IF("%2") "ld.global." type " %0, [%1]; }" \
+               : "+r"(bits)                                       \
+               : "l"(from), "r"(int{wanted}))
   if constexpr (sizeof(T) == 2) {
     MATCHOPS_LOAD("u16");
   } else {
@@ -85,13 +93,15 @@ __device__ __forceinline__ uint32_t load_if(bool wanted, const void* from) {
 
 // 16 bytes of global memory. `to` stays as it is if they are not `wanted`.
 __device__ __forceinline__ void load_words_if(bool wanted, uint32_t (&to)[4], const void* from) {
-  MATCHOPS_PTX(MATCHOPS_IF("%5") "ld.global.v4.u32 {%0,%1,%2,%3}, [%4]; }" : "+r"(to[0]),
-               "+r"(to[1]), "+r"(to[2]), "+r"(to[3]) : "l"(from), "r"(int{wanted}));
+  asm volatile(MATCHOPS_IF("%5") "ld.global.v4.u32 {%0,%1,%2,%3}, [%4]; }"
+               : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])
+               : "l"(from), "r"(int{wanted}));
 }
 
 __device__ __forceinline__ void load_words(uint32_t (&to)[4], const void* from) {
-  MATCHOPS_PTX("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]),
-               "=r"(to[3]) : "l"(from));
+  asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "l"(from));
 }
 
 // Into L2.
@@ -103,10 +113,10 @@ __device__ __forceinline__ void prefetch(const void* global) {
 template <class T>
 __device__ __forceinline__ uint32_t load_shared_if(bool wanted, const void* from) {
   uint32_t bits = 0;
-#define MATCHOPS_LOAD(type)                                                               \
-  MATCHOPS_PTX(MATCHOPS_IF("%2") "ld.shared." type                                        \
-                                 " %0, [%1]; }" : "+r"(bits) : "r"(shared_address(from)), \
-               "r"(int{wanted}))
+#define MATCHOPS_LOAD(type)                                       \
+  asm volatile(MATCHOPS_IF("%2") "ld.shared." type " %0, [%1]; }" \
+               : "+r"(bits)                                       \
+               : "r"(shared_address(from)), "r"(int{wanted}))
   if constexpr (sizeof(T) == 2) {
     MATCHOPS_LOAD("u16");
   } else {
@@ -120,7 +130,7 @@ __device__ __forceinline__ uint32_t load_shared_if(bool wanted, const void* from
 template <class T>
 __device__ __forceinline__ void store_shared_if(bool wanted, void* to, uint32_t bits) {
 #define MATCHOPS_STORE(type)                                                                 \
-  MATCHOPS_PTX(MATCHOPS_IF("%2") "st.shared." type " [%0], %1; }" ::"r"(shared_address(to)), \
+  asm volatile(MATCHOPS_IF("%2") "st.shared." type " [%0], %1; }" ::"r"(shared_address(to)), \
                "r"(bits), "r"(int{wanted}))
   if constexpr (sizeof(T) == 2) {
     MATCHOPS_STORE("u16");
@@ -134,10 +144,10 @@ __device__ __forceinline__ void store_shared_if(bool wanted, void* to, uint32_t 
 template <class T>
 __device__ __forceinline__ void store_if(bool wanted, T* to, T value) {
   if constexpr (sizeof(T) == 2) {
-    MATCHOPS_PTX(MATCHOPS_IF("%2") "st.global.u16 [%0], %1; }" ::"l"(to),
+    asm volatile(MATCHOPS_IF("%2") "st.global.u16 [%0], %1; }" ::"l"(to),
                  "h"(bit_cast<uint16_t>(value)), "r"(int{wanted}));
   } else {
-    MATCHOPS_PTX(MATCHOPS_IF("%2") "st.global.u32 [%0], %1; }" ::"l"(to),
+    asm volatile(MATCHOPS_IF("%2") "st.global.u32 [%0], %1; }" ::"l"(to),
                  "r"(bit_cast<uint32_t>(value)), "r"(int{wanted}));
   }
 }
@@ -154,6 +164,12 @@ __device__ __forceinline__ void store_words(void* global, const uint32_t (&words
   }
 }
 
+// Adds to 16 bytes of global memory, each number atomically, if `wanted`.
+__device__ __forceinline__ void add_if(bool wanted, float* to, float a, float b, float c, float d) {
+  MATCHOPS_SM90(MATCHOPS_IF("%5") "red.global.add.v4.f32 [%0], {%1,%2,%3,%4}; }" ::"l"(to), "f"(a),
+                "f"(b), "f"(c), "f"(d), "r"(int{wanted}));
+}
+
 // 16 bytes, which the compiler is apt to split.
 __device__ __forceinline__ void store_shared_words(void* to, const uint32_t (&words)[4]) {
   asm volatile("st.shared.v4.u32 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(to)), "r"(words[0]),
@@ -161,7 +177,7 @@ __device__ __forceinline__ void store_shared_words(void* to, const uint32_t (&wo
 }
 
 // Closes a group of this thread's copies.
-__device__ __forceinline__ void commit_copies() { MATCHOPS_PTX("cp.async.commit_group;"); }
+__device__ __forceinline__ void commit_copies() { MATCHOPS_SM80("cp.async.commit_group;"); }
 
 // Waits until no more than the newest min(groups, kMost) groups are in flight.
 template <int kMost = 1>
@@ -169,7 +185,7 @@ __device__ __forceinline__ void wait_copies(int groups) {
   if constexpr (kMost > 0) {
     if (groups < kMost) return wait_copies<kMost - 1>(groups);
   }
-  MATCHOPS_PTX("cp.async.wait_group %0;" ::"n"(kMost) : "memory");
+  MATCHOPS_SM80("cp.async.wait_group %0;" ::"n"(kMost) : "memory");
 }
 
 // Loads four 8x8 matrices of 16-bit elements. Lane l names row l % 8 of matrix l / 8, and gets
@@ -177,12 +193,12 @@ __device__ __forceinline__ void wait_copies(int groups) {
 template <bool kTranspose>
 __device__ __forceinline__ void load_matrices(uint32_t (&to)[4], const void* row) {
   if constexpr (kTranspose) {
-    MATCHOPS_PTX(
+    MATCHOPS_SM80(
         "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(to[0]),
         "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)));
   } else {
-    MATCHOPS_PTX("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(to[0]),
-                 "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)));
+    MATCHOPS_SM80("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(to[0]),
+                  "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)));
   }
 }
 
@@ -190,12 +206,12 @@ __device__ __forceinline__ void load_matrices(uint32_t (&to)[4], const void* row
 template <class T>
 __device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0,
                                     uint32_t b1) {
-#define MATCHOPS_MMA(kind)                                                                 \
-  MATCHOPS_PTX("mma.sync.aligned." kind                                                    \
-               " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "                                  \
-               "{%0,%1,%2,%3};" : "+f"(sum[0]),                                            \
-               "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), \
-               "r"(a[3]), "r"(b0), "r"(b1))
+#define MATCHOPS_MMA(kind)                                                                  \
+  MATCHOPS_SM80("mma.sync.aligned." kind                                                    \
+                " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "                                  \
+                "{%0,%1,%2,%3};" : "+f"(sum[0]),                                            \
+                "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), \
+                "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, Half>) {
     MATCHOPS_MMA("m16n8k16.row.col.f32.f16.f16.f32");
   } else if constexpr (std::is_same_v<T, BFloat16>) {
@@ -213,9 +229,9 @@ __device__ __forceinline__ uint32_t pack(float low, float high) {
 #if __CUDA_ARCH__ >= 800
   uint32_t pair;
   if constexpr (std::is_same_v<T, Half>) {
-    MATCHOPS_PTX("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    MATCHOPS_SM80("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
-    MATCHOPS_PTX("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    MATCHOPS_SM80("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
 #else
@@ -247,11 +263,12 @@ __device__ __forceinline__ int load_acquired(const int* counter) {
 // Hides a register's value from the optimiser, so that what is computed from it inside a loop
 // stays there and does not take registers for the whole loop.
 __device__ __forceinline__ uint32_t opaque(uint32_t value) {
-  MATCHOPS_PTX("" : "+r"(value));
+  asm volatile("" : "+r"(value));
   return value;
 }
 
 }  // namespace matchops::ptx
 
 #undef MATCHOPS_IF
-#undef MATCHOPS_PTX
+#undef MATCHOPS_SM80
+#undef MATCHOPS_SM90
