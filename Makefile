@@ -4,9 +4,9 @@ TORCH ?= torch==2.14.1
 BIN := .venv/bin
 KERNELS := $(shell find kernels -type f)
 
-# With no GPU to build for, one architecture shows that the CUDA sources compile.
+# With no GPU to build for, the oldest architecture that has every kernel shows that they compile.
 ifeq ($(shell nvidia-smi -L 2>/dev/null | grep ^GPU),)
-export TORCH_CUDA_ARCH_LIST ?= 8.0
+export TORCH_CUDA_ARCH_LIST ?= 9.0
 endif
 
 .PHONY: demo test test-peers lint format build bench sanitize clean

@@ -1,6 +1,7 @@
 """What deformable attention does beyond the contract, and its layers inside a real model."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -12,8 +13,8 @@ from benchmarks.models import Sampler
 from matchops.compat.dcnv4 import FlashDeformAttn, FlashDeformAttnFunction
 from matchops.compat.msda import MSDeformAttn, MSDeformAttnFunction
 
-from .helpers import assert_all_close, assert_close, check, value_and_grads
-from .specs.attention import ATTENTION, CASES, LEVELS, PLAIN, attend
+from .helpers import assert_all_close, assert_all_equal, assert_close, check, value_and_grads
+from .specs.attention import ATTENTION, CASES, LEVELS, PLAIN, attend, encoder
 
 
 def test_fractions_survive_in_a_wide_level(device):
@@ -22,19 +23,64 @@ def test_fractions_survive_in_a_wide_level(device):
     check(ATTENTION, ATTENTION.inputs(case, device), case.options)
 
 
-def test_non_finite_values_do_not_reach_a_point_outside(device):
-    value, location, weight = ATTENTION.inputs(attend(1, 4, 1, 8, 2), device)
+@pytest.mark.parametrize("queries", [4, 350], ids=["decoder", "encoder"])
+def test_non_finite_values_do_not_reach_a_point_outside(queries, device):
+    value, location, weight = ATTENTION.inputs(attend(1, queries, 1, 8, 2), device)
     inputs = [value.fill_(torch.nan), location + 50, weight.fill_(torch.inf)]
     for result in value_and_grads(ATTENTION.bound(attend()), inputs):
         assert not result.any()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_logits_of_any_size(dtype, device):
-    value, location, logits = ATTENTION.inputs(PLAIN, device, dtype)
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("where", ["value", "weight", "grad"])
+def test_non_finite_numbers_reach_only_what_they_touch(where, bad, dtype, device):
+    case = encoder(1, 2, 32, 4, place=lambda noise: 0.5 + 0.3 * noise.tanh())
+    inputs = value, _, weight = ATTENTION.inputs(case, device, dtype)
+    tensors = {"value": value, "weight": weight, "grad": torch.randn_like(value).flatten(2)}
+    tensors[where][0, 130].view(-1)[3] = bad
+    actual = value_and_grads(ATTENTION.bound(case), inputs, tensors["grad"])
+    exact = [tensor.double() for tensor in inputs]
+    expected = value_and_grads(partial(ATTENTION.reference, **case.options), exact, tensors["grad"])
+    for a, e in zip(actual, expected, strict=True):
+        assert torch.equal(a.isfinite(), e.isfinite())
+        assert_close(a[e.isfinite()], e[e.isfinite()], ATTENTION.tolerance[dtype])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["decoder", "pyramid", "encoder_far"])
+def test_only_the_gradient_of_the_value_may_change_from_run_to_run(name, dtype, device):
+    function, inputs = ATTENTION.bound(CASES[name]), ATTENTION.inputs(CASES[name], device, dtype)
+    first, second = (value_and_grads(function, inputs) for _ in range(2))
+    del first[1], second[1]
+    assert_all_equal(first, second)
+
+
+@pytest.mark.parametrize("wanted", [(0,), (0, 1), (0, 2), (1, 2)], ids=str)
+def test_some_gradients_of_an_encoder(wanted, device):
+    function, inputs = ATTENTION.bound(CASES["encoder"]), ATTENTION.inputs(CASES["encoder"], device)
+    grad = torch.randn_like(function(*inputs))
+    expected = value_and_grads(function, inputs, grad)[1:]
+    leaves = [inputs[index].requires_grad_() for index in wanted]
+    actual = torch.autograd.grad(function(*inputs), leaves, grad)
+    assert_all_close(actual, [expected[index] for index in wanted])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("wide", [(1,), (2,), (1, 2)], ids=str)
+def test_an_encoder_with_float32_points(wide, dtype, device):
+    inputs = ATTENTION.inputs(CASES["encoder"], device)
+    mixed = [t if index in wide else t.to(dtype) for index, t in enumerate(inputs)]
+    check(ATTENTION, mixed, CASES["encoder"].options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("case", [PLAIN, CASES["encoder"]], ids=["decoder", "encoder"])
+def test_logits_of_any_size(case, dtype, device):
+    value, location, logits = ATTENTION.inputs(case, device, dtype)
     logits = 8 * logits - 500
     logits[..., 0, :] = -torch.inf
-    check(ATTENTION, [value, location, logits], PLAIN.options)
+    check(ATTENTION, [value, location, logits], case.options)
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
@@ -56,7 +102,7 @@ def test_shapes_on_the_host_are_read_in_every_call(device):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", ["decoder", "depth5"])
+@pytest.mark.parametrize("name", ["decoder", "encoder", "depth5"])
 @pytest.mark.parametrize(
     "last", [(4, 4), (400, 500), (-4, -5), (2**62, 4), (2**32 + 4, 5)], ids=str
 )
@@ -66,9 +112,10 @@ def test_non_finite_results_for_wrong_shapes_on_the_gpu(name, last):
         assert result.isnan().all()
 
 
-@pytest.mark.parametrize("points", [3, 4])
-def test_the_drop_in_functions(points, device):
-    value, location, logits = ATTENTION.inputs(PLAIN.with_size(4, points), device)
+@pytest.mark.parametrize(("queries", "points"), [(37, 3), (37, 4), (350, 3), (350, 4)])
+def test_the_drop_in_functions(queries, points, device):
+    case = PLAIN.with_size(1, queries).with_size(4, points)
+    value, location, logits = ATTENTION.inputs(case, device)
     shapes, starts = torch.tensor(LEVELS, device=device), torch.tensor([0, 260, 330], device=device)
 
     def original(value, location, logits):

@@ -93,6 +93,10 @@ void run_on_cuda(const Context& context, Problem problem, const std::vector<int6
 bool suits_records(const Context& context, const Problem& problem);
 void through_records(const Context& context, const Problem& problem, void* softmax = nullptr);
 
+// CUDA, for all of backward in most encoders, where the order of the sums may change.
+bool suits_regions(const Context& context, const Problem& problem);
+void through_regions(const Context& context, Problem problem);
+
 // CUDA, for any problem on any device. `bins` is as scatter::make_table takes it, and `softmax` as
 // sampling::find_softmax leaves it.
 void general_forward(const Context& context, const Problem& problem);

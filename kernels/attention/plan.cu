@@ -18,6 +18,18 @@ void run_general(const Context& context, Problem p) {
   p.backward() ? general_point_gradients(context, p) : general_forward(context, p);
 }
 
+// The output or the points' gradients, and then that of the value.
+void run_in_parts(const Context& context, const Problem& p, int bins) {
+  void* softmax = p.grad_value ? sampling::room_for_softmax(context, p) : nullptr;
+  if (suits_records(context, p) && p.wants_point_gradients()) {
+    through_records(context, p, softmax);
+  } else {
+    if (!p.backward() || p.wants_point_gradients()) run_general(context, p);
+    if (softmax) sampling::find_softmax(context, p, softmax);
+  }
+  if (p.grad_value) value_gradient(context, p, bins, softmax);
+}
+
 // Fills the results with NaN if the shapes are not valid. All bits set is that in every dtype.
 struct Spoil {
   Shapes shapes;
@@ -61,16 +73,8 @@ void run_on_cuda(const Context& context, Problem p, const std::vector<int64_t>& 
       p.shapes.unchecked = cuda::upload(context, sizes.data(), sizes.size());
     }
   }
-  const bool suits = suits_records(context, p);
-  if (suits && !p.backward()) return through_records(context, p);
-  void* softmax = p.grad_value ? sampling::room_for_softmax(context, p) : nullptr;
-  if (suits && p.wants_point_gradients()) {
-    through_records(context, p, softmax);
-  } else {
-    if (!p.backward() || p.wants_point_gradients()) run_general(context, p);
-    if (softmax) sampling::find_softmax(context, p, softmax);
-  }
-  if (p.grad_value) value_gradient(context, p, bins, softmax);
+  if (!p.backward() && suits_records(context, p)) return through_records(context, p);
+  suits_regions(context, p) ? through_regions(context, p) : run_in_parts(context, p, bins);
   if (!checked) spoil_if_invalid(context, p);
 }
 

@@ -1,17 +1,43 @@
 // The output and the points' gradients, with each position computed once. See site.cuh.
 //
-// Why not a window in shared memory, as in deform2d: it would be refilled for each level, and is of
-// no use to a decoder's scattered queries, or to those of a coarse level in a fine one.
+// Why not a window in shared memory, as in deform2d: it is refilled for each level, and so is at
+// best as fast. Points that miss it make it much slower, and a decoder's all would.
 #include "attention/site.cuh"
 #include "common/sampling/general.cuh"
 
 namespace matchops::attention {
 namespace {
 
+// A record of forward in half the bytes.
+struct Short {
+  uint32_t first;  // cell * 4, + 1 if the right corners are other cells, + 2 if the lower ones are
+  float right;     // the right corners' part of each row's share
+  float top, bottom;
+
+  static __device__ __forceinline__ Short of(const Vector<int, 4>& cells, const Position<float>& at,
+                                             const Vector<float, 4>& shares) {
+    const uint32_t first = cells.value[0], across = cells.value[1] - first;
+    return {4 * first + across + 2 * (cells.value[2] != first), across ? at.x.fraction : 0,
+            shares.value[0] + shares.value[1], shares.value[2] + shares.value[3]};
+  }
+
+  __device__ __forceinline__ Vector<int, 4> cells(int width) const {
+    const int upper = first / 4, lower = first & 2 ? upper + width : upper, across = first & 1;
+    return {upper, upper + across, lower, lower + across};
+  }
+
+  __device__ __forceinline__ Vector<float, 4> shares() const {
+    return {top - right * top, right * top, bottom - right * bottom, right * bottom};
+  }
+};
+
+template <class T, int kPoints>
+using ForwardSite = Site<T, kPoints, Site<T, kPoints>::kSparesL1>;
+
 template <class T, int kPoints>
 __global__ void __launch_bounds__(kMostThreads, kResident)
     forward_kernel(const __grid_constant__ Args args) {
-  using S = Site<T, kPoints>;
+  using S = ForwardSite<T, kPoints>;
   constexpr int kVectors = S::kVectors;
   const Problem& p = args.p;
   S::for_each(args, [&](S& site) {
@@ -24,17 +50,28 @@ __global__ void __launch_bounds__(kMostThreads, kResident)
         value[v] = site.value(site.channel(chunk, v));
         for (float& sum : sums[v]) sum = site.common.valid ? 0 : NAN;
       }
-      site.for_each_round([&](const Level& level) {
+      site.for_each_round([&](int round, const Level& level) {
         const Position<float> at = site.position(level);
         const typename S::Cells cells(at, level);
         Vector<float, 4> shares;
         at.share(site.weight[0], shares.value);
 #pragma unroll
         for (int i = 0; i < 4; ++i) shares.value[i] = cells.has[i] ? shares.value[i] : 0;
-        site.cells_of(site.lane) = cells.of;
-        site.numbers_of(site.lane) = shares;
-        site.for_each_step(value, [&](int owner, int v, const auto& corners) {
-          if (v == 0) shares = site.numbers_of(owner);
+        if constexpr (S::kSparesL1) {
+          site.numbers_of(site.lane) = bit_cast<Vector<float, 4>>(Short::of(cells.of, at, shares));
+        } else {
+          site.cells_of(site.lane) = cells.of;
+          site.numbers_of(site.lane) = shares;
+        }
+        const Vector<int, kLanes> widths = site.common.widths[round];
+        const auto read = [&](int owner) {
+          shares = site.numbers_of(owner);
+          if constexpr (!S::kSparesL1) return site.cells_of(owner);
+          const Short record = bit_cast<Short>(shares);
+          shares = record.shares();
+          return record.cells(widths.value[owner]);
+        };
+        site.for_each_step(value, read, [&](int, int v, const auto& corners) {
           corners.add_to(sums[v], shares.value);
         });
       });
@@ -131,7 +168,8 @@ struct Chunk {
   // For the points whose cells have been published. Those of corners that are outside mean nothing.
   __device__ __forceinline__ Vector<float, 4> dots(const S& site, int in_warp) const {
     Dots<T> dots;
-    site.for_each_step(value, [&](int owner, int v, const auto& corners) {
+    const auto read = [&](int owner) { return site.cells_of(owner); };
+    site.for_each_step(value, read, [&](int owner, int v, const auto& corners) {
       if (v == 0) dots = {};
       dots.add(corners, grad[v], in_warp);
       if (v == S::kVectors - 1) dots.publish(site.numbers_of(owner), in_warp);
@@ -169,7 +207,7 @@ __global__ void __launch_bounds__(kMostThreads, kResident)
     const int in_warp = ptx::pinned(int(threadIdx.x % 32));
     float mean = 0;
     // A point's gradients take the place of its location.
-    site.for_each_round([&](const Level& level) {
+    site.for_each_round([&](int, const Level& level) {
       const Position<float> at = site.position(level);
       const typename S::Cells cells(at, level);
       site.cells_of(site.lane) = cells.of;
@@ -209,20 +247,27 @@ __global__ void __launch_bounds__(kMostThreads, kResident)
 
 template <class T, int kPoints>
 void launch(const Context& context, const Problem& p, void* softmax) {
-  using S = Site<T, kPoints>;
   Args args{p};
   args.head_shift = p.groups > 1 && p.channels * sizeof(T) < 128;
-  // Large blocks are for queries that share cells, if there are enough to go round.
-  const int64_t sites = p.batch * p.queries * p.groups;
-  const bool large = p.queries == p.cells &&
-                     sites > 2 * kMostThreads * cuda::device_info(context.device).multiprocessors;
-  const int threads = large ? kMostThreads : 128;
-  args.queries = (large ? 2 : 1) * threads / kLanes >> args.head_shift;
-  args.softmax = static_cast<Softmax<float>*>(softmax);
   args.head_blocks = Divisor(ceil_div(p.groups, 1 << args.head_shift));
-  args.query_blocks = Divisor(ceil_div(p.queries, args.queries));
-  const cuda::Grid grid{p.batch * args.head_blocks.value * args.query_blocks.value, threads,
-                        S::shared_memory(threads, args.queries), true};
+  args.softmax = static_cast<Softmax<float>*>(softmax);
+  // Large blocks are for queries that share cells, if there are enough to go round.
+  const int room = kResident * kMostThreads * cuda::device_info(context.device).multiprocessors;
+  const bool large = p.queries == p.cells && p.batch * p.queries * p.groups > room;
+  const int threads = large ? kMostThreads : 128, queries = threads / kLanes >> args.head_shift;
+  if (p.queries == p.cells) {
+    // Small regions stay in L1, and large ones share the cost of finding them.
+    const int passes = !large ? 1 : Site<T, kPoints>::kSparesL1 ? 2 : 8;
+    args.query_blocks = Divisor(count_regions(p.queries, passes * queries * 31 / 32,
+                                              p.batch * args.head_blocks.value, room / threads));
+  } else {
+    args.queries = queries;
+    args.query_blocks = Divisor(ceil_div(p.queries, queries));
+  }
+  const int bytes = p.backward() ? Site<T, kPoints>::shared_memory(threads)
+                                 : ForwardSite<T, kPoints>::shared_memory(threads);
+  const cuda::Grid grid{p.batch * args.head_blocks.value * args.query_blocks.value, threads, bytes,
+                        true};
   p.backward()
       ? cuda::launch(context, "attention.records_backward",
                      p.channels <= kChunk ? backward_kernel<T, kPoints, true>

@@ -2,12 +2,12 @@
 // eight of 32 channels.
 //
 // A block has some queries of as many heads as fill a cache line. Where there is a query for each
-// cell, as in an encoder, they are a patch of their level, so that L1 serves most of their corners.
+// cell, as in an encoder, they are a region of the image, so that L1 serves most of their corners.
 // The lanes of a site take turns with its points: each works out one point's record, and all read
 // it.
 #pragma once
 
-#include "attention/params.h"
+#include "attention/region.cuh"
 #include "common/fast_math.h"
 #include "common/launch.cuh"
 #include "common/reduce.cuh"
@@ -19,44 +19,35 @@ constexpr int kMostPoints = 32, kChunk = 32;     // the latter in channels
 constexpr int kLanes = 4, kSites = 32 / kLanes;  // of a site, and of a warp
 // More warps would hide more latency, but leave too few registers.
 constexpr int kMostThreads = 448, kResident = 2;
-constexpr int kPatchRows = 8;
 
 struct Args {
   Problem p;
   Divisor head_blocks, query_blocks;
   int head_shift;           // a block has 2^head_shift heads
-  int queries;              // of a block
+  int queries;              // of a block, or zero if it has a region
   Softmax<float>* softmax;  // [B, M, Q], if backward is to keep it for the scatter
 };
 
 // What a block knows, at the start of its shared memory.
-struct alignas(16) Common {
-  Level levels[kMostPoints];
-  int valid;
-
-  // The query at a place of the order in which blocks take them: down each column of a band of
-  // rows.
-  static __device__ __forceinline__ int query_at(const Level& level, int place) {
-    const int band = (place - level.first_cell) / (kPatchRows * level.width) * kPatchRows;
-    const int first = level.first_cell + band * level.width;
-    const int rows = min(kPatchRows, level.height - band), x = (place - first) / rows;
-    return first + (place - first - x * rows) * level.width + x;
-  }
+struct Common : Region<kMostPoints> {
+  Vector<int, kLanes> widths[kMostPoints / kLanes];  // of each point's level
 };
 
-// A point's record is the four cells that it reads, and a number for each. A warp has a row of each
-// for each lane of a site, padded for the banks.
-constexpr int kRowBytes = (kSites + 2) * 16, kRecordBytes = 2 * kLanes * kRowBytes;
+// A point's record is a number for each of the four cells that it reads, and unless it is short,
+// those cells. A warp has a row of each for each lane of a site, padded for the banks.
+constexpr int kRowBytes = (kSites + 2) * 16;
 
-template <class T, int kPoints>
+template <class T, int kPoints, bool kShortRecords = false>
 class Site {
  public:
   static constexpr int kVector = 16 / sizeof(T), kVectors = kChunk / kLanes / kVector;  // of a lane
   static constexpr int kRounds = kPoints / kLanes;
+  // Float waits for L1, and has instructions to spare for going easy on it. Half types have none.
+  static constexpr bool kSparesL1 = sizeof(T) == 4;
 
-  static int shared_memory(int threads, int queries) {
-    return sizeof(Common) + threads / 32 * kRecordBytes + queries * sizeof(int);
-  }
+  static constexpr int kRecordBytes = (kShortRecords ? 1 : 2) * kLanes * kRowBytes;  // of a warp
+
+  static int shared_memory(int threads) { return sizeof(Common) + threads / 32 * kRecordBytes; }
 
   // Calls body(site) for each of this thread's.
   template <class Body>
@@ -64,38 +55,38 @@ class Site {
     const Problem& p = args.p;
     auto& common = *reinterpret_cast<Common*>(ptx::shared_memory());
     char* records = reinterpret_cast<char*>(&common + 1);
-    int* queries = reinterpret_cast<int*>(records + blockDim.x / 32 * kRecordBytes);
     int sample = blockIdx.x;
     const int first_head = args.head_blocks.peel(sample) << args.head_shift;
-    const int first = args.query_blocks.peel(sample) * args.queries;
-    const int count = min(args.queries, p.queries - first);
+    const int part = args.query_blocks.peel(sample), first = part * args.queries;
     ptx::await_previous_kernel();
-    if (threadIdx.x < max(count, p.shapes.count)) {
-      const int place = first + threadIdx.x;
-      Level mine{}, home{};
-      const bool valid = p.shapes.for_each(p.cells, [&](int l, const Level& level) {
-        if (l == threadIdx.x) mine = level;
-        if (level.first_cell <= place) home = level;
-      });
-      if (threadIdx.x < p.shapes.count) common.levels[threadIdx.x] = valid ? mine : Level{};
-      if (threadIdx.x == 0) common.valid = valid;
-      if (threadIdx.x < count) {
-        queries[threadIdx.x] =
-            valid && p.queries == p.cells ? Common::query_at(home, place) : place;
-      }
+    if (threadIdx.x < 32) {
+      args.queries ? common.find_run(p, first, min(args.queries, p.queries - first))
+                   : common.find(p, args.query_blocks.value, part, [](const Level&, int, int) {});
+      __syncwarp();
+      const int point = min(threadIdx.x, p.points - 1);
+      common.widths[threadIdx.x / kLanes].value[threadIdx.x % kLanes] =
+          common.levels[p.level_points.divide(point)].width;
     }
     __syncthreads();
     const int warp = ptx::warp_index(), lane = ptx::pinned(int(threadIdx.x % kLanes));
     records = ptx::shared_pointer(ptx::pinned(
         ptx::shared_address(records + warp * kRecordBytes + threadIdx.x % 32 / kLanes * 16)));
+    const auto query_of = [&](int site) {
+      return common.query(min(site >> args.head_shift, common.size - 1));
+    };
+    int base = warp * kSites;
+    if (base >> args.head_shift >= common.size) return;
+    int query = query_of(base + threadIdx.x % 32 / kLanes);
 #pragma unroll 1
-    for (int base = warp * kSites; base >> args.head_shift < count; base += blockDim.x / kLanes) {
+    for (; base >> args.head_shift < common.size; base += blockDim.x / kLanes) {
       const int site = base + threadIdx.x % 32 / kLanes, index = site >> args.head_shift;
       const int head = first_head + site - (index << args.head_shift);
-      Site mine(p, common, records, lane, sample, queries[min(index, count - 1)],
-                min(head, p.groups - 1), index < count && head < p.groups);
-      const int next = index + (blockDim.x / kLanes >> args.head_shift);
-      if (next < count) mine.prefetch_points(queries[next]);
+      Site mine(p, common, records, lane, sample, query, min(head, p.groups - 1),
+                index < common.size && head < p.groups);
+      if ((base + blockDim.x / kLanes) >> args.head_shift < common.size) {
+        query = query_of(site + blockDim.x / kLanes);
+        mine.prefetch_points(query);
+      }
       body(mine);
     }
   }
@@ -123,13 +114,14 @@ class Site {
     return {scaled(y[0], level.height), scaled(x[0], level.width)};
   }
 
-  // Calls body(level) for each round, whose point is then first in the arrays. They turn instead of
-  // the loop being unrolled, for which the assembler would want more registers than there are.
+  // Calls body(round, level) for each round, whose point is then first in the arrays. They turn
+  // instead of the loop being unrolled, for which the assembler would want more registers than
+  // there are.
   template <class Body>
   __device__ __forceinline__ void for_each_round(Body&& body) {
 #pragma unroll 1
     for (int round = 0; round < kRounds; ++round) {
-      if (round * kLanes < p.points) body(level(round));
+      if (round * kLanes < p.points) body(round, level(round));
       turn(x), turn(y), turn(weight), turn(product);
     }
   }
@@ -139,11 +131,11 @@ class Site {
 
   // The record of the point that lane `owner` of the site has in this round.
   __device__ __forceinline__ Vector<int, 4>& cells_of(int owner) const {
-    return *reinterpret_cast<Vector<int, 4>*>(records_ + owner * kRowBytes);
+    return *reinterpret_cast<Vector<int, 4>*>(records_ + (kLanes + owner) * kRowBytes);
   }
 
   __device__ __forceinline__ Vector<float, 4>& numbers_of(int owner) const {
-    return *reinterpret_cast<Vector<float, 4>*>(records_ + (kLanes + owner) * kRowBytes);
+    return *reinterpret_cast<Vector<float, 4>*>(records_ + owner * kRowBytes);
   }
 
   // The cells of a point. A corner that is outside names one that is inside, or if none is cell 0.
@@ -177,19 +169,20 @@ class Site {
   }
 
   // Calls body(owner, vector, corners) for the records of this round, between two barriers.
-  template <class Body>
-  __device__ __forceinline__ void for_each_step(const T* const (&value)[kVectors],
+  // cells(owner) reads a record's.
+  template <class CellsOf, class Body>
+  __device__ __forceinline__ void for_each_step(const T* const (&value)[kVectors], CellsOf&& cells,
                                                 Body&& body) const {
     __syncwarp();
 #pragma unroll
     for (int owner = 0; owner < kLanes; ++owner) {
-      const Vector<int, 4> cells = cells_of(owner);
+      const Vector<int, 4> its = cells(owner);
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
         Corners<T, kVector> corners;
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          corners.of[i] = Packed<T, kVector>::load(stepped(value[v], cells.value[i], p.pitch()));
+          corners.of[i] = Packed<T, kVector>::load(stepped(value[v], its.value[i], p.pitch()));
         body(owner, v, corners);
       }
     }
@@ -202,6 +195,19 @@ class Site {
 #pragma unroll
     for (int i = 1; i < kRounds; ++i) numbers[i - 1] = numbers[i];
     numbers[kRounds - 1] = first;
+  }
+
+  // Moves numbers[i] to numbers[i ^ turns].
+  static __device__ __forceinline__ void put_in_order(float (&numbers)[kRounds], int turns) {
+#pragma unroll
+    for (int bit = 1; bit < 4; bit *= 2) {
+#pragma unroll
+      for (int i = 0; i < kRounds; ++i) {
+        if (i & bit) continue;
+        const float a = numbers[i], b = numbers[i | bit];
+        numbers[i] = turns & bit ? b : a, numbers[i | bit] = turns & bit ? a : b;
+      }
+    }
   }
 
   __device__ __forceinline__ void prefetch_points(int other) const {
@@ -223,6 +229,8 @@ class Site {
         there(there),
         lane(lane),
         records_(records) {
+    // Neighbouring sites read different rounds at a time, which are in different banks of L1.
+    const int turns = kSparesL1 ? threadIdx.x / kLanes % 4 : 0;
     // A point past the last is outside, and has no part in a softmax.
     dispatch_same_or_wide<T>(p.in.offset_dtype, [&](auto type) {
       using P = decltype(type);
@@ -230,8 +238,8 @@ class Site {
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {
         x[round] = y[round] = -4;
-        if (point(round) >= p.points) continue;
-        const auto pair = Packed<P, 2>::load(pairs + 2 * round * kLanes);
+        if (point(round ^ turns) >= p.points) continue;
+        const auto pair = Packed<P, 2>::load(pairs + 2 * (round ^ turns) * kLanes);
         x[round] = pair[0], y[round] = pair[1];
       }
     });
@@ -239,9 +247,11 @@ class Site {
       const auto* weights = p.in.weights<decltype(type)>(in_batch(), head) + lane;
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {
-        weight[round] = point(round) < p.points ? widen(weights[round * kLanes]) : -INFINITY;
+        weight[round] =
+            point(round ^ turns) < p.points ? widen(weights[(round ^ turns) * kLanes]) : -INFINITY;
       }
     });
+    put_in_order(x, turns), put_in_order(y, turns), put_in_order(weight, turns);
     if (p.softmax) normalise();
   }
 

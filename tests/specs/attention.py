@@ -39,10 +39,10 @@ def attend(*size, levels=LEVELS, place=lambda noise: 0.5 + 0.3 * noise, **option
     return Case(size, {"levels": levels, **options}, lambda v, x, w: (v, place(x), w))
 
 
-def encoder(batch, *size, levels=LEVELS, **options):
+def encoder(batch, *size, levels=LEVELS, spread=2, **options):
     middles = centres(levels)[:, None, None, None]
     units = 1 / torch.tensor(levels).flip(1)[:, None].clamp_min(1)
-    options["place"] = lambda noise: middles + 2 * noise * units
+    options.setdefault("place", lambda noise: middles + spread * noise * units)
     return attend(batch, len(middles), *size, levels=levels, **options)
 
 
@@ -54,6 +54,12 @@ CASES = {
     "decoder": attend(2, 100, 8, 32, 4),
     "encoder": encoder(2, 3, 32, 4, softmax=True),
     "pyramid": encoder(1, 2, 8, 4, levels=PYRAMID, softmax=True, tensor=True),
+    "encoder_far": encoder(1, 1, 24, 2, levels=((70, 120), (5, 6)), spread=40, softmax=True),
+    "encoder_deep": encoder(2, 2, 72, 7),
+    "encoder_colliding": encoder(1, 2, 32, 4, place=lambda noise: 0.52 + 0.002 * noise),
+    "encoder_outliers": encoder(1, 2, 16, 4, place=lambda noise: outliers(0.5 + 0.3 * noise)),
+    # One region gets a whole row of the second level, which is more than a block holds.
+    "uneven_regions": encoder(1, 1, 8, 1, levels=((400, 4), (1, 1100)), softmax=True),
     "large_levels": attend(2, 300, 2, 8, 4, levels=((100, 167), (9, 9))),
     "wide_level": encoder(1, 1, 8, 1, levels=((5, 900), (2, 3))),
     "shapes_in_a_tensor": attend(2, 20, 2, 16, 3, tensor=True),
@@ -84,7 +90,14 @@ def general(kind):
 
 
 ROUTES = {
-    "records": Route(RECORDS | SCATTER, CASES["pyramid"], needs_arch=80),
+    "records": Route(RECORDS | SCATTER, CASES["pyramid"], limits={"cuda_arch": 80}, needs_arch=80),
+    "regions": Route(
+        {"attention.regions_backward"},
+        CASES["pyramid"],
+        limits={"multiprocessors": 1},
+        needs_arch=90,
+        needs_shared_memory=75 * 1024,
+    ),
     "large_blocks": Route(RECORDS, CASES["encoder"], limits={"multiprocessors": 1}, needs_arch=80),
     "records_of_32": Route(RECORDS, CASES["points10"], needs_arch=80),
     "uploaded_shapes": Route({"device.upload"}, CASES["ten_levels"]),
@@ -165,6 +178,7 @@ ATTENTION = Spec(
     many_samples=attend(66_000, 2, 1, 8, 1, levels=((2, 2), (1, 1))),
     many_elements={
         "value": attend(2052, 50, 8, 32, 1, levels=((64, 64),)),
+        "encoder": encoder(2052, 8, 32, 1, levels=((64, 64),)),
         "location": attend(2052, 4096, 8, 8, 4, levels=PYRAMID),
     },
     positions=(1, 2),

@@ -37,6 +37,34 @@ struct Sources {
   }
 };
 
+// TF32 holds half values exactly, and shares well enough if their weights have this factor, which
+// makes its truncation round.
+template <class T>
+constexpr float kRounding = std::is_same_v<T, float> ? 1 : 1 + 0x1.7p-12f;
+
+// Lane l brings points l % 4 and l % 4 + 4, with run l / 4 of their sources. Its sums are those of
+// `column` l / 4 in runs 2 * (l % 4) and the next, as [channel of a run][2 * row + run].
+template <class T, int kRun>
+__device__ __forceinline__ void add_eight_points(float (&sums)[kRun][4],
+                                                 const Record<float> (&points)[2],
+                                                 const Packed<T, kRun>& first,
+                                                 const Packed<T, kRun>& second, float column) {
+  uint32_t words[4];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const float share = __saturatef(1 - fabsf(points[i].x - column));
+    words[2 * i] = bit_cast<uint32_t>(share * points[i].top);
+    words[2 * i + 1] = bit_cast<uint32_t>(share * points[i].bottom);
+  }
+  const mma::Left<float> shares(words);
+#pragma unroll
+  for (int c = 0; c < kRun; ++c) {
+    const auto b0 = bit_cast<uint32_t>(first[c]), b1 = bit_cast<uint32_t>(second[c]);
+    shares.multiply(sums[c], b0, b1);
+    if constexpr (std::is_same_v<T, float>) shares.correct(sums[c], b0, b1);
+  }
+}
+
 // Lane l has column l / 4 of both rows, and runs 2 * (l % 4) and the next.
 template <class T, int kRun>
 class RowSums {
@@ -94,14 +122,12 @@ class RowSums {
 
   __device__ __forceinline__ void add_on_tensor_cores(const Sources<T, kRun>& sources, Range range,
                                                       const Range& next, Record<W>& ahead) {
-    // TF32 holds half values exactly, and shares well enough if its truncation is made to round.
-    constexpr float kRounding = std::is_same_v<T, float> ? 1 : 1 + 0x1.7p-12f;
     const int lane = threadIdx.x % 32;
     const T* from = sources.run(lane / 4);
 #pragma unroll 1
     for (int left = 33; left > 32;) {
       const Record<W> mine{range.begin + lane < range.next_span ? ahead.x : ahead.x + kSpan,
-                           ahead.top * kRounding, ahead.bottom * kRounding, ahead.source};
+                           ahead.top * kRounding<T>, ahead.bottom * kRounding<T>, ahead.source};
       left = range.end - range.begin;
       range.begin += 32;
       ahead = sources.fetch(left > 32 ? range : next);
@@ -129,27 +155,18 @@ class RowSums {
     }
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      uint32_t words[4];
+      Record<W> points[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int owner = 8 * step + 4 * i + lane % 4;
-        const float share =
-            __saturatef(1 - fabsf(__shfl_sync(~0u, mine.x, owner) - float(lane / 4)));
-        words[2 * i] = bit_cast<uint32_t>(share * __shfl_sync(~0u, mine.top, owner));
-        words[2 * i + 1] = bit_cast<uint32_t>(share * __shfl_sync(~0u, mine.bottom, owner));
+        points[i] = {__shfl_sync(~0u, mine.x, owner), __shfl_sync(~0u, mine.top, owner),
+                     __shfl_sync(~0u, mine.bottom, owner)};
       }
-      const mma::Left<float> shares(words);
-#pragma unroll
-      for (int c = 0; c < kRun; ++c) {
-        const auto b0 = bit_cast<uint32_t>(runs[2 * step][c]),
-                   b1 = bit_cast<uint32_t>(runs[2 * step + 1][c]);
-        shares.multiply(of_[c], b0, b1);
-        if constexpr (std::is_same_v<T, float>) shares.correct(of_[c], b0, b1);
-      }
+      add_eight_points(of_, points, runs[2 * step], runs[2 * step + 1], float(lane / 4));
     }
   }
 
-  W of_[kRun][4] = {};  // as the tensor cores have them: [channel of a run][2 * row + run]
+  W of_[kRun][4] = {};  // as add_eight_points has them
 };
 
 }  // namespace matchops::scatter
