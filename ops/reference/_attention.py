@@ -1,6 +1,7 @@
 import torch
 from torch import Tensor
 
+from .._dtypes import promoted
 from ..functions._attention import LevelShapes
 from ._bilinear import weighted_sum
 
@@ -16,7 +17,7 @@ def deform_attention(
     """The definition of :func:`matchops.deform_attention`."""
     shapes = level_shapes.tolist() if isinstance(level_shapes, Tensor) else level_shapes
     weight = weight.flatten(3).softmax(3).view_as(weight) if softmax else weight
-    x, y = location.to(torch.promote_types(location.dtype, torch.float32)).unbind(5)
+    x, y = location.to(promoted(location.dtype)).unbind(5)
     origin = torch.zeros((), dtype=torch.int64, device=value.device)
     samples = [
         weighted_sum(

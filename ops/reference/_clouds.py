@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from .._clouds import Lengths
+from .._dtypes import promoted
 
 
 def counted(cloud: Tensor, lengths: Lengths) -> Tensor:
@@ -15,6 +16,6 @@ def differences(
     x: Tensor, y: Tensor, x_lengths: Lengths, y_lengths: Lengths
 ) -> tuple[Tensor, Tensor]:
     """``[B, N, M, D]``, which are zero for padding, and ``[B, N, M]``: whether a pair counts."""
-    dtype = torch.promote_types(x.dtype, torch.float32)
+    dtype = promoted(x.dtype)
     pairs = counted(x, x_lengths)[:, :, None] & counted(y, y_lengths)[:, None]
     return (x.to(dtype)[:, :, None] - y.to(dtype)[:, None]).where(pairs[..., None], 0), pairs

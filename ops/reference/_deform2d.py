@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._checks import Size2, pair
+from .._dtypes import promoted
 from ._bilinear import Coordinate, weighted_sum
 
 
@@ -32,7 +33,7 @@ def deform2d(
         border = centre if padding is None else pair(op, "padding", padding)[axis]
         cells = torch.arange(offset.shape[1 + axis], device=offset.device)
         anchor = cells * pair(op, "stride", stride)[axis] - border + centre
-        moved = offset[..., 1 - axis].to(torch.promote_types(offset.dtype, torch.float32))
+        moved = offset[..., 1 - axis].to(promoted(offset.dtype))
         grid = moved.new_tensor([tap[axis] * steps[axis] - centre for tap in taps])
         return anchor.view(-1, *[1] * (3 - axis)), offset_scale * (grid + moved)
 

@@ -1,6 +1,7 @@
 import torch
 from torch import Tensor
 
+from .._dtypes import promoted
 from ._bilinear import weighted_sum
 
 
@@ -9,9 +10,7 @@ def correlation_lookup(
 ) -> Tensor:
     """The definition of :func:`matchops.correlation_lookup`."""
     # Each sample is a group of one point: [B, H, W, taps of a row, 1, 1].
-    x, y = coords.to(torch.promote_types(coords.dtype, torch.float32))[
-        ..., None, None, None
-    ].unbind(1)
+    x, y = coords.to(promoted(coords.dtype))[..., None, None, None].unbind(1)
     images, features = second.movedim(1, 3)[:, :, :, None], first.movedim(1, 3)[:, :, :, None, None]
     shifts = torch.arange(-radius, radius + 1, device=coords.device)[:, None, None]
     rows = [

@@ -4,6 +4,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from .._dtypes import promoted
+
 _FAR = 2.0**40
 
 
@@ -46,7 +48,7 @@ def splat(
     indexing: str = "xy",
 ) -> Tensor:
     """The definition of :func:`matchops.splat`."""
-    dtype = torch.promote_types(flow.dtype, torch.float32)
+    dtype = promoted(flow.dtype)
     flow = (flow if indexing == "ij" else flow.flip(1)).to(dtype)
     corners = _corners(flow, interpolation == "nearest")
     values = value.flatten(2)
