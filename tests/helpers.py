@@ -79,6 +79,16 @@ def check(spec, inputs, options, arrange_grad=lambda grad: grad):
     return runs[0]
 
 
+def check_non_finite(spec, inputs, options, grad):
+    """The results are finite just where the reference's are, and agree with them there."""
+    actual = value_and_grads(lambda *args: spec.function(*args, **options), inputs, grad)
+    exact = [tensor.double() for tensor in inputs]
+    expected = value_and_grads(lambda *args: spec.reference(*args, **options), exact, grad)
+    for a, e in zip(actual, expected, strict=True):
+        assert torch.equal(a.isfinite(), e.isfinite())
+        assert_close(a[e.isfinite()], e[e.isfinite()], spec.tolerance[a.dtype])
+
+
 @contextmanager
 def deterministic():
     """Deterministic mode, in which ``torch.empty`` also fills results and scratch with NaN."""

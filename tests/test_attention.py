@@ -1,7 +1,6 @@
 """What deformable attention does beyond the contract, and its layers inside a real model."""
 
 import copy
-from functools import partial
 
 import pytest
 import torch
@@ -13,7 +12,14 @@ from benchmarks.models import Sampler
 from matchops.compat.dcnv4 import FlashDeformAttn, FlashDeformAttnFunction
 from matchops.compat.msda import MSDeformAttn, MSDeformAttnFunction
 
-from .helpers import assert_all_close, assert_all_equal, assert_close, check, value_and_grads
+from .helpers import (
+    assert_all_close,
+    assert_all_equal,
+    assert_close,
+    check,
+    check_non_finite,
+    value_and_grads,
+)
 from .specs.attention import ATTENTION, CASES, LEVELS, PLAIN, attend, encoder
 
 
@@ -39,12 +45,7 @@ def test_non_finite_numbers_reach_only_what_they_touch(where, bad, dtype, device
     inputs = value, _, weight = ATTENTION.inputs(case, device, dtype)
     tensors = {"value": value, "weight": weight, "grad": torch.randn_like(value).flatten(2)}
     tensors[where][0, 130].view(-1)[3] = bad
-    actual = value_and_grads(ATTENTION.bound(case), inputs, tensors["grad"])
-    exact = [tensor.double() for tensor in inputs]
-    expected = value_and_grads(partial(ATTENTION.reference, **case.options), exact, tensors["grad"])
-    for a, e in zip(actual, expected, strict=True):
-        assert torch.equal(a.isfinite(), e.isfinite())
-        assert_close(a[e.isfinite()], e[e.isfinite()], ATTENTION.tolerance[dtype])
+    check_non_finite(ATTENTION, inputs, case.options, tensors["grad"])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

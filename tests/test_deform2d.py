@@ -17,6 +17,7 @@ from .helpers import (
     assert_all_close,
     assert_close,
     check,
+    check_non_finite,
     deterministic,
     name_of,
     value_and_grads,
@@ -71,13 +72,7 @@ def test_non_finite_numbers_reach_only_what_they_touch(where, bad, dtype, device
     offset = offset.round() + 0.25  # a share of zero times infinity may be either 0 or NaN
     tensors = {"value": value, "weight": weight, "grad": torch.randn_like(value)}
     tensors[where][0, 17, 20].view(-1)[3] = bad
-    inputs = value, offset, weight
-    actual = value_and_grads(matchops.deform2d, inputs, tensors["grad"])
-    exact = [tensor.double() for tensor in inputs]
-    expected = value_and_grads(matchops.reference.deform2d, exact, tensors["grad"])
-    for a, e in zip(actual, expected, strict=True):
-        assert torch.equal(a.isfinite(), e.isfinite())
-        assert_close(a[e.isfinite()], e[e.isfinite()])
+    check_non_finite(DEFORM2D, [value, offset, weight], {}, tensors["grad"])
 
 
 @pytest.mark.tracing
