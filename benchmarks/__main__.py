@@ -76,6 +76,9 @@ def main() -> None:
     if args.render:
         return report.write()
     warnings.simplefilter("ignore")
+    # The first such call imports for seconds, which the CPU's clock would take for a slow step.
+    one = torch.ones(1, requires_grad=True)
+    torch.autograd.grad(2 * one, one, one)
     hardware = _hardware(args.device)
     software = f"matchops {matchops.__version__}, torch {torch.__version__}"
     print(f"{hardware}; {software}\nforward µs, forward + backward µs, distance from matchops")
