@@ -78,7 +78,14 @@ class _Case:
             features=2,
             learned=2 if self.radius is None else 1,
             calls=_LOOKUPS if self.radius is None else 1,
+            bare=_unsummed if self.radius is None else None,
         )
+
+
+def _unsummed(first: Tensor, second: Tensor, *steps: Tensor) -> None:
+    block = matchops.compat.raft.CorrBlock(first, second)
+    for coords in steps:
+        block(coords)
 
 
 def _summed(block: Callable[[Tensor, Tensor], Function]) -> Function:

@@ -37,6 +37,7 @@ class Workload:
     features: int | None = None  # how many of the first inputs take `dtype`, if not all
     learned: int | None = None  # how many of the first inputs get gradients, if not all
     calls: int = 1  # of the operator in `function`
+    bare: Callable[..., object] | None = None  # those calls alone, if `function` does more
 
     def cast(self, inputs: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
         features = [tensor.to(dtype) for tensor in inputs[: self.features]]
@@ -165,7 +166,7 @@ def race(workload: Workload, device: str, wanted: Callable[[str], bool]) -> Row:
         show(workload.label, name, row["ours"][name])
     if expected.is_cuda and row["ours"][OURS]["forward"] < _HOST_MATTERS * workload.calls:
         host, recording = (
-            timing.host_time(partial(workload.function, *tensors), workload.calls)
+            timing.host_time(partial(workload.bare or workload.function, *tensors), workload.calls)
             for tensors in (inputs, workload.leaves(inputs))
         )
         row["ours"][OURS] |= Figures(host=host, recording=recording)

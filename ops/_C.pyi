@@ -127,6 +127,19 @@ def lookup(
     radius: int,
     scale: float,
     x_major: bool,
+    add_first: bool,
+    add_second: bool,
+    /,
+) -> None: ...
+def lookup_pool(
+    device: int,
+    stream: int,
+    threads: int,
+    allocate: _Allocate,
+    finest: _Tensor,
+    cells: _Tensor,
+    levels: int,
+    backward: bool,
     /,
 ) -> None: ...
 def match_gradient(

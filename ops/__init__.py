@@ -6,8 +6,9 @@ from .functions._attention import deform_attention
 from .functions._correlation import correlation, correlation_transpose
 from .functions._deform2d import deform2d
 from .functions._emd import emd, emd_match
-from .functions._lookup import CorrelationPyramid, correlation_lookup
+from .functions._lookup import correlation_lookup
 from .functions._nearest import chamfer, nearest
+from .functions._pyramid import CorrelationPyramid
 from .functions._splat import splat
 
 __version__ = "0.1.0"

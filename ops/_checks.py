@@ -14,17 +14,18 @@ from ._native import DTYPES
 Size2: TypeAlias = int | Sequence[int]
 
 MAX_SIZE = 2**30  # of a size argument, so that the product of two fits the kernels' integers
+_TENSORS, _FLOATS = (Tensor, torch.fx.Proxy), (float, torch.SymFloat)
 _INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 
 
 def tensor(op: str, name: str, value: Any) -> None:
-    if not isinstance(value, (Tensor, torch.fx.Proxy)):
+    if not isinstance(value, _TENSORS):
         raise TypeError(f"{op}: {name} must be a tensor, got {type(value).__name__}")
 
 
 def number(op: str, name: str, value: Any) -> float:
     """A real number. A tensor is refused, as it would get no gradient."""
-    if isinstance(value, (float, torch.SymFloat)):
+    if isinstance(value, _FLOATS):
         return value  # type: ignore[return-value]
     if isinstance(value, torch.SymInt):
         return cast(float, torch.sym_float(value))

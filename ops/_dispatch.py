@@ -27,14 +27,15 @@ _OTHERS = ~_PLAIN_KEYS.raw_repr()
 _has_torch_function = torch._C._has_torch_function
 _included_keys = torch._C._dispatch_tls_local_include_set
 _keys_of = torch._C._dispatch_keys
+_bits_of = DispatchKeySet.raw_repr
 
 
 def is_plain(tensors: Sequence[Tensor | None]) -> bool:
     """Whether nothing but autograd and autocast would come between an op and its kernel."""
     if _has_torch_function(tensors) or profiler._is_profiler_enabled:
         return False
-    bits = _included_keys().raw_repr()
+    bits = _bits_of(_included_keys())
     for tensor in tensors:
         if tensor is not None:
-            bits |= _keys_of(tensor).raw_repr()
+            bits |= _bits_of(_keys_of(tensor))
     return not bits & _OTHERS

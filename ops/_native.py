@@ -61,6 +61,11 @@ class Launch(NamedTuple):
     options: Sequence[Any]
 
 
+def stream(index: int) -> int:
+    """The current one of a CUDA device, or zero for the CPU's -1."""
+    return 0 if index < 0 else torch._C._cuda_getCurrentRawStream(index)
+
+
 def context(index: int) -> list[Any]:
     """The first arguments of every kernel, for a CUDA device or for the CPU's -1."""
     if index < 0:

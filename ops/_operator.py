@@ -35,6 +35,7 @@ class Operator(torch.autograd.Function):
 
     Where those need some of the outputs, ``keep(outputs, *args)`` picks them, and ``gradients``
     gets them as one argument after ``grads``. Only the first output is then differentiable.
+    An op that is ``linear`` keeps no tensor, and its ``gradients`` gets their shapes instead.
 
     Never use ``apply``: traced, it loses gradients. And give ``call`` a name in the module, as
     torch.compile can follow a plain function but no attribute of an autograd.Function.
@@ -43,6 +44,7 @@ class Operator(torch.autograd.Function):
     schema: ClassVar[str]
     autocast: ClassVar[tuple[int, ...]] = ()  # the positions of the arguments that autocast casts
     differentiable: ClassVar[bool] = True  # if not, its results never require a gradient
+    linear: ClassVar[bool] = False
     allocate: ClassVar[Callable[..., Any]]
     compute: ClassVar[Callable[..., Launch | None]]
     gradients: ClassVar[Callable[..., Grads] | None] = None
@@ -54,7 +56,7 @@ class Operator(torch.autograd.Function):
         op = getattr(torch.ops.matchops, name).default
         count = sum("Tensor" in str(argument.type) for argument in op._schema.arguments)
         allocate, compute, gradients, casts = cls.allocate, cls.compute, cls.gradients, cls.autocast
-        keep, differentiable = cls.keep, cls.differentiable
+        keep, differentiable, linear = cls.keep, cls.differentiable, cls.linear
         # Without the wrapper that serves torch.func, which never comes this way.
         bare_apply = super(torch.autograd.Function, cls).apply  # type: ignore[misc]
 
@@ -75,6 +77,9 @@ class Operator(torch.autograd.Function):
             ctx.set_materialize_grads(False)
             ctx.options = args[count:]
             outputs = run(*args)
+            if linear:
+                ctx.options = *(tensor.shape for tensor in args[:count]), *ctx.options
+                return outputs
             if keep:
                 ctx.mark_non_differentiable(*[out for out in outputs[1:] if out is not None])
                 tensors = *tensors, *keep(outputs, *args)
@@ -90,7 +95,7 @@ class Operator(torch.autograd.Function):
                     f"{name}: this gradient cannot be differentiated again. For second "
                     "derivatives use the operator's twin in matchops.reference"
                 )
-            saved = ctx.saved_tensors
+            saved = () if linear else ctx.saved_tensors
             if keep:
                 saved = saved[count:], *saved[:count]
             with torch._C._DisableAutocast():

@@ -102,7 +102,8 @@ def deterministic():
 
 
 class Calls(TorchDispatchMode):
-    """Collects the calls of matchops' ops as ``(op, args)``, and the tensors that they return."""
+    """Collects the calls of matchops' ops as ``(op, args)``, and the tensors that they return.
+    Those that only prepare a pyramid's levels are left out."""
 
     def __init__(self):
         super().__init__()
@@ -110,7 +111,7 @@ class Calls(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         out = op(*args, **kwargs or {})
-        if op.namespace == "matchops":
+        if op.namespace == "matchops" and "pyramid_levels" not in op.name():
             self.calls.append((op, args))
             self.results += [out] if torch.is_tensor(out) else out
         return out

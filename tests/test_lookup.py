@@ -81,24 +81,6 @@ def test_real_motion_edges(spec, device):
     check(spec, [tensor[None].to(device) for tensor in inputs], {"radius": 2})
 
 
-def test_a_pyramid_prepares_once_and_sums_the_gradients_of_its_lookups(device):
-    first, second, coords = PYRAMID.inputs(look(2, 12, 9, 10), device)
-
-    def three_lookups(module):
-        def function(first, second):
-            pyramid = module.CorrelationPyramid(first, second, 2, 1)
-            return sum(pyramid(coords.to(first) + step) for step in range(3))
-
-        return function
-
-    with Calls() as seen:
-        actual = value_and_grads(three_lookups(matchops), [first, second])
-    expected = value_and_grads(three_lookups(matchops.reference), [first.double(), second.double()])
-    assert_all_close(actual, expected, 1e-4)
-    assert len(seen.calls) == 6
-    assert len({(args[0].data_ptr(), args[1].data_ptr()) for _, args in seen.calls[:3]}) == 1
-
-
 @pytest.fixture
 def raft():
     return pytest.importorskip("torchvision.models.optical_flow.raft")

@@ -91,6 +91,8 @@ def test_schemas_never_change():
         f"matchops::correlation_lookup_backward(Tensor grad, {lookup}, {three}",
         f"matchops::correlation_pyramid({pyramid}) -> Tensor",
         f"matchops::correlation_pyramid_backward(Tensor grad, {pyramid}, {three}",
+        "matchops::pyramid_levels(Tensor second, int levels) -> Tensor",
+        "matchops::pyramid_levels_backward(Tensor grad, SymInt[2] size, int levels) -> Tensor",
         f"matchops::splat({splat}) -> (Tensor, Tensor)",
         f"matchops::splat_backward(Tensor grad, Tensor? out, Tensor? totals, {splat}, "
         "bool[3] output_mask) -> (Tensor, Tensor, Tensor)",

@@ -63,7 +63,8 @@ __global__ void __launch_bounds__(kMostThreads, kResident)
           site.cells_of(site.lane) = cells.of;
           site.numbers_of(site.lane) = shares;
         }
-        const Vector<int, kLanes> widths = site.common.widths[round];
+        Vector<int, kLanes> widths{};
+        if constexpr (S::kSparesL1) widths = site.common.widths[round];
         const auto read = [&](int owner) {
           shares = site.numbers_of(owner);
           if constexpr (!S::kSparesL1) return site.cells_of(owner);

@@ -5,15 +5,15 @@
 // one level: it sorts them there by where they land, and multiplies them with those cells on the
 // tensor cores (common/scatter/patch_products.cuh). Regions overlap at their edges, so the value's
 // gradient is added atomically, but about once for each three points and not four times for each.
+#include "attention/lanes.cuh"
 #include "attention/region.cuh"
-#include "common/fast_math.h"
 #include "common/launch.cuh"
 #include "common/scatter/patch_products.cuh"
 
 namespace matchops::attention {
 namespace {
 
-constexpr int kLanes = 4, kMostRounds = 8, kChunk = 32;  // of a query; the last in channels
+constexpr int kMostRounds = 8;  // of a query
 constexpr int kResident = 2;
 
 struct Round {
@@ -113,10 +113,6 @@ class Block {
     for (int i = 0; i < kEach; ++i) body(i, logits[i]);
   }
 
-  static __device__ __forceinline__ float exp(float logit, float largest) {
-    return fast::exp2((logit - largest) * float(M_LOG2E));
-  }
-
   // Loads the output's gradient and finds the softmax. Returns whether any of the former is wild.
   __device__ __forceinline__ bool stage() const {
     constexpr int kVector = 16 / sizeof(T), kVectors = kChunk / kLanes / kVector;  // of a lane
@@ -138,15 +134,9 @@ class Block {
       }
     }
     if (p_.softmax) {
-      with_logits([&](int i, const float (&logits)[kRounds]) {
-        float largest = logits[0], total = 0;
-#pragma unroll
-        for (const float logit : logits) largest = fmaxf(largest, logit);
-        largest = lanes_reduce<kLanes>(largest, [](float a, float b) { return fmaxf(a, b); });
-#pragma unroll
-        for (const float logit : logits) total += exp(logit, largest);
-        total = lanes_sum<kLanes>(total);
-        if (lane() == 0) shared_.softmax[slot(i)] = {largest, fast::reciprocal(total)};
+      with_logits([&](int i, float (&logits)[kRounds]) {
+        const Softmax<float> softmax = normalise(logits);
+        if (lane() == 0) shared_.softmax[slot(i)] = softmax;
       });
     }
     float size = 0;
@@ -191,7 +181,7 @@ class Block {
     for (int i = 0; i < kEach; ++i) {
       if (p_.softmax) {
         const Softmax<float> softmax = shared_.softmax[slot(i)];
-        weight[i] = exp(weight[i], softmax.largest) * softmax.inverse_sum;
+        weight[i] = exponential(weight[i], softmax.largest) * softmax.inverse_sum;
       }
       points[i] = {{scaled(y[i], patch.height), scaled(x[i], patch.width)},
                    weight[i],
@@ -249,7 +239,7 @@ class Block {
         float mean = 0;
 #pragma unroll
         for (int r = 0; r < kRounds; ++r) {
-          weights[r] = exp(weights[r], softmax.largest) * softmax.inverse_sum;
+          weights[r] = exponential(weights[r], softmax.largest) * softmax.inverse_sum;
           mean += weights[r] * grads[i][r];
         }
         mean = lanes_sum<kLanes>(mean);

@@ -7,16 +7,16 @@
 // it.
 #pragma once
 
+#include "attention/lanes.cuh"
 #include "attention/region.cuh"
-#include "common/fast_math.h"
 #include "common/launch.cuh"
 #include "common/reduce.cuh"
 #include "common/sampling/corners.cuh"
 
 namespace matchops::attention {
 
-constexpr int kMostPoints = 32, kChunk = 32;     // the latter in channels
-constexpr int kLanes = 4, kSites = 32 / kLanes;  // of a site, and of a warp
+constexpr int kMostPoints = 32;
+constexpr int kSites = 32 / kLanes;  // of a warp
 // More warps would hide more latency, but leave too few registers.
 constexpr int kMostThreads = 448, kResident = 2;
 
@@ -30,7 +30,7 @@ struct Args {
 
 // What a block knows, at the start of its shared memory.
 struct Common : Region<kMostPoints> {
-  Vector<int, kLanes> widths[kMostPoints / kLanes];  // of each point's level
+  Vector<int, kLanes> widths[kMostPoints / kLanes];  // of each point's level, for short records
 };
 
 // A point's record is a number for each of the four cells that it reads, and unless it is short,
@@ -62,10 +62,12 @@ class Site {
     if (threadIdx.x < 32) {
       args.queries ? common.find_run(p, first, min(args.queries, p.queries - first))
                    : common.find(p, args.query_blocks.value, part, [](const Level&, int, int) {});
-      __syncwarp();
-      const int point = min(threadIdx.x, p.points - 1);
-      common.widths[threadIdx.x / kLanes].value[threadIdx.x % kLanes] =
-          common.levels[p.level_points.divide(point)].width;
+      if constexpr (kShortRecords) {
+        __syncwarp();
+        const int point = min(threadIdx.x, p.points - 1);
+        common.widths[threadIdx.x / kLanes].value[threadIdx.x % kLanes] =
+            common.levels[p.level_points.divide(point)].width;
+      }
     }
     __syncthreads();
     const int warp = ptx::warp_index(), lane = ptx::pinned(int(threadIdx.x % kLanes));
@@ -252,19 +254,7 @@ class Site {
       }
     });
     put_in_order(x, turns), put_in_order(y, turns), put_in_order(weight, turns);
-    if (p.softmax) normalise();
-  }
-
-  __device__ __forceinline__ void normalise() {
-    float largest = weight[0], total = 0;
-#pragma unroll
-    for (const float logit : weight) largest = fmaxf(largest, logit);
-    largest = lanes_reduce<kLanes>(largest, [](float a, float b) { return fmaxf(a, b); });
-#pragma unroll
-    for (float& logit : weight) total += logit = fast::exp2((logit - largest) * float(M_LOG2E));
-    softmax = {largest, fast::reciprocal(sum(total))};
-#pragma unroll
-    for (float& share : weight) share *= softmax.inverse_sum;
+    if (p.softmax) softmax = normalise(weight);
   }
 
   char* const records_;

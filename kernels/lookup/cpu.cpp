@@ -46,9 +46,12 @@ void read(const Map& map, const T* at, int count, int channels, Wide<T>* rows, i
 
 template <class T>
 void write(const Map& map, T* at, int count, int channels, const Wide<T>* rows, int64_t pitch,
-           Wide<T> scale) {
-  for_each_number(map, at, count, channels, rows, pitch,
-                  [scale](T& to, auto from) { to = narrow<T>(scale * from); });
+           Wide<T> scale, bool add) {
+  const auto each = [&](auto move) {
+    for_each_number(map, at, count, channels, rows, pitch, move);
+  };
+  if (add) return each([scale](T& to, auto from) { to = narrow<T>(widen(to) + scale * from); });
+  each([scale](T& to, auto from) { to = narrow<T>(scale * from); });
 }
 
 // `second` as the products take it.
@@ -98,10 +101,10 @@ struct Tile {
     }
   }
 
-  void store(const Map& map) const {
+  void store(const Map& map, bool add) const {
     for (int y = 0; y < rows(); ++y) {
       write(map, map.at<T>(sample, first_channel, top + y, left), columns(), channels, pixel(y, 0),
-            pitch(), W(p.scale));
+            pitch(), W(p.scale), add);
     }
   }
 
@@ -146,7 +149,7 @@ void first_gradient(const Problem& p, const Cells<const W>& cells, const Tile& t
   for (int l = 0; l < p.levels; ++l) {
     tile.for_each_quad(l, [&](auto& quad, int, int) { quad.gather(cells); });
   }
-  tile.store(p.grad_first);
+  tile.store(p.grad_first, p.add_first);
 }
 
 template <class T>
@@ -193,7 +196,7 @@ void second_gradient(const Context& context, const Problem& p) {
       }
     }
     write(p.grad_second, p.grad_second.at<T>(sample, first, 0, sums.first), count, channels,
-          sums.data, each, W(p.scale));
+          sums.data, each, W(p.scale), p.add_second);
   });
 }
 

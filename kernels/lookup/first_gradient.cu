@@ -36,9 +36,7 @@ __device__ __forceinline__ void load_gradients(const Args& args, const Windows& 
     }
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
-      const float grad =
-          Packed<T, 4 / sizeof(T)>{bit_cast<typename Packed<T, 4 / sizeof(T)>::Words>(bits[i])}[0];
-      if (first + i * blockDim.x < count) windows.floats[places[i]] = grad;
+      if (first + i * blockDim.x < count) windows.floats[places[i]] = from_bits<T>(bits[i]);
     }
   }
 }
@@ -125,8 +123,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) kernel(const __grid_constant__
     });
   }
   if (p.grad_first.data) {
-    sums.write(p.grad_first, args.strips, strip, args.scale, reinterpret_cast<char*>(windows.slots),
-               true);
+    sums.write(p.grad_first, args.strips, strip, args.scale, p.add_first,
+               reinterpret_cast<char*>(windows.slots), true);
   }
 }
 

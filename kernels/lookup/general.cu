@@ -78,6 +78,11 @@ __global__ void coords_gradient_kernel(const __grid_constant__ Args args) {
 }
 
 template <class T>
+__device__ __forceinline__ void put(T* to, Wide<T> value, bool add) {
+  *to = narrow<T>(add ? widen(*to) + value : value);
+}
+
+template <class T>
 __global__ void first_gradient_kernel(const __grid_constant__ Args args) {
   using W = Wide<T>;
   const Problem& p = args.p;
@@ -96,7 +101,7 @@ __global__ void first_gradient_kernel(const __grid_constant__ Args args) {
         }
       }
     }
-    *p.grad_first.at<T>(sample, c, y, x) = narrow<T>(W(p.scale) * sum);
+    put(p.grad_first.at<T>(sample, c, y, x), W(p.scale) * sum, p.add_first);
   });
 }
 
@@ -121,7 +126,7 @@ __global__ void second_gradient_kernel(const __grid_constant__ Args args) {
                widen(*p.first.at<T>(sample, c, y, x));
       }
     }
-    *p.grad_second.at<T>(sample, c, 0, cell) = narrow<T>(W(p.scale) * sum);
+    put(p.grad_second.at<T>(sample, c, 0, cell), W(p.scale) * sum, p.add_second);
   });
 }
 

@@ -7,16 +7,9 @@
 
 #include "common/bilinear.h"
 #include "common/context.h"
-#include "common/tensor.h"
+#include "lookup/levels.h"
 
 namespace matchops::lookup {
-
-constexpr int kMaxLevels = 16;
-
-struct Level {
-  int height, width;  // both zero if either is
-  int first_cell;
-};
 
 // Cells [top, bottom) x [left, right).
 struct Box {
@@ -35,12 +28,10 @@ struct Box {
 };
 
 // ops/functions/_lookup.py keeps all counts within a sample under 2^30.
-struct Problem {
+struct Problem : Levels {
   int64_t batch;
   int channels, height, width;
-  int radius, levels;
-  Level level[kMaxLevels];
-  int cells;     // of all levels
+  int radius;
   bool x_major;  // whether dx is the slow index of the taps
   double scale;
 
@@ -48,6 +39,7 @@ struct Problem {
   Map first, second, coords;
   Map volume;                                // the result, or in backward its gradient
   Map grad_first, grad_second, grad_coords;  // any may be null
+  bool add_first, add_second;                // whether those two hold sums already
 
   MATCHOPS_INLINE int pixels() const { return height * width; }
   MATCHOPS_INLINE int across() const { return 2 * radius + 1; }  // taps

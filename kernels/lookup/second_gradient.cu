@@ -114,10 +114,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) kernel(const __grid_constant__
 
   char* memory = ptx::shared_memory();
   if (tiles < kWarps) sums.merge(memory, tiles);
-  Map to = p.grad_second;
-  to.data = to.at<T>(0, 0, 0, p.level[level].first_cell);
-  to.y = p.level[level].width * to.x;
-  sums.write(to, strips, strip, args.scale, memory, part == 0);
+  sums.write(p.level[level].in(p.grad_second), strips, strip, args.scale, p.add_second, memory,
+             part == 0);
 }
 
 }  // namespace

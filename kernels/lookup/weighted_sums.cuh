@@ -87,7 +87,7 @@ class WeightedSums {
 
   // Warp w has tile w % 2^shift. The whole block must call this, with shared memory as above.
   __device__ __forceinline__ void write(const Map& to, const Strips& strips, int strip, float scale,
-                                        char* memory, bool writer) const {
+                                        bool add, char* memory, bool writer) const {
     const int warp = ptx::warp_index(), lane = threadIdx.x % 32;
     const int tile = warp & ((1 << strips.shift) - 1);
     const auto address = [&](int slot) {
@@ -98,11 +98,19 @@ class WeightedSums {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         T* pixel = address(strips.slot(tile, lane / 4 + 8 * half));
+        const auto channel = [&](int i) {
+          return i / 2 * kLineChannels + (2 * (lane % 4) + i % 2) * kVector<T>;
+        };
+        Words before[2 * kLines] = {};
 #pragma unroll
         for (int i = 0; i < 2 * kLines; ++i) {
-          const int channel = i / 2 * kLineChannels + (2 * (lane % 4) + i % 2) * kVector<T>;
-          if (pixel && channel < channels_) {
-            store_global(pixel + channel, vector(i / 2, half, i % 2, scale));
+          const bool wanted = add & (pixel != nullptr) & (channel(i) < channels_);
+          ptx::load_words_if(wanted, before[i].value, pixel + channel(i));
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * kLines; ++i) {
+          if (pixel && channel(i) < channels_) {
+            store_global(pixel + channel(i), vector(i / 2, half, i % 2, scale, before[i]));
           }
         }
       }
@@ -127,11 +135,13 @@ class WeightedSums {
       __syncthreads();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const auto its = load<kVector<T>>(reinterpret_cast<T*>(stage + slot * kStagePitch) +
-                                          (first_vector + i) * kVector<T>);
+        auto its = load<kVector<T>>(reinterpret_cast<T*>(stage + slot * kStagePitch) +
+                                    (first_vector + i) * kVector<T>);
+        const int left = channels - line * kLineChannels - i * kVector<T>;
+        if (add) add_to(its, pixel, to.channel, left);
 #pragma unroll
         for (int c = 0; c < kVector<T>; ++c, pixel += to.channel) {
-          ptx::store_if(line * kLineChannels + i * kVector<T> + c < channels, pixel, its.value[c]);
+          ptx::store_if(c < left, pixel, its.value[c]);
         }
       }
     }
@@ -142,12 +152,27 @@ class WeightedSums {
     return {sums_[i][0], sums_[i][1], sums_[i][2], sums_[i][3]};
   }
 
-  __device__ __forceinline__ auto vector(int line, int half, int next, float scale) const {
+  __device__ __forceinline__ auto vector(int line, int half, int next, float scale,
+                                         const Words& plus = {}) const {
+    using Numbers = Packed<T, kVector<T>>;
+    const Numbers numbers{bit_cast<typename Numbers::Words>(plus)};
     float scaled[kVector<T>];
 #pragma unroll
-    for (int c = 0; c < kVector<T>; ++c)
-      scaled[c] = scale * sums_[line * kVector<T> + c][2 * half + next];
+    for (int c = 0; c < kVector<T>; ++c) {
+      scaled[c] = scale * sums_[line * kVector<T> + c][2 * half + next] + numbers[c];
+    }
     return narrow<T>(scaled);
+  }
+
+  // Adds the first `count` of some numbers that are `step` apart.
+  static __device__ __forceinline__ void add_to(Vector<T, kVector<T>>& vector, const T* from,
+                                                int64_t step, int count) {
+    float sums[kVector<T>];
+#pragma unroll
+    for (int c = 0; c < kVector<T>; ++c) {
+      sums[c] = widen(vector.value[c]) + from_bits<T>(ptx::load_if<T>(c < count, from + c * step));
+    }
+    vector = narrow<T>(sums);
   }
 
   const T* from_[kLines];

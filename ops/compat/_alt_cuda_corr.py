@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .. import _checks
 from .._operator import without_autocast
-from ..functions._lookup import pyramid_backward_op, pyramid_op
+from ..functions._pyramid import pyramid_backward_op, pyramid_op
 
 __all__ = ["backward", "forward"]
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..functions._lookup import CorrelationPyramid, look_up
+from ..functions._pyramid import CorrelationPyramid, look_up
 from ._features import channels
 
 __all__ = ["AlternateCorrBlock", "CorrBlock"]

@@ -17,7 +17,8 @@ def test_mistake(spec, mistake, device):
         pytest.raises(mistake.error, match=f"^{spec}: {mistake.message}"),
     ):
         spec.function(*inputs, **spec.typical.options | mistake.options)
-    assert not ran
+    # A pyramid is made before it is given its coordinates.
+    assert ran <= ({"lookup.pool", "lookup.cpu_pool"} if "coords" in mistake.message else set())
 
 
 @each_spec

@@ -147,7 +147,16 @@ PYRAMID = replace(
         "empty_levels": look(2, 8, 5, 7, levels=16, radius=1),
     },
     routes={
-        "tiled": Route(TILED, look(1, 8, 40, 44, radius=2), needs_arch=80),
+        "tiled": Route({*TILED, "lookup.pool"}, look(1, 8, 40, 44, radius=2), needs_arch=80),
+        **{
+            f"cpu_{8 * size}bit": Route(
+                {"lookup.cpu_pool"},
+                look(1, 20, 19, 21, radius=1),
+                "cpu",
+                limits={"cpu_vector": size},
+            )
+            for size in (16, 32, 64)
+        },
         "turing": Route(GENERAL, look(2, 8, 7, 12, radius=1), limits={"cuda_arch": 75}),
     },
     mistakes=MISTAKES

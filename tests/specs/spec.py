@@ -92,7 +92,7 @@ class Spec:
     adapt: Callable = lambda public: public  # makes a function of the tensors and the options
     also: tuple[str, ...] = ()  # other public functions that these cases cover
     oracle: Callable | None = None  # makes the reference from inputs and options, if there is none
-    composite: bool = False  # whether torch's operators prepare its op's tensors, and round them
+    composite: bool = False  # whether other ops prepare its op's tensors, and round them
     channels_first: bool = True
     casts: bool = True  # whether autocast does
     widens: bool = False  # whether half inputs give float32
