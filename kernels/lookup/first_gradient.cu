@@ -36,7 +36,9 @@ __device__ __forceinline__ void load_gradients(const Args& args, const Windows& 
     }
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
-      if (first + i * blockDim.x < count) windows.floats[places[i]] = from_bits<T>(bits[i]);
+      const float grad =
+          Packed<T, 4 / sizeof(T)>{bit_cast<typename Packed<T, 4 / sizeof(T)>::Words>(bits[i])}[0];
+      if (first + i * blockDim.x < count) windows.floats[places[i]] = grad;
     }
   }
 }

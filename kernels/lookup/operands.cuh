@@ -18,13 +18,6 @@ constexpr bool kSplit = std::is_same_v<T, float>;
 template <class T>
 constexpr int kVector = 16 / sizeof(T);
 
-// A number of global memory, from the bits that ptx::load_if gave.
-template <class T>
-__device__ __forceinline__ float from_bits(uint32_t bits) {
-  using One = Packed<T, 4 / sizeof(T)>;
-  return One{bit_cast<typename One::Words>(bits)}[0];
-}
-
 // Two numbers in one register, and for float what that leaves of them.
 template <class T>
 struct Two {

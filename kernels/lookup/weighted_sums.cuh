@@ -164,13 +164,14 @@ class WeightedSums {
     return narrow<T>(scaled);
   }
 
-  // Adds the first `count` of some numbers that are `step` apart.
+  // Adds the first `count` of some numbers that are `step` apart. Not with ptx::load_if, to which
+  // nvcc 13.0 here gives addresses that it never computes.
   static __device__ __forceinline__ void add_to(Vector<T, kVector<T>>& vector, const T* from,
                                                 int64_t step, int count) {
     float sums[kVector<T>];
 #pragma unroll
-    for (int c = 0; c < kVector<T>; ++c) {
-      sums[c] = widen(vector.value[c]) + from_bits<T>(ptx::load_if<T>(c < count, from + c * step));
+    for (int c = 0; c < kVector<T>; ++c, from += step) {
+      sums[c] = widen(vector.value[c]) + widen(c < count ? *from : T{});
     }
     vector = narrow<T>(sums);
   }
