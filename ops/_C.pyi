@@ -3,9 +3,20 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-_Tensor: TypeAlias = tuple[int, tuple[int, tuple[int, ...], tuple[int, ...]]] | None
+_Tensor: TypeAlias = tuple[int, int, tuple[int, ...], tuple[int, ...]] | None
 _Pair: TypeAlias = tuple[int, int] | list[int]
-_Allocate: TypeAlias = Callable[[int, int], tuple[object, int]]
+
+class Call:
+    def run(
+        self,
+        addresses: list[int],
+        device: int,
+        stream: int,
+        threads: int,
+        take: Callable[[int, int], int],
+        give_back: Callable[[int], object],
+        /,
+    ) -> None: ...
 
 cuda_version: int | None
 cuda_architectures: str
@@ -18,10 +29,6 @@ def set_limits(
     shared_memory: int, multiprocessors: int, cuda_arch: int, cpu_vector: int, indices: int, /
 ) -> None: ...
 def approx_emd(
-    device: int,
-    stream: int,
-    threads: int,
-    allocate: _Allocate,
     x: _Tensor,
     y: _Tensor,
     x_lengths: _Tensor,
@@ -34,12 +41,8 @@ def approx_emd(
     y_lengths_on_host: bool,
     squared: bool,
     /,
-) -> None: ...
+) -> Call: ...
 def attention(
-    device: int,
-    stream: int,
-    threads: int,
-    allocate: _Allocate,
     out: _Tensor,
     value: _Tensor,
     location: _Tensor,
@@ -52,12 +55,8 @@ def attention(
     softmax: bool,
     deterministic: bool,
     /,
-) -> None: ...
+) -> Call: ...
 def correlation(
-    device: int,
-    stream: int,
-    threads: int,
-    allocate: _Allocate,
     volume: _Tensor,
     first: _Tensor,
     second: _Tensor,
@@ -71,12 +70,8 @@ def correlation(
     patch_dilation: _Pair,
     scale: float,
     /,
-) -> None: ...
+) -> Call: ...
 def deform2d(
-    device: int,
-    stream: int,
-    threads: int,
-    allocate: _Allocate,
     out: _Tensor,
     value: _Tensor,
     offset: _Tensor,
@@ -94,12 +89,8 @@ def deform2d(
     remove_center: bool,
     deterministic: bool,
     /,
-) -> None: ...
+) -> Call: ...
 def emd(
-    device: int,
-    stream: int,
-    threads: int,
-    allocate: _Allocate,
     x: _Tensor,
     y: _Tensor,
     lengths: _Tensor,
@@ -109,12 +100,8 @@ def emd(
     squared: bool,
     tolerance: float,
     /,
-) -> None: ...
+) -> Call: ...
 def lookup(
-    device: int,
-    stream: int,
-    threads: int,
-    allocate: _Allocate,
     volume: _Tensor,
     first: _Tensor,
     second: _Tensor,
@@ -130,23 +117,15 @@ def lookup(
     add_first: bool,
     add_second: bool,
     /,
-) -> None: ...
+) -> Call: ...
 def lookup_pool(
-    device: int,
-    stream: int,
-    threads: int,
-    allocate: _Allocate,
     finest: _Tensor,
     cells: _Tensor,
     levels: int,
     backward: bool,
     /,
-) -> None: ...
+) -> Call: ...
 def match_gradient(
-    device: int,
-    stream: int,
-    threads: int,
-    allocate: _Allocate,
     x: _Tensor,
     y: _Tensor,
     x_lengths: _Tensor,
@@ -160,12 +139,8 @@ def match_gradient(
     squared: bool,
     both: bool,
     /,
-) -> None: ...
+) -> Call: ...
 def nearest(
-    device: int,
-    stream: int,
-    threads: int,
-    allocate: _Allocate,
     x: _Tensor,
     y: _Tensor,
     x_lengths: _Tensor,
@@ -177,12 +152,8 @@ def nearest(
     squared: bool,
     both: bool,
     /,
-) -> None: ...
+) -> Call: ...
 def splat(
-    device: int,
-    stream: int,
-    threads: int,
-    allocate: _Allocate,
     value: _Tensor,
     flow: _Tensor,
     weight: _Tensor,
@@ -198,4 +169,4 @@ def splat(
     xy: bool,
     deterministic: bool,
     /,
-) -> None: ...
+) -> Call: ...

@@ -1,8 +1,9 @@
 """The only importer of ``_C``: turns tensors into pointers, sizes, a device and a stream."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch  # before _C, so that the two share torch's OpenMP runtime
@@ -47,35 +48,47 @@ def empty(index: int, shape: Sequence[int], strides: Sequence[int], dtype: torch
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
-def _scratch(index: int, size: int) -> tuple[Tensor, int]:
-    """How a kernel borrows memory."""
-    block = empty(index, (size,), (1,), torch.uint8)
-    return block, block.data_ptr()
-
-
-class Launch(NamedTuple):
-    """A call of ``_C`` that has been made."""
-
-    function: Callable[..., None]
-    tensors: Sequence[Tensor | None]
-    options: Sequence[Any]
-
-
 def stream(index: int) -> int:
     """The current one of a CUDA device, or zero for the CPU's -1."""
     return 0 if index < 0 else torch._C._cuda_getCurrentRawStream(index)
 
 
-def context(index: int) -> list[Any]:
-    """The first arguments of every kernel, for a CUDA device or for the CPU's -1."""
+# How kernels borrow memory. On the current GPU they need no tensor, which takes twice as long.
+_TAKE_RAW = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", None)
+_GIVE_BACK_RAW: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", None)
+_borrowed: dict[int, Tensor] = {}
+
+
+def _take(index: int, size: int, stream: int) -> int:
+    block = empty(index, (size,), (1,), torch.uint8)
+    _borrowed[address := block.data_ptr()] = block
+    return address
+
+
+class Launch(NamedTuple):
+    """A call of ``_C`` that has been made."""
+
+    function: Callable[..., _C.Call]
+    tensors: Sequence[Tensor | None]
+    options: Sequence[Any]
+
+    def prepare(self, places: Iterable[int]) -> _C.Call:
+        """For tensors like these, whose addresses will be at those places of a list."""
+        slots = [
+            None if t is None else (place, _CODES[t.dtype], t.shape, t.stride())
+            for t, place in zip(self.tensors, places, strict=True)
+        ]
+        return self.function(*slots, *self.options)
+
+
+def start(call: _C.Call, addresses: list[int], index: int) -> None:
+    """Run it on the current stream of a CUDA device, or on the CPU for -1."""
     if index < 0:
-        return [index, 0, torch.get_num_threads(), _scratch]
-    return [index, torch._C._cuda_getCurrentRawStream(index), 1, _scratch]
-
-
-def describe(tensor: Tensor) -> tuple[int, torch.Size, tuple[int, ...]]:
-    """A kernel takes a tensor as its address and this."""
-    return _CODES[tensor.dtype], tensor.shape, tensor.stride()
+        call.run(addresses, index, 0, torch.get_num_threads(), partial(_take, index), _borrowed.pop)
+    elif _TAKE_RAW and index == torch._C._cuda_getDevice():
+        call.run(addresses, index, stream(index), 1, _TAKE_RAW, _GIVE_BACK_RAW)
+    else:
+        call.run(addresses, index, stream(index), 1, partial(_take, index), _borrowed.pop)
 
 
 def run(
@@ -90,10 +103,10 @@ def run(
             raise RuntimeError(f"{kernel}: got a CUDA tensor, but {NO_CUDA}")
     elif not like.is_cpu:
         raise ValueError(f"{kernel}: tensors must be on the CPU or on CUDA, got {like.device}")
-    function = getattr(_C, kernel)
-    described = [None if t is None else (t.data_ptr(), describe(t)) for t in tensors]
-    function(*context(like.get_device()), *described, *options)
-    return Launch(function, tensors, options)
+    launch = Launch(getattr(_C, kernel), tensors, options)
+    addresses = [0 if t is None else t.data_ptr() for t in tensors]
+    start(launch.prepare(range(len(tensors))), addresses, like.get_device())
+    return launch
 
 
 def cuda_arch(index: int) -> int:

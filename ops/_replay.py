@@ -62,24 +62,32 @@ def _record(
     used = {id(t) for t in launch.tensors if t is not None}
     if len(places) < sum(t is not None for t in everything) or not used <= places.keys():
         return None
-    slots = [None if t is None else (places[id(t)], _native.describe(t)) for t in launch.tensors]
+    call = launch.prepare(places.get(id(t), -1) for t in launch.tensors)
     layouts = [(tuple(t.shape), t.stride(), t.dtype) if id(t) in used else None for t in outputs]
-    function, options, index = launch.function, launch.options, outputs[0].get_device()
+    index, empty, start = outputs[0].get_device(), _native.empty, _native.start
+
+    if single and layouts[0]:
+        shape, strides, dtype = layouts[0]
+
+        def replay_single(addresses: list[int]) -> Tensor:
+            out = empty(index, shape, strides, dtype)
+            addresses.append(out.data_ptr())
+            start(call, addresses, index)
+            return out
+
+        return replay_single
 
     def replay(addresses: list[int]) -> Any:
         made: list[Tensor | None] = []
         for layout in layouts:
             if layout:
-                out = _native.empty(index, *layout)
+                out = empty(index, *layout)
                 made.append(out)
                 addresses.append(out.data_ptr())
             else:
                 made.append(None)
                 addresses.append(0)
-        args = _native.context(index)
-        for slot in slots:
-            args.append(slot and (addresses[slot[0]], slot[1]))
-        function(*args, *options)
+        start(call, addresses, index)
         return made[0] if single else tuple(made)
 
     return replay

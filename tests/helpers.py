@@ -95,7 +95,7 @@ def deterministic():
     before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True)
     try:
-        with patch.multiple("matchops._native", _EMPTY_CPU=None, _EMPTY_CUDA=None):
+        with patch.multiple("matchops._native", _EMPTY_CPU=None, _EMPTY_CUDA=None, _TAKE_RAW=None):
             yield
     finally:
         torch.use_deterministic_algorithms(before)

@@ -4,7 +4,7 @@
 
 #include <pybind11/pybind11.h>
 
-#include <map>
+#include <functional>
 #include <vector>
 
 #include "common/context.h"
@@ -19,6 +19,19 @@ namespace matchops {
 // A size argument: (height, width).
 struct Pair {
   int64_t of_axis[2];
+};
+
+// A tensor argument, whose address is that at `place` among those of a run. None has no place.
+struct Slot {
+  Tensor tensor;
+  int place = -1;
+};
+
+// An entry point with all its arguments but the tensors' addresses. module.cpp runs it.
+struct Call {
+  static constexpr int kMostAddresses = 16;
+
+  std::function<void(const Context&, void* const* addresses)> function;
 };
 
 }  // namespace matchops
@@ -43,20 +56,20 @@ inline PyObject** items_of(PyObject* source, Py_ssize_t count) {
   return fits ? PySequence_Fast_ITEMS(source) : nullptr;
 }
 
-// From None or (address, (dtype, sizes, strides)).
+// From None or (place, dtype, sizes, strides).
 template <>
-struct type_caster<matchops::Tensor> {
-  PYBIND11_TYPE_CASTER(matchops::Tensor, const_name("Tensor"));
+struct type_caster<matchops::Slot> {
+  PYBIND11_TYPE_CASTER(matchops::Slot, const_name("Slot"));
 
   bool load(handle source, bool) {
     if (source.is_none()) return true;
-    PyObject** both = items_of(source.ptr(), 2);
-    PyObject** fields = both ? items_of(both[1], 3) : nullptr;
+    PyObject** fields = items_of(source.ptr(), 4);
     if (!fields) return false;
-    value.data = PyLong_AsVoidPtr(both[0]);
-    value.dtype = matchops::DType(PyLong_AsLong(fields[0]));
-    return load_integers(fields[1], value.size, 0, matchops::Tensor::kMaxDims) &&
-           load_integers(fields[2], value.stride, 0, matchops::Tensor::kMaxDims);
+    value.place = int(PyLong_AsLong(fields[0]));
+    value.tensor.dtype = matchops::DType(PyLong_AsLong(fields[1]));
+    return value.place < matchops::Call::kMostAddresses &&
+           load_integers(fields[2], value.tensor.size, 0, matchops::Tensor::kMaxDims) &&
+           load_integers(fields[3], value.tensor.stride, 0, matchops::Tensor::kMaxDims);
   }
 };
 
@@ -71,32 +84,25 @@ struct type_caster<matchops::Pair> {
 
 namespace matchops {
 
-// Exposes `function` as name(device, stream, threads, allocate, *arguments). It runs without the
-// GIL and with its device current. `allocate(device, bytes)` returns an owner and its address.
+template <class Argument>
+const Argument& placed(const Argument& argument, void* const*) {
+  return argument;
+}
+
+inline Tensor placed(Slot slot, void* const* addresses) {
+  if (slot.place >= 0) slot.tensor.data = addresses[slot.place];
+  return slot.tensor;
+}
+
+// Exposes name(*arguments), which returns a Call of `function`.
 template <class... Args>
 void bind(pybind11::module_& module, const char* name, void (*function)(const Context&, Args...)) {
-  module.def(name, [function](int device, uintptr_t stream, int threads, pybind11::handle allocate,
-                              Args... args) {
-    std::map<const void*, pybind11::object> owners;
-    const auto scratch = [&](int64_t bytes) {
-      const pybind11::gil_scoped_acquire gil;
-      const pybind11::tuple block = allocate(device, bytes);
-      void* address = reinterpret_cast<void*>(block[1].cast<uintptr_t>());
-      owners[address] = block[0];
-      return address;
-    };
-    const auto release = [&](const void* block) {
-      const pybind11::gil_scoped_acquire gil;
-      owners.erase(block);
-    };
-    const Context context{device, reinterpret_cast<void*>(stream), threads, std::ref(scratch),
-                          release};
-    const pybind11::gil_scoped_release no_gil;
-#ifdef MATCHOPS_WITH_CUDA
-    const cuda::DeviceGuard guard(device);
-#endif
-    function(context, args...);
-  });
+  module.def(name,
+             [function](std::conditional_t<std::is_same_v<Args, Tensor>, Slot, Args>... args) {
+               return Call{[function, args...](const Context& context, void* const* addresses) {
+                 function(context, placed(args, addresses)...);
+               }};
+             });
 }
 
 // Calls the run_on_cpu or the run_on_cuda of the problem's namespace.
