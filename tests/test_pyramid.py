@@ -237,7 +237,9 @@ def test_no_total_outlives_its_pass(wanted, inputs):
         return grads
 
     loss = lookups(matchops)(*(tensor.requires_grad_() for tensor in inputs)).sum()
-    with patch.object(_pyramid, "_backward_onto", noted):
+    # A GPU's autograd thread may hold a pass's results for a moment after the pass has returned.
+    on_this_thread = torch.autograd.set_multithreading_enabled(False)
+    with on_this_thread, patch.object(_pyramid, "_backward_onto", noted):
         torch.autograd.grad(loss, inputs[wanted], retain_graph=True)
     assert made
     assert all(grad() is None for grad in made)
