@@ -76,7 +76,8 @@ def test_the_benchmark_swaps_in_matchops_and_changes_nothing_else(model):
     images, runs = torch.rand(2, 1, 3, 128, 192), []
     for ours in True, False:
         torch.manual_seed(0)
-        with model.build(ours) as (_, predict), torch.no_grad(), Calls() as seen:
+        _, predict = model.build(ours)
+        with torch.no_grad(), Calls() as seen:
             runs.append(predict(*images)[-1])
         assert bool(seen.calls) == ours
     assert_close(*runs, 1e-4)
