@@ -64,6 +64,19 @@ def _pwcnet(ours: bool) -> _Built:
     return model, predict
 
 
+def _pwcnet_warping_on_device(ours: bool) -> _Built:
+    """As it comes, each warp builds a grid and a mask on the CPU and waits for their copies."""
+    model, predict = _pwcnet(ours)
+    warp: Any = model.warp
+
+    def on_device(features: Tensor, flow: Tensor) -> Any:
+        with torch.device(features.device):
+            return warp(features, flow)
+
+    vars(model)["warp"] = on_device
+    return model, predict
+
+
 def _flownetc(ours: bool) -> _Built:
     sample, (model, predict) = _sample(ours), _from_ptlflow("flownetc")
     users = import_module("ptlflow.models.flownet.submodules")
@@ -94,10 +107,12 @@ class Model:
     build: Callable[[bool], _Built]  # with matchops, or as it comes
     batch: int  # on a GPU
     size: tuple[int, int]
+    devices: tuple[str, ...] = ("cpu", "cuda")
 
 
 MODELS = [
     Model("PWC-Net", _pwcnet, 8, (384, 448)),
+    Model("PWC-Net, warps on the GPU", _pwcnet_warping_on_device, 8, (384, 448), ("cuda",)),
     Model("FlowNetC", _flownetc, 8, (384, 512)),
     Model("RAFT", _raft, 6, (368, 496)),
     Model("Deformable DETR", _deformable_detr, 2, (640, 864)),
@@ -154,7 +169,7 @@ def races(device: str, only: str, wanted: Callable[[str], bool]) -> list[Row]:
         batch = model.batch if device == "cuda" else 1
         for dtype in ["f32", "bf16"] if device == "cuda" else ["f32"]:
             label = f"{model.name} {'x'.join(map(str, (batch, *model.size)))} {dtype}"
-            if only not in label:
+            if only not in label or device not in model.devices:
                 continue
             torch.manual_seed(0)
             images = torch.rand(2, batch, 3, *model.size, device=device)
