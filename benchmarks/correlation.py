@@ -84,19 +84,38 @@ def _unfolded(first: Tensor, second: Tensor, patch: int, step: int) -> Tensor:
     return (first[:, :, None, None] * windows).mean(1).flatten(1, 2)
 
 
+def _sliced(first: Tensor, second: Tensor, patch: int, step: int) -> Tensor:
+    """A product for each shift. Compiled, its backward can be the faster."""
+    height, width = first.shape[2:]
+    padded, starts = pad(second, [patch // 2 * step] * 4), range(0, patch * step, step)
+    shifts = [padded[..., y : y + height, x : x + width] for y in starts for x in starts]
+    return torch.stack([(first * shifted).mean(1) for shifted in shifts], 1)
+
+
+def _original() -> Function:
+    """PWC-Net's CuPy kernels, if a module on the path wraps them: see docs/performance.md."""
+    return import_module("original_kernels").local_correlation
+
+
 def _compiled(function: Function) -> Function:
     torch._dynamo.reset()
     return torch.compile(function)
 
 
-def _peers(case: _Case) -> dict[str, Peer]:
+def _peers(case: _Case, dtype: torch.dtype) -> dict[str, Peer]:
     plain = case.bind(matchops.reference.correlation)
     peers = {"PyTorch": Peer(lambda: plain), "sampler": Peer(partial(_sampler, case))}
+    if case == _Case(case.shape) and dtype == torch.float32:
+        peers["CuPy"] = Peer(_original)
     if isinstance(case.patch, int) and case.kernel == case.stride == 1:
         peers["localcorr"] = Peer(partial(_localcorr, case))
         if case in _HEADLINE:
-            unfolded = partial(_unfolded, patch=case.patch, step=case.patch_dilation)
-            peers["compile"] = Peer(partial(_compiled, unfolded))
+            forms = {"compile": _unfolded}
+            if case.patch <= 9:  # the time to compile grows with the number of slices
+                forms["compile slices"] = _sliced
+            for name, form in forms.items():
+                bound = partial(form, patch=case.patch, step=case.patch_dilation)
+                peers[name] = Peer(partial(_compiled, bound))
     return peers
 
 
@@ -127,7 +146,7 @@ def workloads() -> Iterator[Workload]:
                 normal(case.shape, case.shape),
                 dtype,
                 case.bind(matchops.correlation),
-                _peers(case),
+                _peers(case, dtype),
                 headline=case in _HEADLINE,
                 channels_first=True,
             )

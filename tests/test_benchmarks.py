@@ -79,10 +79,11 @@ def test_models_are_timed_before_and_after(device, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(("patch", "step"), [(9, 1), (5, 2)])
-def test_the_compiled_peer_computes_the_same(patch, step):
+@pytest.mark.parametrize("form", [correlation._unfolded, correlation._sliced])
+def test_the_compiled_peers_compute_the_same(form, patch, step):
     a, b = torch.randn(2, 1, 3, 6, 7)
     expected = matchops.correlation(a, b, patch, patch_dilation=step, scale=1 / 3)
-    assert_close(correlation._unfolded(a, b, patch, step), expected)
+    assert_close(form(a, b, patch, step), expected)
 
 
 @pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (5, 2)])
