@@ -1,34 +1,25 @@
-"""Builds matchops._C from kernels/ with ninja. Neither the module nor its build needs torch.
-
-MATCHOPS_CUDA=1 or 0   require or leave out the CUDA kernels; by default they are built if nvcc is
-CUDA_HOME              the toolkit to use; by default that of the nvcc on PATH, or /usr/local/cuda
-TORCH_CUDA_ARCH_LIST   the architectures; by default this machine's GPUs, or all if it has none
-MAX_JOBS               how many compilers run at once
-CXX, CFLAGS, CXXFLAGS, LDFLAGS, and CC for nvcc's host compiler, mean what they always do
-"""
+"""Compiles kernels/ into matchops._C. docs/installing.md describes the environment variables."""
 
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Sequence
 from pathlib import Path
 
-import pybind11
-from ninja.ninja_syntax import Writer, escape
+import torch
 from setuptools import Extension, setup
-from setuptools.command.build_ext import build_ext
+from torch.utils import cpp_extension
+from torch.utils.cpp_extension import BuildExtension, CppExtension, CUDAExtension
 
 KERNELS = Path("kernels")
-# pip's builds and setup.py's share this folder, and all Pythons share the objects of the kernels.
-OBJECTS = Path("build/objects")
-FOR_THIS_PYTHON = OBJECTS / sysconfig.get_config_var("SOABI")
-BINDINGS = {"binding.cpp", "module.cpp"}  # the sources that include Python
 
-ARCHITECTURES = ["7.5", "8.0", "8.6", "9.0", "10.0", "12.0"]  # 8.9 runs the code for 8.6
+# For a machine without a GPU, as far as its nvcc knows them. sm_89 runs the code for sm_86.
+ARCHITECTURES = ["7.5", "8.0", "8.6", "9.0", "10.0", "11.0", "12.0"]
+# PTX runs on its own architecture and later ones. CUDA 12 cannot compile for sm_110, so the PTX
+# that serves unlisted GPUs must be older than that.
+NEWEST_PTX = 10.0
 NAMED_ARCHITECTURES = {
     "Turing": "7.5+PTX",
     "Ampere": "8.0 8.6+PTX",
@@ -39,26 +30,15 @@ NAMED_ARCHITECTURES = {
     "Blackwell+Tegra": "11.0",
 }
 
-OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
-COMMON_FLAGS = ["-O3", "-std=c++17", f"-I{KERNELS}"]
+LINUX = sys.platform == "linux"
+COMMON_FLAGS = ["-O3", "-std=c++17"]
 CXX_FLAGS = [
     *COMMON_FLAGS,
-    *OPENMP,
-    *("-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fwrapv", "-DNDEBUG"),
-    *("-Wall", "-Wno-psabi"),
+    *(["-fopenmp"] if LINUX else []),
+    *("-g0", "-fvisibility=hidden", "-ffp-contract=fast", "-fwrapv", "-DNDEBUG", "-Wno-psabi"),
 ]
-NVCC_FLAGS = [
-    *COMMON_FLAGS,
-    *("-Xcompiler=-fPIC,-fvisibility=hidden", "-Xfatbin=-compress-all", "--expt-relaxed-constexpr"),
-    # Half types are converted and multiplied only where the source says so.
-    *("-D__CUDA_NO_HALF_OPERATORS__", "-D__CUDA_NO_HALF2_OPERATORS__"),
-    *("-D__CUDA_NO_HALF_CONVERSIONS__", "-D__CUDA_NO_BFLOAT16_CONVERSIONS__"),
-]
-LINK_FLAGS = (
-    [*OPENMP, "-Wl,--exclude-libs,ALL"]
-    if sys.platform == "linux"
-    else ["-undefined", "dynamic_lookup"]
-)
+NVCC_FLAGS = [*COMMON_FLAGS, "-Xcompiler=-fvisibility=hidden", "-Xfatbin=-compress-all"]
+LINK_FLAGS = ["-fopenmp", "-Wl,--exclude-libs,ALL"] if LINUX else []
 
 
 def output_of(*command: str | Path) -> str:
@@ -94,12 +74,17 @@ def architectures(toolkit: Path) -> list[str]:
     offered = re.findall(r"compute_(\d+)(\d)", output_of(toolkit / "bin/nvcc", "--list-gpu-arch"))
     known = {".".join(version) for version in offered}
     gpus = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader").split()
-    wanted = gpus if gpus and known.issuperset(gpus) else ARCHITECTURES
-    *older, newest = sorted(known.intersection(wanted), key=float)
-    return [*older, f"{newest}+PTX"]
+    if gpus and known.issuperset(gpus):
+        wanted = sorted(set(gpus), key=float)
+        with_ptx = wanted[-1]
+    else:
+        wanted = [entry for entry in ARCHITECTURES if entry in known]
+        with_ptx = [entry for entry in wanted if float(entry) <= NEWEST_PTX][-1]
+    return [f"{entry}+PTX" if entry == with_ptx else entry for entry in wanted]
 
 
 def gencode_flags(entries: list[str]) -> list[str]:
+    """Given these, torch adds none of its own, which know only the GPUs of its own time."""
     flags = []
     for entry in entries:
         if not (parts := re.fullmatch(r"(\d+)\.(\d[a-z]?)(\+PTX)?", entry)):
@@ -113,71 +98,71 @@ def gencode_flags(entries: list[str]) -> list[str]:
     return flags
 
 
-def variable(name: str, default: str = "") -> list[str]:
-    return shlex.split(os.environ.get(name) or default)
+def override_torch(toolkit: Path | None) -> None:
+    """Every change to torch's build helpers.
+
+    They are written for extensions that link torch, and so must use the CUDA that torch was built
+    with. This one takes only pybind11's headers from torch, so any toolkit serves.
+    """
+    # Beside a ROCm torch they would translate the sources to HIP.
+    cpp_extension.IS_HIP_EXTENSION = False
+    if toolkit is None:
+        return
+    # Beside a CPU-only torch they do not look for a toolkit.
+    cpp_extension.CUDA_HOME = str(toolkit)
+    # They refuse a toolkit whose major version is not torch's.
+    cpp_extension._check_cuda_version = lambda *_, **__: None
+    # They track the headers of .cu files only if torch names a CUDA version, whichever it is.
+    torch.version.cuda = torch.version.cuda or "12.0"
 
 
-def quoted(words: Sequence[str | Path]) -> str:
-    return escape(shlex.join(map(str, words)))
+def files(*suffixes: str) -> list[str]:
+    return sorted(str(path) for path in KERNELS.rglob("*") if path.suffix in suffixes)
 
 
-def write_rules(ninja: Writer, toolkit: Path | None) -> None:
-    """A rule for each kind of source, named by its suffix or "binding", and "link"."""
-    compiler = variable("CXX", "c++")
-    cxx = [*compiler, *CXX_FLAGS, *variable("CFLAGS"), *variable("CXXFLAGS")]
-    python = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
-    libraries = [*LINK_FLAGS, *variable("LDFLAGS")]
-
-    def compiles(rule: str, command: Sequence[str | Path]) -> None:
-        line = f"{quoted(command)} -MMD -MF $out.d -c $in -o $out"
-        ninja.rule(rule, line, description="$in", depfile="$out.d", deps="gcc")
-
+def extension(toolkit: Path | None) -> Extension:
+    override_torch(toolkit)
+    options = {
+        "include_dirs": [str(KERNELS.resolve())],
+        "depends": files(".h", ".cuh"),
+        "extra_link_args": LINK_FLAGS,
+    }
     if toolkit is None:
         print("matchops: building for the CPU only; set MATCHOPS_CUDA=1 to require CUDA")
-    else:
-        entries = architectures(toolkit)
-        print(f"matchops: building with {toolkit} for {' '.join(entries)}")
-        cuda = "-DMATCHOPS_WITH_CUDA"
-        cxx.append(cuda)
-        python.append(f'-DMATCHOPS_CUDA_ARCHITECTURES="{" ".join(entries)}"')
-        host = ["-ccbin", os.environ["CC"]] if os.environ.get("CC") else []
-        compiles("cu", [toolkit / "bin/nvcc", *host, *NVCC_FLAGS, cuda, *gencode_flags(entries)])
-        for folder in "lib64", "lib", "targets/*/lib":
-            libraries += [
-                f"-L{path.parent}" for path in toolkit.glob(f"{folder}/libcudart_static.a")
-            ]
-        libraries += ["-lcudart_static", "-lrt", "-ldl", "-lpthread"]
-    compiles("cpp", cxx)
-    compiles("binding", [*cxx, *python])
-    line = f"{quoted(compiler)} -shared $in {quoted(libraries)} -o $out"
-    ninja.rule("link", line, description="$out")
+        module = CppExtension("matchops._C", files(".cpp"), extra_compile_args=CXX_FLAGS, **options)
+        module.libraries, module.library_dirs = [], []  # in place of torch's
+        return module
+    entries = architectures(toolkit)
+    print(f"matchops: building with {toolkit} for {' '.join(entries)}")
+    listed = f'-DMATCHOPS_CUDA_ARCHITECTURES="{" ".join(entries)}"'
+    module = CUDAExtension(
+        "matchops._C",
+        files(".cpp", ".cu"),
+        define_macros=[("MATCHOPS_WITH_CUDA", None)],
+        extra_compile_args={
+            "cxx": CXX_FLAGS,
+            "nvcc": [*NVCC_FLAGS, *gencode_flags(entries), listed],
+        },
+        **options,
+    )
+    # In place of torch's libraries and the shared CUDA runtime.
+    module.libraries = ["cudart_static", "rt", "dl", "pthread"]
+    module.library_dirs = [
+        str(path.parent)
+        for folder in ("lib64", "lib", "targets/*/lib")
+        for path in toolkit.glob(f"{folder}/libcudart_static.a")
+    ]
+    return module
 
 
-class Build(build_ext):  # type: ignore[misc]
-    def build_extension(self, extension: Extension) -> None:
-        toolkit, objects = find_toolkit(), []
-        script, module = FOR_THIS_PYTHON / "build.ninja", FOR_THIS_PYTHON / "_C.so"
-        FOR_THIS_PYTHON.mkdir(parents=True, exist_ok=True)
-        with script.open("w") as file:
-            ninja = Writer(file)
-            ninja.variable("builddir", str(OBJECTS))
-            write_rules(ninja, toolkit)
-            for source in map(Path, extension.sources):
-                rule = "binding" if source.name in BINDINGS else source.suffix[1:]
-                if toolkit or rule != "cu":
-                    folder = FOR_THIS_PYTHON if rule == "binding" else OBJECTS
-                    objects.append(f"{folder / source}.o")
-                    ninja.build(objects[-1:], rule, [str(source)])
-            ninja.build([str(module)], "link", objects)
-        jobs = [f"-j{count}" for count in variable("MAX_JOBS")]
-        if subprocess.call(["ninja", "-f", script, *jobs]):
-            sys.exit("matchops: the build failed; the compiler's messages are above")
-        target = Path(self.get_ext_fullpath(extension.name))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(module, target)
+class Build(BuildExtension):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        # An editable install would compile in a temporary folder, and the next build start over.
+        self.build_temp = f"build/{sysconfig.get_config_var('SOABI')}"
 
 
-# ninja comes as a Python package, whose environment need not have been activated.
-os.environ["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ.get("PATH", "")
-SOURCES = sorted(str(path) for path in KERNELS.rglob("*") if path.suffix in (".cpp", ".cu"))
-setup(ext_modules=[Extension("matchops._C", SOURCES)], cmdclass={"build_ext": Build})
+if __name__ == "__main__":
+    # ninja comes as a Python package, whose environment need not have been activated.
+    os.environ["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ.get("PATH", "")
+    setup(ext_modules=[extension(find_toolkit())], cmdclass={"build_ext": Build})

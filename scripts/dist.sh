@@ -7,6 +7,7 @@
 #   dist.sh test WHEEL [TORCH...]    the tests, beside each TORCH: requirements such as 'torch==2.6.0'
 #   dist.sh source SOURCE [TORCH]    installs an sdist or a git+ URL with pip, and checks it
 #
+# That builds with TORCH if it is given, and otherwise in pip's isolated environment.
 # PYTHON is the interpreter, and ARGS go to pytest. UV_TORCH_BACKEND=cpu makes torch CPU-only.
 set -euo pipefail
 
@@ -62,11 +63,15 @@ test_wheel() {
 }
 
 install_source() {
-  local requirements
+  local requirements options=(--quiet --no-cache-dir)
   read -ra requirements <<<"${2:-torch}"
+  if (($# > 1)); then
+    requirements+=('setuptools>=77' ninja)
+    options+=(--no-build-isolation)
+  fi
   environment "${requirements[@]}"
   [[ $1 == git+* ]] || set -- "$(realpath "$1")"
-  (cd "$work" && env/bin/pip install --quiet --no-cache-dir "$1" && env/bin/python -m matchops)
+  (cd "$work" && env/bin/pip install "${options[@]}" "$1" && env/bin/python -m matchops)
 }
 
 everything() {
@@ -74,7 +79,8 @@ everything() {
   build dist
   test_wheel dist/matchops-*.whl
   UV_TORCH_BACKEND=cpu test_wheel dist/matchops-*.whl "$newest"
-  install_source dist/matchops-*.tar.gz
+  install_source dist/matchops-*.tar.gz "$oldest"
+  UV_TORCH_BACKEND=cpu install_source dist/matchops-*.tar.gz "$newest"
   MATCHOPS_CUDA=0 install_source "git+file://$PWD"
 }
 

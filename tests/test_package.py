@@ -1,5 +1,6 @@
 """The installation: what is linked, what is public, and the self-check."""
 
+import re
 import subprocess
 import sys
 
@@ -26,7 +27,9 @@ def test_links_neither_torch_nor_a_shared_cuda_runtime():
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_shares_torchs_openmp_runtime():
     code = "import matchops; print(open('/proc/self/maps').read())"
-    mapped = {word for word in python("-c", code).stdout.split() if "/libgomp" in word}
+    # In conda's builds libgomp is a link to LLVM's runtime, libomp.
+    runtime = re.compile(r"/lib(gomp|omp)\b")
+    mapped = {word for word in python("-c", code).stdout.split() if runtime.search(word)}
     assert len(mapped) == 1
 
 
@@ -50,7 +53,7 @@ def test_import_leaves_the_gpu_and_the_compiler_alone():
 
 
 def test_schemas_never_change():
-    """Exported programs store them. Add ops to this list; do not edit or remove one."""
+    """Exported programs store them. A schema may only gain arguments with defaults at its end."""
     options = (
         "int[2] patch_size, int[2] kernel_size, int[2] stride, int[2] padding, int[2] dilation, "
         "int[2] patch_dilation, Scalar scale"
@@ -96,8 +99,8 @@ def test_schemas_never_change():
         f"matchops::splat({splat}) -> (Tensor, Tensor)",
         f"matchops::splat_backward(Tensor grad, Tensor? out, Tensor? totals, {splat}, "
         "bool[3] output_mask) -> (Tensor, Tensor, Tensor)",
-        f"matchops::approx_emd({clouds}, bool squared, bool[2] output_mask) "
-        "-> (Tensor, Tensor, Tensor)",
+        f"matchops::approx_emd({clouds}, bool squared, bool[2] output_mask, "
+        "bool classic=False) -> (Tensor, Tensor, Tensor)",
         f"matchops::approx_match({clouds}) -> Tensor",
         "matchops::cloud_gradient(Tensor grad, Tensor cloud, Tensor slopes) -> Tensor",
         f"matchops::correlation(Tensor first, Tensor second, {options}) -> Tensor",

@@ -17,22 +17,25 @@ permissions:
   contents: read
 
 jobs:
-  # One job, as all Pythons share the compiled kernels.
   build:
     runs-on: ubuntu-24.04
     timeout-minutes: 180
+    strategy:
+      matrix:
+        python: [cp310, cp311, cp312, cp313, cp314]
     steps:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
       - name: Make room for the CUDA image
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup
-      - run: pipx run cibuildwheel==4.4.0 --output-dir dist
-      - run: pipx run build --sdist
+      - run: pipx run cibuildwheel==4.4.0 --only ${{ matrix.python }}-manylinux_x86_64 --output-dir dist
+      - if: matrix.python == 'cp312'
+        run: pipx run build --sdist
       - run: pipx run twine check --strict dist/*
       - uses: actions/upload-artifact@v4
         with:
-          name: dist
+          name: dist-${{ matrix.python }}
           path: dist/
           if-no-files-found: error
 
@@ -61,7 +64,8 @@ jobs:
           persist-credentials: false
       - uses: actions/download-artifact@v4
         with:
-          name: dist
+          pattern: dist-*
+          merge-multiple: true
           path: dist
       - run: pipx install uv
       - run: scripts/dist.sh test dist/*-cp"${PYTHON/./}"-*.whl "$TORCH torchvision"
@@ -80,8 +84,9 @@ jobs:
           persist-credentials: false
       - uses: actions/download-artifact@v4
         with:
-          name: dist
+          pattern: dist-*
+          merge-multiple: true
           path: dist
       - run: pipx install uv
-      - run: scripts/dist.sh source dist/*.tar.gz
+      - run: scripts/dist.sh source dist/*.tar.gz torch==2.6.0
       - run: scripts/dist.sh source "git+file://$PWD@$GITHUB_SHA"
