@@ -77,7 +77,7 @@ PYBIND11_MODULE(_C, module) {
   });
 #ifdef MATCHOPS_WITH_CUDA
   module.attr("cuda_version") = cuda::runtime_version();
-  module.attr("cuda_architectures") = MATCHOPS_CUDA_ARCHITECTURES;
+  module.attr("cuda_architectures") = cuda::architectures();
   module.def("cuda_arch", [](int device) {
     const cuda::DeviceGuard guard(device);
     return cuda::device_info(device).arch;

@@ -40,8 +40,10 @@ def approx_emd(
     x_lengths_on_host: bool,
     y_lengths_on_host: bool,
     squared: bool,
+    classic: bool,
     /,
 ) -> Call: ...
+def approx_emd_backward(grad: _Tensor, slopes: _Tensor, out: _Tensor, /) -> Call: ...
 def attention(
     out: _Tensor,
     value: _Tensor,

@@ -14,7 +14,7 @@ from ._native import DTYPES
 Size2: TypeAlias = int | Sequence[int]
 
 MAX_SIZE = 2**30  # of a size argument, so that the product of two fits the kernels' integers
-_TENSORS, _FLOATS = (Tensor, torch.fx.Proxy), (float, torch.SymFloat)
+_TENSORS = Tensor, torch.fx.Proxy
 _INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 
 
@@ -25,7 +25,9 @@ def tensor(op: str, name: str, value: Any) -> None:
 
 def number(op: str, name: str, value: Any) -> float:
     """A real number. A tensor is refused, as it would get no gradient."""
-    if isinstance(value, _FLOATS):
+    # Not isinstance(value, float): np.float64 passes that, and the ops' checks of values would
+    # then take it for a symbol.
+    if type(value) is float or isinstance(value, torch.SymFloat):
         return value  # type: ignore[return-value]
     if isinstance(value, torch.SymInt):
         return cast(float, torch.sym_float(value))
@@ -35,9 +37,11 @@ def number(op: str, name: str, value: Any) -> float:
 
 
 def flag(op: str, name: str, value: Any) -> bool:
-    if type(value) is not bool:
-        raise TypeError(f"{op}: {name} must be True or False, got {value!r}")
-    return value
+    if type(value) is bool:
+        return value
+    if type(value).__module__ == "numpy" and type(value).__name__ in ("bool", "bool_"):
+        return bool(value)
+    raise TypeError(f"{op}: {name} must be True or False, got {value!r}")
 
 
 def choice(op: str, name: str, value: Any, choices: Sequence[str]) -> None:
@@ -104,6 +108,13 @@ def features(op: str, name: str, value: Tensor, dims: Sequence[str]) -> None:
         raise ValueError(
             f"{op}: {name} must have shape [{', '.join(dims)}], got {tuple(value.shape)}"
         )
+
+
+def channels(op: str, name: str, value: Any) -> int:
+    """What to divide by for a mean over the channels of a ``[B, C, H, W]`` map."""
+    tensor(op, name, value)
+    features(op, name, value, "BCHW")
+    return value.shape[1] if value.shape[1] > 0 else 1
 
 
 def shape(op: str, name: str, value: Tensor, expected: Sequence[int | str]) -> None:

@@ -26,7 +26,7 @@ CUDA_VERSION = _C.cuda_version  # 12080 for 12.8; None in a CPU-only build
 CUDA_ARCHITECTURES = _C.cuda_architectures
 NO_CUDA = (
     "this matchops was built without CUDA. Install the CUDA toolkit, put its nvcc on PATH or set "
-    "CUDA_HOME, and rebuild with `MATCHOPS_CUDA=1 pip install --no-cache-dir .` in the checkout"
+    "CUDA_HOME, and in the checkout run `MATCHOPS_CUDA=1 pip install --no-build-isolation .`"
 )
 
 _UNLIMITED = 2**31 - 1

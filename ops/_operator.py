@@ -174,15 +174,6 @@ def autocast_features(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tensors
 
 
-def without_autocast(function: Callable[..., Tensor], *args: Any) -> Tensor:
-    """For callers that run an op's backward themselves, on the tensors that they gave it."""
-    device = "cuda" if getattr(args[0], "is_cuda", False) else "cpu"
-    if not torch.is_autocast_enabled(device):
-        return function(*args)
-    with torch.autocast(device, enabled=False):
-        return function(*args)
-
-
 def _differentiating(tensors: Sequence[Tensor | None]) -> bool:
     """Forward mode counts too, so that ``apply`` refuses a tangent instead of its being dropped."""
     if torch.is_grad_enabled():

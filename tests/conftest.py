@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -57,3 +58,13 @@ def _shared_memory(pytestconfig):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def install_is_undone():
+    from .helpers import forget_installed  # once pytest rewrites its assertions
+
+    before = forget_installed()
+    yield
+    forget_installed()
+    sys.modules.update(before)

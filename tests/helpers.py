@@ -1,7 +1,8 @@
 """Comparison with the reference, and tensors in awkward layouts."""
 
 import json
-from contextlib import contextmanager, nullcontext
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,12 +21,16 @@ def name_of(value):
 
 
 def assert_close(actual, expected, tolerance=None, what="value"):
-    """‖actual - expected‖ <= tolerance · ‖expected‖, by default for the dtype of ``actual``."""
+    """‖actual - expected‖ <= tolerance · ‖expected‖, by default for the dtype of ``actual``.
+
+    Infinities must be equal.
+    """
     assert actual.shape == expected.shape, what
     tolerance = tolerance or TOLERANCE[actual.dtype]
-    expected = expected.detach().to(actual.device, torch.float64)
-    error, norm = (actual.detach().double() - expected).norm().item(), expected.norm().item()
-    assert error <= tolerance * norm, f"{what} is off by {error:.2e} in {norm:.2e}"
+    actual, expected = actual.detach().double(), expected.detach().to(actual.device, torch.float64)
+    infinite = expected.isinf() & (actual == expected)
+    error, norm = (t.masked_fill(infinite, 0).norm().item() for t in (actual - expected, expected))
+    assert error <= tolerance * norm < torch.inf, f"{what} is off by {error:.2e} in {norm:.2e}"
 
 
 def value_and_grads(function, inputs, grad=None):
@@ -54,25 +59,33 @@ def assert_all_equal(actual, expected):
 def check(spec, inputs, options, arrange_grad=lambda grad: grad):
     """Compare value and gradients with the reference in float64, and return them.
 
-    Memory that a kernel fails to write holds NaN, so it cannot pass by luck.
+    It runs in deterministic mode, where memory that a kernel fails to write holds NaN and so cannot
+    pass by luck, and then as it does for users.
     """
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    grad, runs = None, []
-    for usual in [False] if spec.always_repeatable else [False, True]:
-        # The second time the kernels are the usual ones, with the memory still filled.
-        unaware = patch("torch.are_deterministic_algorithms_enabled", lambda: False)
-        with deterministic(), unaware if usual else nullcontext():
-            out = spec.function(*leaves, **options)
-            if grad is None:
-                grad = torch.randn_like(out)
-                grad = arrange_grad(grad) if grad.ndim > 1 else arrange_grad(grad[:, None])[:, 0]
-            assert out.requires_grad == spec.differentiable
-            grads = torch.autograd.grad(out, leaves, grad) if spec.differentiable else ()
-            runs.append([out.detach(), *grads])
+    grad = None
+
+    def run():
+        nonlocal grad
+        out = spec.function(*leaves, **options)
+        if grad is None:
+            grad = torch.randn_like(out)
+            grad = arrange_grad(grad) if grad.ndim > 1 else arrange_grad(grad[:, None])[:, 0]
+        assert out.requires_grad == spec.differentiable
+        grads = torch.autograd.grad(out, leaves, grad) if spec.differentiable else ()
+        return [out.detach(), *grads]
+
+    with deterministic():
+        runs = [run()]
+    if not spec.always_repeatable and inputs[0].is_cuda:
+        with usual_kernels_in_filled_memory():
+            runs.append(run())
+    run()  # which records the launches that the next run replays
+    runs.append(run())
     exact = [tensor.double() for tensor in inputs]
     reference = spec.oracle(*inputs, **options) if spec.oracle else spec.reference
     expected = value_and_grads(lambda *args: reference(*args, **options), exact, grad)
-    tolerance = spec.tolerance[out.dtype] if spec.reads_its_result or spec.composite else None
+    tolerance = spec.tolerance[runs[0][0].dtype] if spec.composite else None
     for results in runs:
         assert all(a.dtype == t.dtype for a, t in zip(results[1:], inputs, strict=False))
         assert_all_close(results, expected, tolerance, spec.tolerance)
@@ -99,6 +112,21 @@ def deterministic():
             yield
     finally:
         torch.use_deterministic_algorithms(before)
+
+
+@contextmanager
+def usual_kernels_in_filled_memory():
+    with deterministic(), patch("torch.are_deterministic_algorithms_enabled", lambda: False):
+        yield
+
+
+INSTALLED = "spatial_correlation_sampler", "DCNv4", "MultiScaleDeformableAttention", "alt_cuda_corr"
+
+
+def forget_installed():
+    """Removes the modules that ``matchops.compat.install()`` supplies, and returns them."""
+    paths = [path for path in sys.modules if path.partition(".")[0] in INSTALLED]
+    return {path: sys.modules.pop(path) for path in paths}
 
 
 class Calls(TorchDispatchMode):

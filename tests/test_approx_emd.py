@@ -48,10 +48,57 @@ def test_the_drop_in_says_which_layout_it_wants():
         emd.earth_mover_distance(*torch.ones(2, 1, 8, 3))
 
 
-@pytest.mark.parametrize(("n", "m", "moved"), [(4, 5, 4), (5, 4, 4), (3, 7, 6), (4, 12, 12)])
-def test_masses_are_whole_numbers(n, m, moved, device):
-    plan = matchops.approx_match(torch.rand(1, n, 3).to(device), torch.rand(1, m, 3).to(device))
-    assert plan.sum().item() == pytest.approx(moved, 1e-5)
+@pytest.mark.parametrize(("n", "m"), [(4, 5), (5, 4), (3, 7), (4, 12)])
+def test_all_mass_is_moved(n, m, device):
+    plan = matchops.approx_match(torch.rand(1, n, 3).to(device), torch.rand(1, m, 3).to(device))[0]
+    assert_close(plan.sum(1), torch.full((n,), max(n, m) / n), 1e-4)
+    assert_close(plan.sum(0), torch.full((m,), max(n, m) / m), 1e-4)
+
+
+def test_stray_points_cost_their_distance_and_get_gradients(device):
+    x = torch.rand(1, 1024, 3, device=device)
+    y = torch.cat([x, x[:, :1023] + 10], 1)
+    cost, _, grad_y = value_and_grads(matchops.approx_emd, [x, y], torch.ones(1))
+    assert cost.item() == pytest.approx(1023 * 300**0.5, 0.02)
+    assert grad_y[0, 1024:].norm(dim=1).min() > 0.9
+
+
+@pytest.mark.parametrize("side", [1e-20, 0.01, 1, 100, 1e15])
+def test_clouds_of_any_size(side, device):
+    x, y = side * torch.rand(2, 1, 512, 3, device=device)
+    best = matchops.emd(x, y).item()
+    assert best / 1.01 < matchops.approx_emd(x, y).item() < 1.5 * best
+    assert matchops.approx_emd(x, x).item() < 0.01 * best
+
+
+@pytest.mark.parametrize("squared", [False, True])
+def test_each_sample_is_scaled_by_its_own_power_of_two(squared, device):
+    """These clouds' radius is from 0.5 to 1, which is where scaling brings the others."""
+    x, y = (cloud.expand(3, -1, -1) for cloud in 1.5 * torch.rand(2, 1, 200, 3, device=device))
+    scales, lengths = x.new_tensor([1, 2.0**-30, 2.0**12]), [150] * 3
+    inputs = [cloud * scales[:, None, None] for cloud in (x, y)]
+    inputs[0][:, 150:] = 1e9
+    cost, *grads = value_and_grads(
+        lambda *t: matchops.approx_emd(*t, squared=squared, x_lengths=lengths), inputs, scales**0
+    )
+    results = cost / scales ** (1 + squared), *(g / scales[:, None, None] ** squared for g in grads)
+    for result in *results, matchops.approx_match(*inputs, x_lengths=lengths):
+        assert_close(result, result[:1].expand_as(result))
+
+
+def test_tiny_clouds_on_a_distant_plane(device):
+    x, y = 2.0**-90 * torch.rand(2, 1, 100, 3, device=device)
+    flat = matchops.approx_emd(x[..., :2], y[..., :2])
+    x[..., 2] = y[..., 2] = 1e17
+    assert_close(matchops.approx_emd(x, y), flat, TOLERANCE)
+
+
+def test_the_drop_ins_keep_whole_masses_and_fixed_scales(device):
+    x = torch.rand(1, 4, 3, device=device)
+    assert emd.EMD()(x, torch.cat([x, x[:, :1] + 5], 1)).item() < 1e-3
+    x = 0.01 * torch.rand(1, 512, 3, device=device)
+    assert emd.EMD()(x, x).item() == pytest.approx(2.92, 0.05)
+    assert emd.EarthMoverDistanceFunction.apply(x, x).item() > 0.01
 
 
 def test_coincident_points_have_no_gradient(device):
@@ -89,7 +136,9 @@ def test_a_non_finite_point_makes_its_sample_nan(value, side, device):
     for result in cost, grad_x, grad_y, plan:
         assert result[0].isfinite().all()
         assert not result[1].nan_to_num().any()
-        assert not result[2].any()  # the other cloud is empty
+    # The other cloud of the last sample is empty.
+    assert cost[2] == torch.inf
+    assert not any(result[2].any() for result in (grad_x, grad_y, plan))
 
 
 @pytest.mark.cuda

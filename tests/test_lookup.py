@@ -1,6 +1,7 @@
 """What the lookup does beyond the contract, and its drop-ins against the code they replace."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -70,6 +71,42 @@ def test_positions_that_are_not_finite_are_outside(device):
     for result in out, by_first, by_coords:
         assert result.isfinite().all()
         assert not result[:, :, :3].any()
+
+
+@pytest.mark.parametrize("channels", [8, 136, 300])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("spec", [LOOKUP, PYRAMID], ids=str)
+def test_non_finite_features_reach_only_their_windows(spec, dtype, channels, device):
+    case = look(2, channels, 21, 38, radius=2)
+    first, second, coords = spec.inputs(case, device, dtype)
+    first[0, -1, 9, 10] = first[1, 3, 20, 37] = second[0, -2, 15, 30] = torch.nan
+    second[1, 5, 2, 3] = torch.inf
+    grad = torch.randn_like(spec.bound(case)(first, second, coords))
+    grad[0, 12, 5, 25] = torch.nan
+    actual = value_and_grads(spec.bound(case), [first, second, coords], grad)
+    exact = [tensor.double() for tensor in (first, second, coords)]
+    expected = value_and_grads(partial(spec.reference, **case.options), exact, grad)
+    for a, e in zip(actual[1:3], expected[1:3], strict=True):
+        assert torch.equal(a.isfinite(), e.isfinite())
+        assert_close(a[e.isfinite()], e[e.isfinite()], spec.tolerance[dtype])
+
+
+def test_a_non_finite_pixel_that_looks_outside_reaches_nothing(device):
+    first, second, coords = LOOKUP.inputs(look(1, 8, 16, 16), device)
+    first[0, :, 5, 6], coords[0, :, 5, 6] = torch.nan, -100
+    for result in value_and_grads(matchops.correlation_lookup, [first, second, coords]):
+        assert result.isfinite().all()
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("block", [matchops.CorrelationPyramid, CorrBlock])
+def test_a_pyramid_keeps_the_maps_that_it_was_made_of(block, layout, device):
+    *maps, coords = PYRAMID.inputs(look(1, 8, 9, 10), device)
+    first, second = (tensor.contiguous(memory_format=layout) for tensor in maps)
+    pyramid = block(first, second)
+    before = pyramid(coords)
+    first.normal_(), second.normal_()
+    assert torch.equal(pyramid(coords), before)
 
 
 @pytest.mark.parametrize("spec", [LOOKUP, PYRAMID], ids=str)

@@ -124,6 +124,27 @@ def test_a_whole_scan_agrees_across_devices(scan):
     assert_close(matchops.nearest(x.cuda(), y.cuda())[0][:, ::50], expected)
 
 
+@pytest.mark.parametrize("loss", [matchops.chamfer, matchops.approx_emd], ids=lambda f: f.__name__)
+def test_an_empty_cloud_is_infinitely_far(loss, device):
+    x, y = torch.rand(2, 4, 20, 3, device=device)
+    lengths = {"x_lengths": [0, 20, 0, 20], "y_lengths": [20, 0, 0, 20]}
+    out, *grads = value_and_grads(lambda *t: loss(*t, **lengths).square(), [x, y])
+    assert out[:3].tolist() == [torch.inf, torch.inf, 0]
+    assert all(not grad[:3].any() and grad[3].any() for grad in grads)
+    for clouds_ in (x[:, :0], y), (x, y[:, :0]):
+        out, *grads = value_and_grads(loss, clouds_)
+        assert out.tolist() == [torch.inf] * 4
+        assert not any(grad.any() for grad in grads)
+    assert not loss(x[:, :0], y[:, :0]).any()
+
+
+def test_no_point_is_nearest_in_an_empty_cloud(device):
+    x, y = torch.rand(2, 1, 3, 3, device=device)
+    distance, index = matchops.nearest(x, y[:, :0], x_lengths=[2])
+    assert distance.tolist() == [[torch.inf, torch.inf, 0]]
+    assert index.tolist() == [[-1, -1, -1]]
+
+
 def lengths_for(spec, lengths):
     return {"lengths": lengths} if spec is EMD else {"x_lengths": lengths, "y_lengths": lengths}
 

@@ -71,15 +71,18 @@ def test_softsplat_records(record, device):
         assert_all_close(actual, [record["out"], *(record[f"grad_{n}"] for n in names)], TOLERANCE)
 
 
+def softsplat_formula(value, flow, metric, weights, ending):
+    weight = {"avg": metric**0, "linear": metric, "soft": metric.exp()}[weights]
+    sums = matchops.reference.splat(torch.cat([value * weight, weight], 1), flow)
+    total = sums[:, -1:]
+    divisors = {"-zeroeps": total.where(total != 0, 1), "-clipeps": total.clamp_min(1e-7)}
+    return sums[:, :-1] / divisors.get(ending, total + 1e-7)
+
+
 @pytest.mark.parametrize("weights", ["avg", "linear", "soft"])
 @pytest.mark.parametrize("ending", ["", "-addeps", "-zeroeps", "-clipeps"])
 def test_softsplat_modes(weights, ending, device):
-    def formula(value, flow, metric):
-        weight = {"avg": metric**0, "linear": metric, "soft": metric.exp()}[weights]
-        sums = matchops.reference.splat(torch.cat([value * weight, weight], 1), flow)
-        total = sums[:, -1:]
-        divisors = {"-zeroeps": total.where(total != 0, 1), "-clipeps": total.clamp_min(1e-7)}
-        return sums[:, :-1] / divisors.get(ending, total + 1e-7)
+    formula = partial(softsplat_formula, weights=weights, ending=ending)
 
     def ours(value, flow, metric):
         return softsplat.softsplat(value, flow, metric, weights + ending) + 0 * metric
@@ -87,6 +90,46 @@ def test_softsplat_modes(weights, ending, device):
     value, flow, metric = SPLAT.inputs(warp(*IMAGE), device, torch.float64)
     inputs = value, flow, metric - 16 if weights == "soft" else 1e-7 * metric.exp()
     assert_all_close(value_and_grads(ours, inputs), value_and_grads(formula, inputs))
+
+
+@pytest.mark.parametrize("ending", ["", "-zeroeps", "-clipeps"])
+def test_softsplat_with_large_metrics(ending, device):
+    def soft(*inputs):
+        return softsplat.softsplat(*inputs, "soft" + ending)
+
+    value, flow, metric = SPLAT.inputs(warp(*IMAGE), device)
+    assert_close(soft(value, 0 * flow, 0 * metric + 100), value)
+    inputs = value, flow, metric + 100 * (torch.arange(IMAGE[3], device=device) > 20)
+    exact = [tensor.double() for tensor in inputs]
+    expected = value_and_grads(partial(softsplat_formula, weights="soft", ending=ending), exact)
+    assert_all_close(value_and_grads(soft, inputs), expected, TOLERANCE)
+
+
+def test_softsplat_at_whole_flows_has_the_originals_gradient(device):
+    """Unlike splat's softmax, it does not cap the exponent of a source without a share."""
+    inputs = row(device, 5, 2, 9), along_x(device, 0, 0, 9), row(device, 3, 1, 1)
+    grads = value_and_grads(
+        partial(softsplat.softsplat, strMode="soft"), inputs, row(device, 1, 1, 1)
+    )
+    assert grads[2][0, 0, 0, 0].item() == pytest.approx(3 * math.exp(2), 1e-4)
+
+
+def test_softsplat_under_autocast_sums_in_float32(device):
+    value, flow = row(device, 40000, 40000).half(), along_x(device, 0, -1)
+    for dtype in torch.float16, torch.bfloat16:
+        with torch.autocast(device, torch.float16):
+            out = softsplat.softsplat(value, flow.to(dtype), None, "sum")
+        assert (out.dtype, out.flatten().tolist()) == (torch.float32, [80000, 0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("mode", ["mean", "softmax"])
+def test_gradients_of_a_half_depth_map(mode, dtype, device):
+    y, x = torch.meshgrid(torch.arange(256.0), torch.arange(256.0), indexing="ij")
+    depth, weight = 10 + y / 100 + (x / 40).sin(), 1 + (x / 30 + y / 50).cos() / 2
+    flow = torch.stack([3 * (y / 25).sin() + 0.3, 2 * (x / 35).cos() + 0.1])
+    inputs = depth[None, None].to(dtype), flow[None], weight[None, None]
+    check(SPLAT, [tensor.to(device) for tensor in inputs], {"mode": mode})
 
 
 def test_softsplat_widens_a_half_flow_and_names_mistakes():

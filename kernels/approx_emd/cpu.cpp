@@ -25,7 +25,12 @@ void sort(const Sample<W>& sample, int side) {
     usable &= point.usable();
     bounds.include(Box<W>::of(point));
   }
-  sample.begin(side, !usable);
+  W scale = 1;
+  if (sample.may_scale()) {
+    const Moments moments = Moments::of<W>(sample.work.problem, sample.index, 0, 1);
+    scale = moments.scale<W>(length + sample.length(!side));
+  }
+  sample.begin(side, !usable, scale);
   if (!usable) return;
 
   // The keys borrow the memory of the sorted points.
@@ -34,7 +39,7 @@ void sort(const Sample<W>& sample, int side) {
   for (int i = 0; i < length; ++i) keys[i] = curve_key(cloud.point<W>(sample.index, i), bounds, i);
   std::sort(keys, keys + length);
   for (int i = 0; i < length; ++i) sample.indices(side)[i] = int(keys[i] & 0xffffffff);
-  for (int i = 0; i < length; ++i) sample.place(side, i);
+  for (int i = 0; i < length; ++i) sample.place(side, i, scale);
   for (int i = 0; i < length; i += kTile) {
     sample.boxes(side)[i / kTile] = bounds_of(sample.points(side) + i, std::min(kTile, length - i));
   }
@@ -153,7 +158,7 @@ template <class W>
 void write_cost(const Sample<W>& sample) {
   double cost = 0;
   for (int i = 0; i < sample.length(1); ++i) cost += sample.costs()[i];
-  static_cast<W*>(sample.work.problem.cost)[sample.index] = sample.bad() ? NAN : W(cost);
+  sample.write_cost(cost);
   for (int side = 0; side < 2 && sample.bad(); ++side) {
     for (int i = 0; i < sample.length(side); ++i) sample.fill_gradient(side, i, NAN);
   }
@@ -175,7 +180,7 @@ void write_plan(const Sample<W>& sample, int first) {
     Point<V> y{};
     V v[kLevels] = {};
     for (int lane = 0; lane < count; ++lane) {
-      const Point<W> at = p.y.point<W>(sample.index, j + lane);
+      const Point<W> at = sample.scaled_point(1, j + lane);
       y.x[lane] = at.x, y.y[lane] = at.y, y.z[lane] = at.z;
       for (int level = 0; level < kLevels; ++level)
         v[level][lane] = sample.history(1, level)[j + lane];
@@ -183,8 +188,7 @@ void write_plan(const Sample<W>& sample, int first) {
     for (int i = 0; i < rows; ++i) {
       W u[kLevels];
       for (int level = 0; level < kLevels; ++level) u[level] = sample.history(0, level)[first + i];
-      const V entries =
-          bad ? V{} + W(NAN) : plan_entry(y, v, p.x.point<W>(sample.index, first + i), u);
+      const V entries = bad ? V{} + W(NAN) : plan_entry(y, v, sample.scaled_point(0, first + i), u);
       memcpy(plan + int64_t{i} * p.y.size + j, &entries, count * sizeof(W));
     }
   }
@@ -214,6 +218,15 @@ void solve(const Context& context, const Problem& p) {
 }
 
 }  // namespace
+
+void run_on_cpu(const Context& context, const Backward& p) {
+  dispatch(p.dtype, [&](auto type) {
+    cpu::parallel_for(context, p.batch, [&](auto, int64_t sample, int) {
+      for (int64_t number = 0; number < p.numbers; ++number)
+        p.write<decltype(type)>(sample, number);
+    });
+  });
+}
 
 void run_on_cpu(const Context& context, const Problem& p) {
   p.x.dtype == DType::float64 ? solve<double>(context, p) : solve<float>(context, p);

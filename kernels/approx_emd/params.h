@@ -8,6 +8,8 @@
 // two of those. The cost and the gradients are summed on the way. Most pairs are never visited:
 // both clouds are sorted into compact tiles, a tile leaves out the points for which E vanishes, and
 // points of y drop out as they fill up.
+//
+// The levels are fixed lengths, which suit clouds of about unit size. Others are scaled (scale.h).
 #pragma once
 
 #include "common/clouds/cloud.h"
@@ -38,11 +40,32 @@ struct Problem {
   int64_t batch;
   Cloud x, y;
   bool squared;
-  void* cost;             // [B]
+  bool classic;  // as Fan's code: masses are rounded down to whole numbers, and nothing is scaled
+  void* cost;    // [B]
   void *grad_x, *grad_y;  // of the cost, shaped as the clouds
   void* plan;             // [B, N, M]
 };
 
+// One cloud's gradient, from the slopes that forward has found: out[b] = grad[b] * slopes[b].
+struct Backward {
+  int64_t batch, numbers;  // the latter of a sample: N * D
+  const void* grad;        // [B], of the Wide type of `dtype`
+  int64_t grad_stride;
+  const void* slopes;  // [B, numbers], dense, of that type too
+  void* out;           // [B, numbers], dense
+  DType dtype;         // of `out`
+
+  // A slope of zero, as for padding and beside an empty cloud, stays zero whatever `grad` is.
+  template <class T>
+  MATCHOPS_INLINE void write(int64_t sample, int64_t number) const {
+    const Wide<T> factor = static_cast<const Wide<T>*>(grad)[sample * grad_stride];
+    const Wide<T> slope = static_cast<const Wide<T>*>(slopes)[sample * numbers + number];
+    static_cast<T*>(out)[sample * numbers + number] = narrow<T>(slope == 0 ? 0 : factor * slope);
+  }
+};
+
+void run_on_cpu(const Context& context, const Backward& problem);
+void run_on_cuda(const Context& context, const Backward& problem);
 void run_on_cpu(const Context& context, const Problem& problem);
 void run_on_cuda(const Context& context, const Problem& problem);
 

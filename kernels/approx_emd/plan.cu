@@ -23,13 +23,13 @@ __global__ void __launch_bounds__(kMaxThreads) plan_kernel(const __grid_constant
     const int count = min(kTile, sample.length(0) - first);
     __syncthreads();
     if (const int i = threadIdx.x; i < count) {
-      rows[i].at = p.x.point<W>(index, first + i);
+      rows[i].at = sample.scaled_point(0, first + i);
       for (int level = 0; level < kLevels; ++level)
         rows[i].u[level] = sample.history(0, level)[first + i];
     }
     __syncthreads();
     if (j >= p.y.size) continue;
-    const Point<W> at = p.y.point<W>(index, j);
+    const Point<W> at = sample.scaled_point(1, j);
     W v[kLevels];
     for (int level = 0; level < kLevels; ++level) v[level] = sample.history(1, level)[j];
     const int valid = j < sample.length(1) ? count : 0;

@@ -81,7 +81,7 @@ __device__ void write_cost(const Sample<W>& sample, double* of_warp) {
   if (threadIdx.x == 0) {
 #pragma unroll 1
     for (int other = 1; other < blockDim.x / 32; ++other) cost += of_warp[other];
-    static_cast<W*>(sample.work.problem.cost)[sample.index] = bad ? NAN : W(cost);
+    sample.write_cost(cost);
   }
   for (int side = 0; side < 2 && bad; ++side) {
 #pragma unroll 1
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, kResident<W> / kMaxWarps)
   const int each = args.items + 1;
   ptx::await_previous_kernel();
 
-  Progress* finished = nullptr;
+  Progress<W>* finished = nullptr;
   while (true) {
     if (threadIdx.x == 0) {
       int64_t index = atomicAdd(reinterpret_cast<unsigned long long*>(work.next_item), 1ull);

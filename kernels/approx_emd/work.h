@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "approx_emd/pairs.h"
+#include "approx_emd/scale.h"
 #include "common/integer.h"
 
 namespace matchops::approx_emd {
@@ -30,7 +31,9 @@ struct Side {
   W* history;           // [B, kLevels, size] in the cloud's order, u or v; only for a plan
 };
 
+template <class W>
 struct alignas(64) Progress {
+  W scale, unscale;         // of the points, and its reciprocal
   int counts[kLevels + 1];  // of the columns of each step
   int done;                 // CUDA: items of work
   bool unusable[2];         // whether x or y has such a point
@@ -39,11 +42,11 @@ struct alignas(64) Progress {
 template <class W>
 struct Work {
   Problem problem;
-  Side<W> sides[2];     // x, y
-  Weighted<W>* open;    // with R
-  W* costs;             // of each point of y, in the cloud's order
-  Progress* progress;   // [B]
-  uint64_t* next_item;  // CUDA
+  Side<W> sides[2];       // x, y
+  Weighted<W>* open;      // with R
+  W* costs;               // of each point of y, in the cloud's order
+  Progress<W>* progress;  // [B]
+  uint64_t* next_item;    // CUDA
 
   Falloff<W> falloffs[kLevels];
 
@@ -97,7 +100,7 @@ struct Sample {
   }
   MATCHOPS_INLINE Weighted<W>* open() const { return work.open + first(1); }
   MATCHOPS_INLINE W* costs() const { return work.costs + first(1); }
-  MATCHOPS_INLINE Progress& progress() const { return work.progress[index]; }
+  MATCHOPS_INLINE Progress<W>& progress() const { return work.progress[index]; }
   MATCHOPS_INLINE int length(int side) const { return work.cloud(side).length(index); }
 
   MATCHOPS_INLINE W* history(int side, int level) const {
@@ -109,6 +112,21 @@ struct Sample {
     const bool unusable = progress().unusable[0] | progress().unusable[1];
     return !work.problem.x.length_in_range(index) || !work.problem.y.length_in_range(index) ||
            (unusable && length(0) && length(1));
+  }
+
+  MATCHOPS_INLINE bool may_scale() const { return !work.problem.classic && length(0) && length(1); }
+
+  // Of point i in its cloud's own order, once both clouds have begun.
+  MATCHOPS_INLINE Point<W> scaled_point(int side, int i) const {
+    return scaled(work.cloud(side).template point<W>(index, i), progress().scale);
+  }
+
+  // From the sum of `costs`. An empty cloud is infinitely far from one that is not.
+  MATCHOPS_INLINE void write_cost(double sum) const {
+    const double unscale = progress().unscale;
+    W cost = W(sum * unscale * (work.problem.squared ? unscale : 1));
+    if (!length(0) != !length(1)) cost = INFINITY;
+    static_cast<W*>(work.problem.cost)[index] = bad() ? NAN : cost;
   }
 
   // Sets all that is kept for point i of a cloud in its own order. That goes for padding too.
@@ -124,17 +142,20 @@ struct Sample {
   }
 
   // Notes what sorting found. An unusable cloud is not sorted.
-  MATCHOPS_INLINE void begin(int side, bool unusable) const {
+  MATCHOPS_INLINE void begin(int side, bool unusable, W scale) const {
+    if (side) progress().scale = scale, progress().unscale = 1 / scale;
     progress().unusable[side] = unusable;
     if (side) progress().counts[0] = length(0) && !unusable ? length(1) : 0;
   }
 
   // Fills in sorted point i from its index.
-  MATCHOPS_INLINE Point<W> place(int side, int i) const {
-    const Point<W> at = work.cloud(side).template point<W>(index, indices(side)[i]);
+  MATCHOPS_INLINE Point<W> place(int side, int i, W scale) const {
+    const Point<W> at = scaled(work.cloud(side).template point<W>(index, indices(side)[i]), scale);
     points(side)[i] = {at, 0};
     const int mine = length(side), other = length(!side);
-    masses(side)[i] = W(other > mine ? other / mine : 1);
+    masses(side)[i] = other <= mine          ? 1
+                      : work.problem.classic ? W(other / mine)
+                                             : W(other) / W(mine);
     return at;
   }
 
@@ -173,7 +194,8 @@ struct Sample {
     masses(kSide)[i] = mass;
     if (work.problem.plan && step < kLevels) history(kSide, step)[original] = weight;
     if constexpr (K::kGradient) {
-      const W factor = (K::kOverX ? row.weight : weight) * (K::kSquared ? 2 : 1);
+      const W factor =
+          (K::kOverX ? row.weight : weight) * (K::kSquared ? 2 * progress().unscale : 1);
       W* to = gradient(kSide, original);
       accumulate(to, factor * sums.pull.x);
       accumulate(to + 1, factor * sums.pull.y);

@@ -93,10 +93,7 @@ struct Sizes {
   Shapes shapes;
   int cells;
 
-  __device__ __forceinline__ Level size(int level) const {
-    if (shapes.unchecked) ptx::await_previous_kernel();
-    return shapes.find(cells, level);
-  }
+  __device__ __forceinline__ Level size(int level) const { return shapes.find(cells, level); }
 };
 
 template <class W>

@@ -13,7 +13,7 @@ namespace {
 std::mutex cache_mutex;
 
 // Never launched: its attributes tell which of the compiled architectures a device runs.
-__global__ void probe() {}
+__global__ void probe() { ptx::await_previous_kernel(); }
 
 struct Upload {
   static constexpr int kMost = 480;
@@ -28,13 +28,16 @@ __global__ void upload_kernel(const __grid_constant__ Upload args) {
 }
 
 std::string advice(cudaError_t error) {
+  const std::string major = std::to_string(CUDART_VERSION / 1000);
   switch (error) {
     case cudaErrorInsufficientDriver:
     case cudaErrorCallRequiresNewerDriver:
-    case cudaErrorUnsupportedPtxVersion:
-      return ". The NVIDIA driver is older than CUDA " + std::to_string(CUDART_VERSION / 1000) +
-             "." + std::to_string(CUDART_VERSION % 1000 / 10) +
+      return ". The NVIDIA driver is older than CUDA " + major +
              ", which matchops was built with: update the driver, or rebuild with an older toolkit";
+    case cudaErrorUnsupportedPtxVersion:
+      return ". This GPU runs matchops from PTX, which takes a driver for CUDA " + major + "." +
+             std::to_string(CUDART_VERSION % 1000 / 10) +
+             ": update the driver, or rebuild matchops on this machine";
     case cudaErrorNoKernelImageForDevice:
     case cudaErrorInvalidDeviceFunction:
       return ". This GPU's architecture was not compiled in: rebuild matchops on this machine, or "
@@ -47,7 +50,8 @@ std::string advice(cudaError_t error) {
 DeviceInfo query(int device) {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, probe));
-  DeviceInfo info{attributes.ptxVersion, 0, 0};
+  DeviceInfo info{attributes.ptxVersion, 0, 0, 0};
+  check(cudaDriverGetVersion(&info.driver));
   check(cudaDeviceGetAttribute(&info.multiprocessors, cudaDevAttrMultiProcessorCount, device));
   check(
       cudaDeviceGetAttribute(&info.shared_memory, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
@@ -106,6 +110,8 @@ DeviceGuard::~DeviceGuard() {
 }
 
 int runtime_version() { return CUDART_VERSION; }
+
+const char* architectures() { return MATCHOPS_CUDA_ARCHITECTURES; }
 
 void zero(const Context& context, void* data, int64_t bytes) {
   check(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(context.stream)));

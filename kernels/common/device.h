@@ -12,6 +12,7 @@ struct DeviceInfo {
   int arch;  // of the code that runs there, which may be older than the device: 80 for sm_80
   int multiprocessors;
   int shared_memory;  // the most that one block can have, in bytes
+  int driver;         // the newest CUDA that it supports: 12030 for 12.3
 };
 
 // `device` must be current. Throws, with advice, if the driver or the compiled code cannot serve
@@ -32,6 +33,9 @@ class DeviceGuard {
 
 // Of the statically linked runtime: 12080 for 12.8.
 int runtime_version();
+
+// What the build compiled for, as in TORCH_CUDA_ARCH_LIST.
+const char* architectures();
 
 void zero(const Context& context, void* data, int64_t bytes);
 

@@ -59,7 +59,9 @@ void launch(const Context& context, const char* name, void (*kernel)(Args), Grid
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
   config.attrs = &overlap;
-  config.numAttrs = device_info(context.device).arch >= 90 && !grid.needs_cache;
+  // Any launch may be captured, and graphs have programmatic dependent launch from CUDA 12.3 on.
+  const DeviceInfo device = device_info(context.device);
+  config.numAttrs = device.arch >= 90 && device.driver >= 12030 && !grid.needs_cache;
   check(cudaLaunchKernelEx(&config, kernel, args));
   record(name);
 }

@@ -30,7 +30,7 @@ struct Left {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const Split split(value[i]);
-        parts[i] = ptx::pack<BFloat16>(split.high, split.low);
+        parts[i] = ptx::pack_saturated(split.high, split.low);
       }
     }
   }
@@ -44,8 +44,8 @@ struct Left {
   __device__ void correct(float (&sum)[4], uint32_t b0, uint32_t b1) const {
     if constexpr (std::is_same_v<T, float>) {
       const Split x(b0), y(b1);
-      ptx::mma<BFloat16>(sum, parts, ptx::pack<BFloat16>(x.low, x.whole),
-                         ptx::pack<BFloat16>(y.low, y.whole));
+      ptx::mma<BFloat16>(sum, parts, ptx::pack_saturated(x.low, x.whole),
+                         ptx::pack_saturated(y.low, y.whole));
     }
   }
 };

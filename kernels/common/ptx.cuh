@@ -239,8 +239,16 @@ __device__ __forceinline__ uint32_t pack(float low, float high) {
 #endif
 }
 
+// The same to bfloat16, but a float that would round up to infinity gives the largest finite value.
+__device__ __forceinline__ uint32_t pack_saturated(float low, float high) {
+  uint32_t pair = 0;
+  MATCHOPS_SM80("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 // From sm_90 on, cuda::launch lets a kernel start while the one before it in the stream still
-// runs. Every kernel must therefore call this before it touches global memory.
+// runs. Every kernel must therefore call this before it touches global memory, which
+// tests/test_machine_code.py checks.
 __device__ __forceinline__ void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

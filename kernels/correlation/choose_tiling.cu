@@ -26,7 +26,7 @@ Lattice lattice(const Axis& axis, bool forward, int tile) {
 }
 
 Geometry geometry(const Request& r, Shape shape) {
-  return {int(r.y.patch), int(r.x.patch), r.slack, shape, r.layout, r.element, r.gathers == 0};
+  return {int(r.y.patch), int(r.x.patch), int(r.slack), shape, r.layout, r.element, r.gathers == 0};
 }
 
 int preset_for(const Request& r, Shape shape) {

@@ -14,7 +14,7 @@ struct Request {
   int element, volume_element;  // bytes
   int gathers;                  // 0 for forward
   Layout layout;
-  int slack;  // the most of any source
+  int64_t slack;  // the most of any source
   cuda::DeviceInfo device;
 };
 

@@ -93,6 +93,17 @@ struct Tile {
 
   void clear() const { std::fill(scratch, pixel(kTileRows, 0), W{}); }
 
+  bool finite() const {
+    W poison = 0;
+    for (int y = 0; y < rows(); ++y) {
+      const W* row = pixel(y, 0);
+      const int64_t count = int64_t{columns()} * pitch();
+#pragma omp simd reduction(+ : poison)
+      for (int64_t i = 0; i < count; ++i) poison += 0 * row[i];
+    }
+    return poison == 0;
+  }
+
   void load(const Map& map) const {
     if (rows() % 2 || columns() % 2) clear();
     for (int y = 0; y < rows(); ++y) {
@@ -145,10 +156,12 @@ void from_dots(const Problem& p, const Cells<const W>& cells, const Tile& tile) 
 
 template <class Tile, class W>
 void first_gradient(const Problem& p, const Cells<const W>& cells, const Tile& tile) {
-  tile.clear();
-  for (int l = 0; l < p.levels; ++l) {
-    tile.for_each_quad(l, [&](auto& quad, int, int) { quad.gather(cells); });
-  }
+  const auto sum = [&](auto&& gather) {
+    tile.clear();
+    for (int l = 0; l < p.levels; ++l) tile.for_each_quad(l, gather);
+  };
+  sum([&](auto& quad, int, int) { quad.gather(cells); });
+  if (!tile.finite()) sum([&](auto& quad, int, int) { quad.gather_singly(cells); });
   tile.store(p.grad_first, p.add_first);
 }
 
@@ -192,7 +205,10 @@ void second_gradient(const Context& context, const Problem& p) {
       for (int left = 0; left < p.width; left += kTileColumns) {
         const Tile<T, bytes> tile{p, mine, sample, top, left, first, channels};
         tile.load(p.first);
-        tile.for_each_quad(l, [&](auto& quad, int, int) { quad.scatter(sums); });
+        const bool finite = tile.finite();
+        tile.for_each_quad(l, [&](auto& quad, int, int) {
+          finite ? quad.scatter(sums) : quad.scatter_singly(sums);
+        });
       }
     }
     write(p.grad_second, p.grad_second.at<T>(sample, first, 0, sums.first), count, channels,

@@ -97,6 +97,20 @@ class Quad {
     });
   }
 
+  // Those two multiply every pixel with its whole cluster's box, where a weight of zero passes on a
+  // NaN or an infinity. These slower ones keep each pixel to its own window.
+  void gather_singly(const Cells<const W>& cells) {
+    for_each_weight(cells, [&](W* pixel, const W* cell, W weight) {
+      for (int c = 0; c < products_.channels; ++c) pixel[c] += weight * cell[c];
+    });
+  }
+
+  void scatter_singly(const Cells<W>& cells) {
+    for_each_weight(cells, [&](const W* pixel, W* cell, W weight) {
+      for (int c = 0; c < products_.channels; ++c) cell[c] += weight * pixel[c];
+    });
+  }
+
  private:
   using Mask = decltype(Four<W>{} == Four<W>{});
 
@@ -241,6 +255,25 @@ class Quad {
       for_each_cover([](auto in_window, auto& in_run, Mask has) { add(in_run, in_window, has); });
       body(offsets, count);
     });
+  }
+
+  // Calls body(pixel's channels, cell's channels, weight) for each cell of each pixel's window.
+  template <class Number, class Body>
+  void for_each_weight(const Cells<Number>& cells, Body&& body) {
+    if (touching_) find_weights();
+    const Level& level = p_.level[level_];
+    for (int lane = 0; lane < kQuad; ++lane) {
+      if (!(touching_ >> lane & 1)) continue;
+      const int y = y_[lane], x = x_[lane];
+      const Box box = Box::around(y, x, y, x, p_.side(), level);
+      for (int row = box.top; row < box.bottom; ++row) {
+        for (int column = box.left; column < box.right; ++column) {
+          const int cell = level.first_cell - cells.first + row * level.width + column;
+          body(products_.pixels[lane], cells.data + cell * cells.pitch,
+               windows_[(row - y) * p_.side() + column - x][lane]);
+        }
+      }
+    }
   }
 
   const Problem& p_;

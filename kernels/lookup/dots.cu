@@ -64,10 +64,14 @@ class Features {
   }
 
   // Two sums, as a product has to wait for the one before it.
+  template <bool kRefined>
   __device__ __forceinline__ void multiply(float (&sums)[2][4], int step, const Words& b) const {
     if constexpr (kSplit<T>) {
-      left_[step].multiply(sums[step % 2], sums[1 - step % 2], Two<T>::of(b, 0, b, 1),
-                           Two<T>::of(b, 2, b, 3));
+      const Two<T> b0 = Two<T>::of(b, 0, b, 1), b1 = Two<T>::of(b, 2, b, 3);
+      // Tensor cores truncate as they add, so refined small terms keep apart from the large ones.
+      const int large = kRefined ? 0 : step % 2;
+      left_[step].multiply(sums[large], sums[1 - large], b0, b1);
+      if constexpr (kRefined) left_[step].refine(sums[1], b0, b1, b);
     } else {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -83,7 +87,7 @@ class Features {
 };
 
 // Leaves the dot products of a tile's pixels in their windows.
-template <class T, int kSteps>
+template <class T, int kSteps, bool kRefined>
 __device__ __forceinline__ void fill(const Args& args, const Windows& windows) {
   const Problem& p = args.p;
   const int lane = threadIdx.x % 32;
@@ -123,7 +127,7 @@ __device__ __forceinline__ void fill(const Args& args, const Windows& windows) {
         float sums[2][4] = {};
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
-          features.multiply(sums, step, words[step]);
+          features.template multiply<kRefined>(sums, step, words[step]);
           fetch(step, from, vectors);
         }
 #pragma unroll
@@ -158,7 +162,7 @@ __global__ void __launch_bounds__(32 << kMostShift, kResident)
   ptx::await_previous_kernel();
   windows.move_to(level);
   windows.publish<T>();
-  fill<T, kSteps>(args, windows);
+  fill<T, kSteps, false>(args, windows);
   __syncthreads();
 #pragma unroll 4
   for (int item = threadIdx.x; item < args.strips.slots() * args.taps.value; item += blockDim.x) {
@@ -185,7 +189,7 @@ __global__ void __launch_bounds__(32 << kMostShift, kResident)
 #pragma unroll 1
   for (int level = p.levels - 1; level >= 0; --level) {
     windows.move_to(level);
-    fill<T, kSteps>(args, windows);
+    fill<T, kSteps, true>(args, windows);
     __syncwarp();
     by_y /= 2, by_x /= 2;
     const T* grads = p.volume.at<T>(mine.sample, level * p.taps(), mine.y, mine.x);

@@ -2,6 +2,7 @@
 //
 // Tiling: see strip.cuh. A block has a warp for each tile and chunk of channels. Level by level, it
 // spreads the volume's gradient over the windows in shared memory, which all chunks then read.
+#include "lookup/direct.cuh"
 #include "lookup/strategies.h"
 #include "lookup/weighted_sums.cuh"
 #include "lookup/windows.cuh"
@@ -125,6 +126,9 @@ __global__ void __launch_bounds__(32 * kWarps, 2) kernel(const __grid_constant__
     });
   }
   if (p.grad_first.data) {
+    sums.recompute_non_finite(args.strips, strip, [&](const Pixel& pixel, int c) {
+      return first_gradient_at<T>(p, pixel.sample, c, pixel.y, pixel.x);
+    });
     sums.write(p.grad_first, args.strips, strip, args.scale, p.add_first,
                reinterpret_cast<char*>(windows.slots), true);
   }

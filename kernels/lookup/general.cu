@@ -1,6 +1,6 @@
 // The lookup for any problem on any device, with lanes along the channels.
 #include "common/reduce.cuh"
-#include "lookup/bins.cuh"
+#include "lookup/direct.cuh"
 #include "lookup/strategies.h"
 
 namespace matchops::lookup {
@@ -88,19 +88,7 @@ __global__ void first_gradient_kernel(const __grid_constant__ Args args) {
   const Problem& p = args.p;
   cuda::for_each_item(p.batch * p.pixels() * p.channels, [&](int64_t sample) {
     const int c = peel(sample, p.channels), x = peel(sample, p.width), y = peel(sample, p.height);
-    W sum = 0;
-    for (int l = 0; l < p.levels; ++l) {
-      const Level& level = p.level[l];
-      const Position<W> at = p.window<W>(sample, l, y, x);
-      const Box box = Box::around(at.y.cell, at.x.cell, at.y.cell, at.x.cell, p.side(), level);
-      for (int row = box.top; row < box.bottom; ++row) {
-        for (int column = box.left; column < box.right; ++column) {
-          sum +=
-              p.spread<T>(sample, l, y, x, at, row - at.y.cell, column - at.x.cell) *
-              widen(*p.second.at<T>(sample, c, 0, level.first_cell + row * level.width + column));
-        }
-      }
-    }
+    const W sum = first_gradient_at<T>(p, sample, c, y, x);
     put(p.grad_first.at<T>(sample, c, y, x), W(p.scale) * sum, p.add_first);
   });
 }
@@ -115,17 +103,7 @@ __global__ void second_gradient_kernel(const __grid_constant__ Args args) {
     while (cell < p.level[l].first_cell) --l;
     const int within = cell - p.level[l].first_cell;
     const int row = within / p.level[l].width, column = within % p.level[l].width;
-    W sum = 0;
-    for (int i = 0; i < p.side(); ++i) {
-      const int* begins = args.bins.begins + args.bins.at(p, int(sample), l, row + i, column);
-      for (int place = begins[0]; place < begins[p.side()]; ++place) {
-        const int pixel = args.bins.windows[place] % p.pixels();
-        const int y = pixel / p.width, x = pixel % p.width;
-        const Position<W> at = p.window<W>(sample, l, y, x);
-        sum += p.spread<T>(sample, l, y, x, at, row - at.y.cell, column - at.x.cell) *
-               widen(*p.first.at<T>(sample, c, y, x));
-      }
-    }
+    const W sum = second_gradient_at<T>(p, args.bins, int(sample), c, l, row, column);
     put(p.grad_second.at<T>(sample, c, 0, cell), W(p.scale) * sum, p.add_second);
   });
 }

@@ -2,7 +2,8 @@
 //
 // A float is the sum of two bfloat16s, and a product takes three of the four terms, which is within
 // about 6e-6. That is a quarter less work than common/mma.cuh, whose accuracy no interpolated
-// result needs. An infinite float gives NaN.
+// result needs. The coordinates' gradient is made of differences of such products, which on smooth
+// features are much smaller than they are, so it takes two more terms.
 #pragma once
 
 #include "common/vector.cuh"
@@ -27,7 +28,7 @@ struct Two {
     if constexpr (!kSplit<T>) {
       return {ptx::pack<T>(a, b)};
     } else {
-      const uint32_t high = ptx::pack<BFloat16>(a, b);
+      const uint32_t high = ptx::pack_saturated(a, b);
       return {high, ptx::pack<BFloat16>(a - bit_cast<float>(high << 16),
                                         b - bit_cast<float>(high & 0xffff0000u))};
     }
@@ -41,11 +42,19 @@ struct Two {
       return {__byte_perm(first.value[i / 2], second.value[j / 2], selector)};
     } else {
       const uint32_t a = first.value[i], b = second.value[j];
-      const auto rest = [](uint32_t bits) {
-        return bit_cast<float>(bits) - bit_cast<float>(bits & 0xffff0000u);
-      };
       return {__byte_perm(a, b, 0x7632), ptx::pack<BFloat16>(rest(a), rest(b))};
     }
+  }
+
+  // What these two parts, made by `of`, leave out of the floats a and b.
+  __device__ __forceinline__ uint32_t remainder(uint32_t a, uint32_t b) const {
+    return ptx::pack<BFloat16>(rest(a) - bit_cast<float>(low << 16),
+                               rest(b) - bit_cast<float>(low & 0xffff0000u));
+  }
+
+ private:
+  static __device__ __forceinline__ float rest(uint32_t bits) {
+    return bit_cast<float>(bits) - bit_cast<float>(bits & 0xffff0000u);
   }
 };
 
@@ -65,6 +74,14 @@ struct Left {
       ptx::mma<Element>(small, low, b0.high, b1.high);
       ptx::mma<Element>(small, high, b0.low, b1.low);
     }
+  }
+
+  // Adds what `multiply` left out of the product with four floats, of which b0 and b1 are made.
+  __device__ __forceinline__ void refine(float (&small)[4], const Two<T>& b0, const Two<T>& b1,
+                                         const Words& b) const {
+    ptx::mma<BFloat16>(small, {part[0].low, part[1].low, part[2].low, part[3].low}, b0.low, b1.low);
+    ptx::mma<BFloat16>(small, {part[0].high, part[1].high, part[2].high, part[3].high},
+                       b0.remainder(b.value[0], b.value[1]), b1.remainder(b.value[2], b.value[3]));
   }
 };
 

@@ -4,7 +4,7 @@
 // many windows over a cell, so there several warps share a tile, and its blocks start first.
 // Why: with one writer for each cell there are no atomics, and every run gives the same bits.
 #include "common/reduce.cuh"
-#include "lookup/bins.cuh"
+#include "lookup/direct.cuh"
 #include "lookup/strategies.h"
 #include "lookup/weighted_sums.cuh"
 
@@ -114,6 +114,11 @@ __global__ void __launch_bounds__(32 * kWarps, 2) kernel(const __grid_constant__
 
   char* memory = ptx::shared_memory();
   if (tiles < kWarps) sums.merge(memory, tiles);
+  if (part == 0) {
+    sums.recompute_non_finite(strips, strip, [&](const Pixel& cell, int c) {
+      return second_gradient_at<T>(p, args.bins, cell.sample, c, level, cell.y, cell.x);
+    });
+  }
   sums.write(p.level[level].in(p.grad_second), strips, strip, args.scale, p.add_second, memory,
              part == 0);
 }

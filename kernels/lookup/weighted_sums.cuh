@@ -85,6 +85,37 @@ class WeightedSums {
     }
   }
 
+  // A weight of zero carries a NaN or an infinity to pixels of the tile that do not depend on it.
+  // Replaces each sum that is not finite by direct(pixel, channel). The whole warp must call this.
+  template <class Direct>
+  __device__ __forceinline__ void recompute_non_finite(const Strips& strips, int strip,
+                                                       Direct&& direct) {
+    constexpr int kCount = 4 * kLines * kVector<T>;
+    static_assert(kCount <= 64);
+    float poison[4] = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) poison[i % 4] += 0 * sums_[i / 4][i % 4];
+    if (__all_sync(~0u, poison[0] + poison[1] + poison[2] + poison[3] == 0)) return;
+
+    uint64_t pending = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) pending |= uint64_t{!isfinite(sums_[i / 4][i % 4])} << i;
+    const int lane = threadIdx.x % 32, tile = threadIdx.x / 32 & ((1 << strips.shift) - 1);
+#pragma unroll 1
+    for (; pending; pending &= pending - 1) {
+      const int index = __ffsll(pending) - 1, line = index / 4 / kVector<T>;
+      const int channel =
+          line * kLineChannels + (2 * (lane % 4) + index % 2) * kVector<T> + index / 4 % kVector<T>;
+      const Pixel pixel = strips.pixel(strip, strips.slot(tile, lane / 4 + index / 2 % 2 * 8));
+      if (!pixel.there || channel >= channels_) continue;
+      const float sum = direct(pixel, first_ + channel);
+      // Indexing by a variable would move all the sums from registers to local memory.
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) sums_[i / 4][i % 4] = i == index ? sum : sums_[i / 4][i % 4];
+    }
+    __syncwarp();
+  }
+
   // Warp w has tile w % 2^shift. The whole block must call this, with shared memory as above.
   __device__ __forceinline__ void write(const Map& to, const Strips& strips, int strip, float scale,
                                         bool add, char* memory, bool writer) const {

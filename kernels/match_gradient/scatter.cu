@@ -1,6 +1,6 @@
 // The matches that end at a point are summed in 64-bit fixed point, whose atomics give the same
-// bits in any order. The unit is set by a cloud's largest term, of which 16,384 points keep 47
-// bits.
+// bits in any order. The unit is set by a cloud's largest term, of which 16,384 points keep 46
+// bits. Terms are even, which leaves a sum's lowest bit to say that one was not finite.
 //
 // That takes three steps. A small cloud has one block for them all. A large one has several, and a
 // launch for each step.
@@ -48,8 +48,10 @@ __global__ void __launch_bounds__(kMostThreads)
     for (int i = first; i < 3 * size; i += step) sums[i] = 0;
 #pragma unroll 2
     for (int i = first; i < p.side[!way].size; i += step) {
-      const Point<W> slope = p.term<W>(sample, !way, i).slope;
-      largest = isnan(slope.x + slope.y + slope.z) ? INFINITY : fmax(largest, reach(slope));
+      const auto [slope, other] = p.term<W>(sample, !way, i);
+      if (other < 0 && isnan(slope.x)) largest = INFINITY;
+      for (const W part : {slope.x, slope.y, slope.z})
+        largest = isfinite(part) ? fmax(largest, fabs(part)) : largest;
     }
     largest = block_reduce(largest, room, larger);
     if (threadIdx.x == 0) args.largest[blockIdx.x] = largest;
@@ -69,8 +71,11 @@ __global__ void __launch_bounds__(kMostThreads)
       const W parts[3] = {slope.x, slope.y, slope.z};
 #pragma unroll
       for (int axis = 0; axis < 3; ++axis) {
-        const unsigned long long units = llrint(ldexp(parts[axis], shift));
-        if (units) atomicAdd(sums + axis * size + other, units);
+        if (!isfinite(parts[axis])) {
+          atomicOr(sums + axis * size + other, 1ull);
+        } else if (const unsigned long long units = 2 * llrint(ldexp(parts[axis], shift - 1))) {
+          atomicAdd(sums + axis * size + other, units);
+        }
       }
     }
     __syncthreads();
@@ -79,7 +84,7 @@ __global__ void __launch_bounds__(kMostThreads)
   for (int i = first; i < size && args.steps & kWrite; i += step) {
     const auto sum = [&](int axis) {
       const long long units = __ldcg(sums + axis * size + i);
-      return spoiled ? W(NAN) : ldexp(W(units), -shift);
+      return spoiled || units & 1 ? W(NAN) : ldexp(W(units), -shift);
     };
     p.write<W>(sample, way, i, {sum(0), sum(1), sum(2)});
   }

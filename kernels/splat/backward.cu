@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads) worth_kernel(const __grid_constant__
 #pragma unroll 2
   for (int c = 4 * item.lane; c <= last; c += 4 * item.lanes) {
     const auto grad = load_quad<kVectors, T>(grads, c, last, item.index);
-    const auto out = load_quad<kVectors, T>(outs, c, last, item.index);
+    const auto out = load_quad<kVectors, W>(outs, c, last, item.index);
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       worth += kVectors || c + i <= last ? grad.value[i] * out.value[i] : 0;

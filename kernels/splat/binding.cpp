@@ -26,6 +26,38 @@ Field flow_of(const Tensor& t, int dims, bool xy) {
   return field;
 }
 
+void forward(const Context& context, const Problem& p) {
+#ifdef MATCHOPS_WITH_CUDA
+  if (context.on_cuda()) return cuda_forward(context, p);
+#endif
+  cpu_forward(context, p);
+}
+
+// The gradients of a mean's flow and weight are made of value - out. On smooth data that is no
+// larger than the error of a result in a half type, so the result is computed again in float32.
+void recompute_in_float32(const Context& context, Problem& p) {
+  const int64_t cells = p.batch * p.cells;
+  const bool channels_last = p.value.quads;
+  constexpr int kBytes = sizeof(float);
+  p.totals = context.scratch(cells * sizeof(Totals<float>));
+  p.out = {static_cast<char*>(context.scratch(cells * p.channels * kBytes)),
+           DType::float32,
+           int64_t{p.cells} * p.channels * kBytes,
+           channels_last ? kBytes : p.cells * kBytes,
+           channels_last ? p.channels * kBytes : kBytes,
+           channels_last};
+  forward(context, p);
+}
+
+void backward(const Context& context, Problem p) {
+  if (p.totals && p.wants_geometry() && size_of(p.value.dtype) == 2)
+    recompute_in_float32(context, p);
+#ifdef MATCHOPS_WITH_CUDA
+  if (context.on_cuda()) return cuda_backward(context, p);
+#endif
+  cpu_backward(context, p);
+}
+
 // Computes `out` and `totals`, or if `grad` is given the gradients from them.
 void run(const Context& context, Tensor value, Tensor flow, Tensor weight, Tensor out,
          Tensor totals, Tensor grad, Tensor grad_value, Tensor grad_flow, Tensor grad_weight,
@@ -40,6 +72,7 @@ void run(const Context& context, Tensor value, Tensor flow, Tensor weight, Tenso
     p.cells *= p.size[axis].value;
   }
   p.mode = Mode(mode);
+  p.softmax = is_exponential(p.mode);
   p.nearest = nearest;
   p.deterministic = deterministic;
   p.narrow_normaliser = {p.mode, eps};
@@ -53,10 +86,7 @@ void run(const Context& context, Tensor value, Tensor flow, Tensor weight, Tenso
   p.grad_value = field_of(grad_value, p.dims);
   p.grad_flow = flow_of(grad_flow, p.dims, xy);
   p.grad_weight = field_of(grad_weight, p.dims);
-  if (!context.on_cuda()) return grad.data ? cpu_backward(context, p) : cpu_forward(context, p);
-#ifdef MATCHOPS_WITH_CUDA
-  grad.data ? cuda_backward(context, p) : cuda_forward(context, p);
-#endif
+  grad.data ? backward(context, p) : forward(context, p);
 }
 
 MATCHOPS_BINDINGS(module) { bind(module, "splat", run); }

@@ -32,7 +32,7 @@ struct Gradients {
   void weigh(const Problem& p, int64_t sample, const W* worths) {
     const auto magnitude = [](const V& x) { return x < 0 ? -x : x; };
     const Normaliser<W> normaliser = p.normaliser<W>();
-    const bool softmax = p.mode == Mode::softmax;
+    const bool softmax = p.softmax;
     for (int corner = 0; corner < kCorners; ++corner) {
       V total{}, top{}, worth{};
       if (p.totals) {
@@ -43,11 +43,17 @@ struct Gradients {
       if (worths) {
         worth = sources.gather(corner, [&](int cell) { return worths[sample * p.cells + cell]; });
       }
-      const V padded = total + normaliser.added;
-      V divisor = padded < normaliser.least ? normaliser.least : padded;
+      V added = V{} + normaliser.added, least = V{} + normaliser.least;
+      for (int lane = 0; normaliser.relative && lane < S::kLanes; ++lane) {
+        const Normaliser<W> of_cell = normaliser.of_cell(top[lane]);
+        added[lane] = of_cell.added, least[lane] = of_cell.least;
+      }
+      const V padded = total + added;
+      V divisor = padded < least ? least : padded;
       divisor = divisor == 0 ? normaliser.for_zero : divisor;
       const V share = sources.share(corner), inverse = 1 / divisor, mass = softmax ? total : top;
-      const V weight = softmax ? sources.weight_under(top) : sources.weight;
+      const V weight =
+          softmax ? sources.weight_under(top, normaliser.largest_excess) : sources.weight;
       const auto alone = (divisor == total) & (magnitude(share * weight) >= mass * kNearlyAll<W>);
       auto counts = sources.there[corner] & ~alone;
       if (p.mode != Mode::sum) counts &= (mass != 0) | (share != 0);
@@ -87,7 +93,7 @@ struct Gradients {
             sources.share(corner, axis) * (is_upper<kDims>(corner, axis) ? gain : -gain);
       }
     }
-    const V factor = p.mode == Mode::softmax ? V{} + 1 : sources.weight;
+    const V factor = p.softmax ? V{} + 1 : sources.weight;
     for (int axis = 0; axis < kDims; ++axis) {
       const V slope = lands & (factor != 0) ? factor * by_flow[axis] : 0;
       Lanes<W, kBytes>::store(to[axis] + first, p.nearest ? V{} : slope);

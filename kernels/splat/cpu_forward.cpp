@@ -124,9 +124,8 @@ void add_run(const Problem& p, const Band& band, int channel, int begin, int end
     MATCHOPS_UNROLL
     for (int corner = 0; corner < S::kCorners; ++corner) {
       const auto top = [&](int cell) { return p.totals_of<W>(band.sample)[cell].top; };
-      const auto weight = p.mode == Mode::softmax
-                              ? sources.weight_under(sources.gather(corner, top))
-                              : sources.weight;
+      const auto weight =
+          p.softmax ? sources.weight_under(sources.gather(corner, top), 0) : sources.weight;
       parts[corner] = band.takes(sources, corner) ? sources.share(corner) * weight : 0;
     }
     for (int lane = 0; lane < S::kLanes; ++lane) {
@@ -153,9 +152,9 @@ void write_band(const Problem& p, const Band& band, int channel, Sum<kChannels>*
       if (p.totals && channel == 0) {
         Totals<W>& totals = p.totals_of<W>(band.sample)[first + i];
         totals.weight = W(sum.totals.weight);
-        if (p.mode != Mode::softmax) totals.top = W(sum.totals.top);
+        if (!p.softmax) totals.top = W(sum.totals.top);
       }
-      sum.divide(p);
+      sum.divide(p, p.softmax ? p.totals_of<W>(band.sample)[first + i].top : 0);
       for (int c = 0; c < kChannels; ++c) planes[c][i] = W(sum.sums[c]);
     }
     for (int c = 0; c < std::min(kChannels, p.channels - channel); ++c) {
@@ -190,7 +189,7 @@ void cpu_forward(const Context& context, const Problem& p) {
   p.dispatch_shape([&](auto type, auto dims) {
     using W = decltype(type);
     const Extent* extents = find_extents<W>(context, p);
-    if (p.mode == Mode::softmax) find_tops<W, dims>(context, p, extents);
+    if (p.softmax) find_tops<W, dims>(context, p, extents);
     (p.channels <= 4 ? forward<W, dims, 4> : forward<W, dims, 8>)(context, p, extents);
   });
   record("splat.cpu_forward");

@@ -119,7 +119,7 @@ struct Sources {
       }
       if (p.nearest) sides[axis][1] = sides[axis][0], within[axis][1] = Integers{};
     }
-    const Integers kept = p.mode == Mode::softmax ? weight != -W(INFINITY) : ~Integers{};
+    const Integers kept = p.softmax ? weight != -W(INFINITY) : ~Integers{};
     MATCHOPS_UNROLL
     for (int corner = 0; corner < kCorners; ++corner) {
       cells[corner] = Integers{}, there[corner] = kept;
@@ -151,10 +151,10 @@ struct Sources {
     return found;
   }
 
-  // Softmax's exp(weight - top), but at most 1. A NaN stays one.
-  V weight_under(const V& top) const {
-    const V gap = weight - top;
-    return gap < 0 ? fast::exp2(gap * W(M_LOG2E)) : (gap >= 0 ? V{} + 1 : gap);
+  // Softmax's exp(weight - top), with an exponent of at most `most`. A NaN stays one.
+  V weight_under(const V& top, W most) const {
+    const V excess = weight - top, capped = excess > most ? V{} + most : excess;
+    return capped <= most ? fast::exp2(capped * W(M_LOG2E)) : capped;
   }
 };
 

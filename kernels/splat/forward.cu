@@ -268,7 +268,7 @@ class Tile {
   __device__ __forceinline__ void write(Sum& sum) {
     const int mine = cell();
     if (p_.totals && chunk_ == 0 && mine >= 0) p_.totals_of<W>(sample())[mine] = sum.totals;
-    sum.divide(p_);
+    sum.divide(p_, J::kSoftmax ? sum.totals.top : 0);
     const auto quad = [&](int q) {
       Vector<W, 4> four{};
 #pragma unroll
@@ -379,8 +379,8 @@ void cuda_forward(const Context& context, const Problem& p) {
   p.dispatch_shape([&](auto type, auto dims) {
     using W = decltype(type);
     const auto with = [&](auto channels, const char* name) {
-      p.mode == Mode::softmax ? run<Job<W, dims, channels, true>>(context, p, name)
-                              : run<Job<W, dims, channels, false>>(context, p, name);
+      p.softmax ? run<Job<W, dims, channels, true>>(context, p, name)
+                : run<Job<W, dims, channels, false>>(context, p, name);
     };
     // In 3D more channels would leave L1 too little beside the shared memory.
     if constexpr (sizeof(W) == 4 && dims == 2) {

@@ -3,7 +3,6 @@
 // Bit kDims - 1 - axis of a corner says whether it is on the upper side along that axis.
 #pragma once
 
-#include "common/fast_math.h"
 #include "splat/params.h"
 
 namespace matchops::splat {
@@ -90,15 +89,6 @@ struct Landing {
   }
 };
 
-// For x <= 0. It is exactly 1 at 0.
-template <class W>
-MATCHOPS_INLINE W decay(W x) {
-#ifdef __CUDA_ARCH__
-  if constexpr (sizeof(W) == 4) return fast::exp2(x * float(M_LOG2E));
-#endif
-  return std::exp(x);
-}
-
 // It is exactly 1 at 1.
 template <class W>
 MATCHOPS_INLINE W reciprocal(W x) {
@@ -146,9 +136,10 @@ struct CellSum {
     }
   }
 
-  MATCHOPS_INLINE void divide(const Problem& p) {
+  // `top` is the cell's largest weight, which only exponential modes read.
+  MATCHOPS_INLINE void divide(const Problem& p, W top) {
     if (p.mode == Mode::sum) return;
-    const W divisor = p.normaliser<W>().divisor(totals.weight);
+    const W divisor = p.normaliser<W>().of_cell(top).divisor(totals.weight);
     // The reciprocal of a divisor that is too small to be normal would overflow.
     const W scale = std::abs(divisor) < W(1e-30) ? W(0x1p60) : 1;
     const W inverse = reciprocal(divisor * scale);
@@ -159,7 +150,7 @@ struct CellSum {
   template <class V>
   MATCHOPS_INLINE void add_scaled(V top, V weight, V factor, const V* values) {
     const bool larger = top > totals.top;
-    const W ratio = decay(-std::abs(top - V(totals.top)));
+    const W ratio = exponential(-std::abs(top - V(totals.top)));
     const W old = larger ? ratio : 1, part = larger ? 1 : ratio;
     totals = {totals.weight * old + weight * part, larger ? top : totals.top};
     for (int c = 0; c < kChannels; ++c) sums[c] = sums[c] * old + factor * part * values[c];

@@ -4,13 +4,29 @@
 
 #include "common/bilinear.h"
 #include "common/context.h"
+#include "common/fast_math.h"
 #include "common/tensor.h"
 
 namespace matchops::splat {
 
-// In the order of _MODES in ops/functions/_splat.py. The three means differ in their divisor: the
-// total weight, but at least eps; plus eps; or 1 where it is zero.
-enum class Mode { sum, mean, softmax, mean_plus_eps, mean_or_sum };
+// In the order of _MODES in ops/functions/_splat.py. The last five are softsplat's. They differ
+// from a mean or a softmax in their divisor: the total weight plus eps, at least eps, or 1 in place
+// of 0.
+enum class Mode {
+  sum,
+  mean,
+  softmax,
+  mean_plus_eps,
+  mean_or_sum,
+  exp_plus_eps,
+  exp_at_least_eps,
+  exp_or_sum
+};
+
+// Whether a source counts with the exponential of its weight.
+constexpr bool is_exponential(Mode mode) {
+  return mode == Mode::softmax || mode >= Mode::exp_plus_eps;
+}
 
 // An address in global memory plus count * bytes. The compiler would regroup such sums into several
 // instructions for each.
@@ -62,20 +78,47 @@ struct Field {
   }
 };
 
+// It is exactly 1 at 0.
+template <class W>
+MATCHOPS_INLINE W exponential(W x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(W) == 4) return fast::exp2(x * float(M_LOG2E));
+#endif
+  return std::exp(x);
+}
+
 // What a cell's sums are divided by, given its total weight.
 template <class W>
 struct Normaliser {
   W added, least;
   W for_zero;  // an infinite one makes the result zero
+  // Exponential totals are relative to a cell's largest weight, so an eps beside them must be too.
+  bool relative;
+  // A source with no share in a cell may outweigh all that have one. In the flow's gradient its
+  // exponent exceeds the cell's largest by at most this much.
+  W largest_excess;
 
   Normaliser() = default;
 
   Normaliser(Mode mode, double eps)
-      : added(mode == Mode::mean_plus_eps ? eps : 0),
-        least(mode == Mode::mean  ? eps
-              : mode == Mode::sum ? 1
-                                  : -INFINITY),
-        for_zero(mode == Mode::mean_or_sum ? 1 : INFINITY) {}
+      : added(mode == Mode::mean_plus_eps || mode == Mode::exp_plus_eps ? eps : 0),
+        least(mode == Mode::mean || mode == Mode::exp_at_least_eps ? eps
+              : mode == Mode::sum                                  ? 1
+                                                                   : -INFINITY),
+        for_zero(mode == Mode::mean_or_sum ? 1 : INFINITY),
+        relative(is_exponential(mode) && (added > 0 || least > 0)),
+        largest_excess(mode == Mode::softmax ? 0 : 60) {}
+
+  // The one for a cell whose largest weight is `top`.
+  MATCHOPS_INLINE Normaliser of_cell(W top) const {
+    Normaliser scaled = *this;
+    if (relative) {
+      const W factor = exponential(-top);
+      scaled.added = added > 0 ? added * factor : 0;
+      scaled.least = least * (least > 0 ? factor : 1);
+    }
+    return scaled;
+  }
 
   // A sum must give a total of zero.
   MATCHOPS_INLINE W divisor(W total) const {
@@ -102,14 +145,17 @@ struct Problem {
   Divisor size[3];  // the first `dims` of them, slowest first
   int cells;        // of a sample, at most 2^27
   Mode mode;
+  bool softmax;  // whether the mode is exponential
   bool nearest, deterministic;
   Normaliser<float> narrow_normaliser;
   Normaliser<double> wide_normaliser;
 
   Field value, weight;  // the latter may be null
   Field flow;           // its channels are in the order of `size`
-  Field out;            // forward writes these two; a sum has no totals, and no `out` in backward
-  void* totals;         // [B, cells]
+  // Forward writes these two. Backward reads `out` in the type of the sums, and only for the
+  // gradients of the flow and the weight. A sum has no totals, and no `out` in backward.
+  Field out;
+  void* totals;  // [B, cells]
 
   Field grad;
   Field grad_value, grad_flow, grad_weight;  // any may be null

@@ -28,7 +28,7 @@ struct SourceGradient {
     const Landing<kDims> landing(p, source, flow);
     for (W& moved : flow) moved = landing.touches ? moved : 0;
     shares = Shares<W, kDims>::of(p, flow, p.weight_of<W>(sample, source));
-    const bool softmax = p.mode == Mode::softmax;
+    const bool softmax = p.softmax;
     lands = landing.touches & !(softmax & (shares.weight == -INFINITY));
     if (p.nearest) lands &= landing.has(p, 0);
     Totals<W> totals[kCorners] = {};
@@ -53,11 +53,11 @@ struct SourceGradient {
     MATCHOPS_UNROLL
     for (int corner = 0; corner < kCorners; ++corner) {
       const auto [total, top] = totals[corner];
-      const W share = shares.share(corner), divisor = p.normaliser<W>().divisor(total);
+      const Normaliser<W> normaliser = p.normaliser<W>().of_cell(top);
+      const W share = shares.share(corner), divisor = normaliser.divisor(total);
       const W inverse = reciprocal(divisor), mass = softmax ? total : top;
-      const W weight = !softmax              ? shares.weight
-                       : shares.weight > top ? 1
-                                             : decay(shares.weight - top);
+      const W excess = shares.weight - top, most = normaliser.largest_excess;
+      const W weight = softmax ? exponential(excess > most ? most : excess) : shares.weight;
       const bool there = lands & landing.has(p, corner) & !(p.nearest & (corner > 0));
       // A source that is alone in a cell cannot change it. Its rounding errors over a small divisor
       // would say otherwise.
@@ -65,7 +65,7 @@ struct SourceGradient {
       const bool empty = (p.mode != Mode::sum) & (mass == 0) & (share == 0);
       parts[corner] = there & (share > 0) ? (alone ? 1 : share * weight * inverse) : 0;
       gains[corner] = there & !alone & !empty ? (softmax ? weight * inverse : inverse) : 0;
-      if (divisor != total + p.normaliser<W>().added) dots[corner] = 0;
+      if (divisor != total + normaliser.added) dots[corner] = 0;
     }
   }
 
@@ -82,7 +82,7 @@ struct SourceGradient {
             shares.share(corner, axis) * (is_upper<kDims>(corner, axis) ? gain : -gain);
       }
     }
-    const W factor = p.mode == Mode::softmax ? 1 : shares.weight;
+    const W factor = p.softmax ? 1 : shares.weight;
     for (W& slope : by_flow) slope = lands & !p.nearest & (factor != 0) ? factor * slope : 0;
     if (p.grad_flow.data) p.grad_flow.from(sample).write(by_flow, source);
     if (p.grad_weight.data) p.grad_weight.from(sample).write(by_weight, source);

@@ -22,14 +22,14 @@ class _ApproxEmd(Operator):
     """
 
     schema = (
-        f"approx_emd({_clouds.SCHEMA}, bool squared, bool[2] output_mask) "
-        "-> (Tensor, Tensor, Tensor)"
+        f"approx_emd({_clouds.SCHEMA}, bool squared, bool[2] output_mask, "
+        "bool classic=False) -> (Tensor, Tensor, Tensor)"
     )
     keep = staticmethod(other_outputs)
 
     @staticmethod
     def allocate(x: Tensor, y: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-        x_lengths, y_lengths, _, mask = rest
+        x_lengths, y_lengths, _, mask = rest[:4]
         dtype = _clouds.check("approx_emd", x, y, x_lengths, y_lengths)
         _checks.output_mask("approx_emd", mask, 2)
         return (
@@ -40,17 +40,17 @@ class _ApproxEmd(Operator):
 
     @staticmethod
     def compute(outputs: Sequence[Tensor], *args: Any) -> Launch | None:
-        results = *only_needed(outputs, (True, *args[-1])), None
-        return _clouds.run("approx_emd", "approx_emd", args[:4], results, args[4:5])
+        results = *only_needed(outputs, (True, *args[5])), None
+        return _clouds.run("approx_emd", "approx_emd", args[:4], results, (args[4], any(args[6:])))
 
     @staticmethod
     def gradients(
         needed: Sequence[bool], grads: Sequence[Tensor], slopes: Sequence[Tensor], *args: Any
     ) -> Grads:
         # An exported program keeps the mask of the inputs that it was traced with.
-        if any(wanted and not known for wanted, known in zip(needed, args[-1], strict=False)):
+        if any(wanted and not known for wanted, known in zip(needed, args[5], strict=False)):
             with torch.no_grad():
-                slopes = _ApproxEmd.call(*args[:-1], needed[:2])[1:]
+                slopes = _ApproxEmd.call(*args[:5], needed[:2], *args[6:])[1:]
         grad_x, grad_y = (
             CloudGradient.call(grads[0], args[i], slopes[i]) if needed[i] else None for i in (0, 1)
         )
@@ -83,7 +83,9 @@ class _ApproxMatch(Operator):
 
     @staticmethod
     def compute(plan: Tensor, *args: Any) -> Launch | None:
-        return _clouds.run("approx_match", "approx_emd", args, (None, None, None, plan), (True,))
+        return _clouds.run(
+            "approx_match", "approx_emd", args, (None, None, None, plan), (True, False)
+        )
 
 
 _emd_op, _match_op = _ApproxEmd.call, _ApproxMatch.call
@@ -100,12 +102,12 @@ def approx_emd(
     """The approximate Earth Mover's Distance that point-cloud papers report, in O(N + M) memory.
 
     It is ``sum(plan * distance)`` with the plan of :func:`approx_match`: a total and not a mean, so
-    divide by the number of points to compare sizes. It is meant for clouds of about unit size,
-    where it is 20 to 40% above the true distance. Identical clouds need not give 0.
+    divide by the larger number of points to compare sizes. It is typically 20 to 40% above the true
+    distance. Identical clouds need not give exactly 0.
 
     Both clouds get gradients, which hold the plan constant and are zero between coincident points.
-    There are no second derivatives. A sample with an empty cloud gives 0, and one with a point that
-    is not finite gives NaN.
+    There are no second derivatives. An empty cloud is infinitely far from one that is not, and a
+    sample with a point that is not finite gives NaN.
 
     Args:
         x: ``[B, N, D]``, with ``D`` 2 or 3.
@@ -123,10 +125,21 @@ def approx_emd(
         >>> round(matchops.approx_emd(x, x + torch.tensor([0.0, 0.25])).item(), 4)
         0.5
     """
+    return _distance(x, y, x_lengths, y_lengths, squared, classic=False)
+
+
+def classic_emd(x: Tensor, y: Tensor, squared: bool) -> Tensor:
+    """:func:`approx_emd` as in Fan's code: with whole-number masses, and never scaled."""
+    return _distance(x, y, None, None, squared, classic=True)
+
+
+def _distance(
+    x: Tensor, y: Tensor, x_lengths: Lengths, y_lengths: Lengths, squared: bool, classic: bool
+) -> Tensor:
     clouds = _clouds.parse("approx_emd", x, y, x_lengths, y_lengths)
     recording = torch.is_grad_enabled()
     mask = recording and x.requires_grad, recording and y.requires_grad
-    return _emd_op(*clouds, _checks.flag("approx_emd", "squared", squared), mask)[0]
+    return _emd_op(*clouds, _checks.flag("approx_emd", "squared", squared), mask, classic)[0]
 
 
 def approx_match(
@@ -134,8 +147,8 @@ def approx_match(
 ) -> Tensor:
     """The plan behind :func:`approx_emd`, whose arguments these are.
 
-    With ``n`` and ``m`` points, each of ``x`` has the mass ``max(n, m) // n`` and each of ``y``
-    takes ``max(n, m) // m``. Unless one size divides the other, some mass stays unmatched.
+    With ``n`` and ``m`` points, each of ``x`` has the mass ``max(n, m) / n`` and each of ``y``
+    takes ``max(n, m) / m``.
 
     Returns:
         ``[B, N, M]``: the mass that moves from each ``x`` to each ``y``, and 0 for padding. It has

@@ -1,9 +1,8 @@
 """The backward pass of the point-cloud losses, whose forward pass has found their gradients."""
 
-import torch
 from torch import Tensor
 
-from .. import _checks
+from .. import _checks, _native
 from .._operator import Operator
 
 
@@ -21,5 +20,7 @@ class CloudGradient(Operator):
         return cloud.new_empty(cloud.shape)
 
     @staticmethod
-    def compute(out: Tensor, grad: Tensor, cloud: Tensor, slopes: Tensor) -> None:
-        torch.mul(slopes, grad[:, None, None], out=out)
+    def compute(out: Tensor, grad: Tensor, cloud: Tensor, slopes: Tensor) -> _native.Launch | None:
+        if not out.numel():
+            return None
+        return _native.run("approx_emd_backward", cloud, (grad, slopes.contiguous(), out), ())

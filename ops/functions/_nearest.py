@@ -66,8 +66,8 @@ def nearest(
     """For each point of ``x``, the nearest of ``y``. Ties go to the lowest index.
 
     Both clouds get gradients, which are zero between coincident points. There are no second
-    derivatives. Padding, and a sample with an empty cloud, get distance 0 and index -1. A sample
-    with a point that is not finite gets NaN and -1.
+    derivatives. Where there is no nearest point the index is -1, and the distance is 0 for padding,
+    infinite if ``y`` is empty, and NaN in a sample with a point that is not finite.
 
     Args:
         x: ``[B, N, D]``, with ``D`` 2 or 3.
@@ -98,7 +98,7 @@ def chamfer(
     y_lengths: Lengths = None,
 ) -> Tensor:
     """``[B]``: the mean of :func:`nearest`'s distances from ``x`` to ``y``, plus that from ``y`` to
-    ``x``. The arguments are the same.
+    ``x``. The arguments are the same. It is infinite if just one of the clouds is empty.
 
     Example:
         >>> y = torch.tensor([[[1.0, 0.0], [3.0, 0.0]]])

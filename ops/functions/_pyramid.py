@@ -151,15 +151,18 @@ class CorrelationPyramid:
         check_limits(op, first, size, levels, radius)
         self._options = size, levels, radius, _checks.number(op, "scale", scale)
         self._channels_last = is_channels_last(first)
-        copy = first.contiguous(memory_format=torch.channels_last)
-        self._first = first if copy is first else collecting(copy)
+        self._first = collecting(first.clone(memory_format=torch.channels_last))
         self._cells = collecting(levels_op(second, levels))
 
     def __call__(self, coords: Tensor) -> Tensor:
         return look_up(self, coords, False, self._channels_last)
 
 
-def look_up(pyramid: CorrelationPyramid, coords: Tensor, *layout: bool) -> Tensor:
-    """``layout`` is whether dx is the slow index of the taps, and whether channels come last."""
+def look_up(
+    pyramid: CorrelationPyramid, coords: Tensor, x_major: bool, channels_last: bool
+) -> Tensor:
+    """``x_major`` is whether dx is the slow index of the taps."""
     _checks.tensor("CorrelationPyramid", "coords", coords)
-    return pyramid_op(pyramid._first, pyramid._cells, coords, *pyramid._options, *layout)
+    return pyramid_op(
+        pyramid._first, pyramid._cells, coords, *pyramid._options, x_major, channels_last
+    )

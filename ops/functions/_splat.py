@@ -18,8 +18,11 @@ _Options: TypeAlias = Sequence[Any]  # as _OPTIONS declares them
 _INPUTS = "Tensor value, Tensor flow, Tensor? weight"
 _OPTIONS = "str mode, str interpolation, Scalar eps, str indexing"
 
-# In the order of Mode in kernels/splat/params.h. The last two are softsplat's, for its drop-in.
-_MODES = "sum", "mean", "softmax", "mean_plus_eps", "mean_or_sum"
+# In the order of Mode in kernels/splat/params.h. The last five are for softsplat's drop-in.
+_MODES = (
+    *("sum", "mean", "softmax"),
+    *("mean_plus_eps", "mean_or_sum", "exp_plus_eps", "exp_at_least_eps", "exp_or_sum"),
+)
 
 # The kernels count within a sample in 32 bits.
 _MAX_SIZE = 2**27
@@ -91,7 +94,9 @@ class _Splat(Operator):
 
     @staticmethod
     def keep(outputs: Sequence[Tensor], *args: Any) -> Sequence[Tensor | None]:
-        return (None, None) if args[3] == "sum" else outputs
+        if args[3] == "sum":
+            return None, None
+        return outputs if args[0].itemsize > 2 else (None, outputs[1])
 
     @staticmethod
     def gradients(
@@ -117,9 +122,10 @@ class _SplatBackward(Operator):
         if weight is None and mask[2]:
             raise ValueError(f"{op}: output_mask must not ask for the gradient of no weight")
         if options[0] != "sum":
-            if out is None or totals is None:
+            if totals is None or (out is None and value.itemsize > 2):
                 raise ValueError(f"{op}: out must come with totals for mode {options[0]!r}")
-            _checks.like(op, "out", out, "value", value)
+            if out is not None:
+                _checks.like(op, "out", out, "value", value)
             _checks.wide(op, "totals", totals, "value", value, _totals_shape(value, options[0]))
         return empty_gradients(op, args[:3], mask, in_layout=True)
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from .. import _checks
 from .._dtypes import promoted
 from ..functions._attention import LevelShapes, deform_attention, parse_levels
+from ._initialise import reset_linear
 
 
 class DeformAttention(nn.Module):
@@ -49,11 +50,10 @@ class DeformAttention(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Each head first looks one way, with point ``p`` on a square of radius ``p + 1``."""
-        for name, parameter in self.named_parameters():
-            if name in ("value_proj.weight", "output_proj.weight"):
-                nn.init.xavier_uniform_(parameter)
-            else:
-                parameter.zero_()
+        for predictor in self.sampling_offsets, self.attention_weights:
+            reset_linear(predictor, nn.init.zeros_)
+        for projection in self.value_proj, self.output_proj:
+            reset_linear(projection, nn.init.xavier_uniform_)
         bias = self.sampling_offsets.bias.view(self.n_heads, self.n_levels, self.n_points, 2)
         angles = torch.arange(self.n_heads, device=bias.device) * (math.tau / self.n_heads)
         ways = torch.stack([angles.cos(), angles.sin()], 1)[:, None, None]

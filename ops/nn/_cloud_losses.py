@@ -18,9 +18,9 @@ class _Loss(OptionsModule):
     squared: bool
     reduction: _Reduction
 
-    def __init__(self, **options: Any) -> None:
-        _checks.choice(type(self).__name__, "reduction", options["reduction"], _REDUCTIONS)
-        super().__init__(**options)
+    def __init__(self, *values: Any) -> None:
+        super().__init__(*values)
+        _checks.choice(type(self).__name__, "reduction", self.reduction, _REDUCTIONS)
 
     def _reduce(self, costs: Tensor) -> Tensor:
         _checks.choice(type(self).__name__, "reduction", self.reduction, _REDUCTIONS)
@@ -35,8 +35,10 @@ class ApproxEMD(_Loss):
         torch.Size([])
     """
 
+    _option_names = "squared", "reduction"
+
     def __init__(self, *, squared: bool = False, reduction: _Reduction = "mean") -> None:
-        super().__init__(squared=squared, reduction=reduction)
+        super().__init__(squared, reduction)
 
     def forward(
         self, x: Tensor, y: Tensor, x_lengths: Lengths = None, y_lengths: Lengths = None
@@ -50,10 +52,12 @@ class EMD(_Loss):
 
     tolerance: float
 
+    _option_names = "squared", "tolerance", "reduction"
+
     def __init__(
         self, *, squared: bool = False, tolerance: float = 0.01, reduction: _Reduction = "mean"
     ) -> None:
-        super().__init__(squared=squared, tolerance=tolerance, reduction=reduction)
+        super().__init__(squared, tolerance, reduction)
 
     def forward(self, x: Tensor, y: Tensor, lengths: Lengths = None) -> Tensor:
         costs = emd(x, y, squared=self.squared, tolerance=self.tolerance, lengths=lengths)
@@ -63,8 +67,10 @@ class EMD(_Loss):
 class Chamfer(_Loss):
     """:func:`matchops.chamfer` as a loss. ``reduction`` is over the batch."""
 
+    _option_names = "squared", "reduction"
+
     def __init__(self, *, squared: bool = True, reduction: _Reduction = "mean") -> None:
-        super().__init__(squared=squared, reduction=reduction)
+        super().__init__(squared, reduction)
 
     def forward(
         self, x: Tensor, y: Tensor, x_lengths: Lengths = None, y_lengths: Lengths = None

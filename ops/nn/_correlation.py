@@ -14,6 +14,16 @@ class Correlation(OptionsModule):
         torch.Size([1, 25, 3, 3])
     """
 
+    _option_names = (
+        "patch_size",
+        "kernel_size",
+        "stride",
+        "padding",
+        "dilation",
+        "patch_dilation",
+        "scale",
+    )
+
     def __init__(
         self,
         patch_size: Size2 = 9,
@@ -25,15 +35,7 @@ class Correlation(OptionsModule):
         patch_dilation: Size2 = 1,
         scale: float = 1.0,
     ) -> None:
-        super().__init__(
-            patch_size=patch_size,
-            kernel_size=kernel_size,
-            stride=stride,
-            padding=padding,
-            dilation=dilation,
-            patch_dilation=patch_dilation,
-            scale=scale,
-        )
+        super().__init__(patch_size, kernel_size, stride, padding, dilation, patch_dilation, scale)
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
         return correlation(first, second, **self._options())
@@ -42,10 +44,12 @@ class Correlation(OptionsModule):
 class CorrelationTranspose(OptionsModule):
     """:func:`matchops.correlation_transpose` with its options fixed."""
 
+    _option_names = "patch_size", "patch_dilation", "scale"
+
     def __init__(
         self, patch_size: Size2 = 9, *, patch_dilation: Size2 = 1, scale: float = 1.0
     ) -> None:
-        super().__init__(patch_size=patch_size, patch_dilation=patch_dilation, scale=scale)
+        super().__init__(patch_size, patch_dilation, scale)
 
     def forward(self, weight: Tensor, second: Tensor) -> Tensor:
         return correlation_transpose(weight, second, **self._options())

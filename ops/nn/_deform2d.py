@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from .. import _checks
 from .._checks import Size2
 from ..functions._deform2d import count_points, deform2d_packed, parse_options
+from ._initialise import reset_linear
 
 
 class Deform2d(nn.Module):
@@ -79,17 +80,22 @@ class Deform2d(nn.Module):
             self.value_proj = nn.Linear(channels, channels)
             self.output_proj = nn.Linear(channels, channels, bias=output_bias)
         if center_feature_scale:
-            self.center_feature_scale_proj_weight = nn.Parameter(torch.empty(groups, channels))
-            self.center_feature_scale_proj_bias = nn.Parameter(torch.empty(groups))
+            self.center_feature_scale_proj_weight = nn.Parameter(torch.zeros(groups, channels))
+            self.center_feature_scale_proj_bias = nn.Parameter(torch.zeros(groups))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Initialise all but the depthwise convolution, which keeps torch's own initialisation."""
-        for name, parameter in self.named_parameters():
-            if name in ("value_proj.weight", "output_proj.weight"):
-                nn.init.xavier_uniform_(parameter)
-            elif not name.startswith("offset_mask_dw"):
-                nn.init.zeros_(parameter)
+        self._reset_linear_layers()
+        if self.center_feature_scale:
+            nn.init.zeros_(self.center_feature_scale_proj_weight)
+            nn.init.zeros_(self.center_feature_scale_proj_bias)
+
+    def _reset_linear_layers(self) -> None:
+        reset_linear(self.offset_mask, nn.init.zeros_)
+        if self.pointwise:
+            reset_linear(self.value_proj, nn.init.xavier_uniform_)
+            reset_linear(self.output_proj, nn.init.xavier_uniform_)
 
     def forward(self, input: Tensor) -> Tensor:
         if input.ndim != 4 or input.shape[3] != self.channels:
@@ -107,7 +113,7 @@ class Deform2d(nn.Module):
             self.dilation,
             self.offset_scale,
             self.softmax,
-            self.remove_center,
+            bool(self.remove_center),
         )
         out = deform2d_packed(value, self.offset_mask(input), self.groups, options)
         if self.center_feature_scale:

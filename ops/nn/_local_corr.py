@@ -67,7 +67,7 @@ class LocalCorr(nn.Module):
             flow: ``[B, 2, H, W]``, the position ``(x, y)`` in [-1, 1] of each pixel's match.
         """
         _checks.features("LocalCorr", "x", x, "BCHW")
-        batch, channels, height, width = x.shape
+        batch, _, height, width = x.shape
         if flow.shape != (batch, 2, height, width):
             raise ValueError(
                 f"LocalCorr: flow must have shape {(batch, 2, height, width)}, "
@@ -78,7 +78,9 @@ class LocalCorr(nn.Module):
             dtype = promoted(y.dtype, flow.dtype)
             grid = flow.permute(0, 2, 3, 1).to(dtype)
             warped = nn.functional.grid_sample(y.to(dtype), grid, align_corners=False).to(y.dtype)
-        volume = correlation(x, warped, 9, scale=1 / channels)
-        refined = self.out_conv(self.hidden_blocks(self.block1(volume)))
+        refined = self.out_conv(self.hidden_blocks(self.block1(self._correlate(x, warped))))
         certainty, displacement = refined.tensor_split([-2], 1)
         return certainty, displacement
+
+    def _correlate(self, x: Tensor, warped: Tensor) -> Tensor:
+        return correlation(x, warped, 9, scale=1 / _checks.channels("LocalCorr", "x", x))

@@ -15,6 +15,8 @@ class Splat(OptionsModule):
         True
     """
 
+    _option_names = "mode", "interpolation", "eps", "indexing"
+
     def __init__(
         self,
         *,
@@ -23,7 +25,7 @@ class Splat(OptionsModule):
         eps: float = 1e-7,
         indexing: Literal["xy", "ij"] = "xy",
     ) -> None:
-        super().__init__(mode=mode, interpolation=interpolation, eps=eps, indexing=indexing)
+        super().__init__(mode, interpolation, eps, indexing)
 
     def forward(self, value: Tensor, flow: Tensor, weight: Tensor | None = None) -> Tensor:
         return splat(value, flow, weight, **self._options())

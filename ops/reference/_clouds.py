@@ -7,9 +7,10 @@ from .._dtypes import promoted
 
 def counted(cloud: Tensor, lengths: Lengths) -> Tensor:
     """``[B, N]``: whether each point is within its cloud's length."""
-    batch, size, _ = cloud.shape
-    ends = torch.as_tensor([size] * batch if lengths is None else lengths, device=cloud.device)
-    return torch.arange(size, device=cloud.device) < ends[:, None]
+    if lengths is None:
+        return torch.ones(cloud.shape[:2], dtype=torch.bool, device=cloud.device)
+    ends = torch.as_tensor(lengths, device=cloud.device)
+    return torch.arange(cloud.shape[1], device=cloud.device) < ends[:, None]
 
 
 def differences(

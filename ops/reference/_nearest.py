@@ -21,7 +21,9 @@ def nearest(
     nowhere = distances.new_full((*x.shape[:2], 1), torch.inf)
     least, index = torch.cat([distances.where(pairs, torch.inf), nowhere], 2).min(2)
     found = pairs.any(2)
-    return least.where(finite, torch.nan).where(found, 0), index.where(found & finite, -1)
+    return least.where(finite, torch.nan).where(counted(x, x_lengths), 0), index.where(
+        found & finite, -1
+    )
 
 
 def chamfer(

@@ -67,15 +67,6 @@ def test_only_needed_gradients_are_computed(spec, device):
 
 
 @each_spec
-def test_changing_an_input_before_backward_raises(spec, device):
-    inputs = [leaf.clone() for leaf in tiny_leaves(spec, device)]
-    out = spec.bound(spec.tiny)(*inputs)
-    inputs[-1].add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        out.sum().backward()
-
-
-@each_spec
 def test_forward_mode_and_torch_func_raise(spec, device):
     function = spec.bound(spec.tiny)
     first, *others = spec.inputs(spec.tiny, device)

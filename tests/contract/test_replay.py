@@ -8,12 +8,12 @@ import torch
 import matchops
 from matchops import _native, _replay
 
-from ..helpers import LAYOUTS, assert_close, deterministic, value_and_grads
+from ..helpers import LAYOUTS, assert_close, usual_kernels_in_filled_memory, value_and_grads
 from ..specs import each_spec
 
 
 def long_way(function, inputs):
-    with deterministic(), patch("torch.are_deterministic_algorithms_enabled", lambda: False):
+    with usual_kernels_in_filled_memory():
         return value_and_grads(function, inputs)
 
 

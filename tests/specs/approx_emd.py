@@ -11,6 +11,7 @@ from .clouds import (
     MANY_SAMPLES,
     MISTAKES,
     PLAIN,
+    SMOOTH,
     clouds,
     random_cases,
     shapes,
@@ -22,12 +23,16 @@ DENSE = 0.05  # float32 is off by over 1e-3 for a few in a thousand sparse cloud
 
 SQUARED = {
     f"{name}_squared": replace(CASES[name], options=CASES[name].options | {"squared": True})
-    for name in ("surfaces", "flat", "ragged")
+    for name in ("surfaces", "flat", "ragged", "small_scale")
 }
 
 ROUTES = {
     "split_tiles": Route({"approx_emd.sort.shared", "approx_emd.sweeps"}, LARGE),
-    "few_blocks": Route({"approx_emd.sweeps"}, clouds(7, 300, 260), limits={"multiprocessors": 1}),
+    "few_blocks": Route(
+        {"approx_emd.sweeps", "approx_emd.backward"},
+        clouds(7, 300, 260),
+        limits={"multiprocessors": 1},
+    ),
     "keys_in_global_memory": Route(
         {"approx_emd.sort.global"}, clouds(1, 2500, 60), limits={"shared_memory": 16 * 1024}
     ),
@@ -45,6 +50,7 @@ APPROX_EMD = Spec(
     shapes=shapes,
     typical=PLAIN,
     tiny=clouds(2, 6, 5),
+    smooth=SMOOTH,
     cases=CASES | SQUARED,
     routes=ROUTES,
     mistakes=MISTAKES | FLAG,
@@ -52,6 +58,7 @@ APPROX_EMD = Spec(
     many_samples=MANY_SAMPLES,
     many_elements={},
     channels_first=False,
+    clouds=True,
     casts=False,
     widens=True,
     tolerance=TOLERANCE | {torch.float32: 1e-3},

@@ -1,10 +1,11 @@
+from dataclasses import replace
 from functools import cache
 
 import torch
 from hypothesis import strategies as st
 
 from ..helpers import TOLERANCE
-from .spec import Case, Mistake, Route, Spec, option, outliers, spoiled
+from .spec import Case, Mistake, Route, Spec, option, outliers, smooth, spoiled
 
 LEVELS = (13, 20), (7, 10), (4, 5)
 
@@ -44,6 +45,12 @@ def encoder(batch, *size, levels=LEVELS, spread=2, **options):
     units = 1 / torch.tensor(levels).flip(1)[:, None].clamp_min(1)
     options.setdefault("place", lambda noise: middles + spread * noise * units)
     return attend(batch, len(middles), *size, levels=levels, **options)
+
+
+def smooth_and_inside(value, noise, weight):
+    batch, _, heads, depth = value.shape
+    levels = [smooth(torch.empty(batch, *level, heads, depth), 1, 2) for level in LEVELS]
+    return torch.cat([level.flatten(1, 2) for level in levels], 1), 0.5 + 0.3 * noise.tanh(), weight
 
 
 PLAIN = attend(5, 37, 4, 16, 4, softmax=True)
@@ -171,6 +178,7 @@ ATTENTION = Spec(
     shapes=shapes,
     typical=PLAIN,
     tiny=attend(2, 3, 2, 2, 2, levels=((3, 4), (2, 2)), softmax=True),
+    smooth=replace(encoder(2, 2, 32, 4, softmax=True), adjust=smooth_and_inside),
     cases=CASES,
     routes=ROUTES,
     mistakes=MISTAKES,

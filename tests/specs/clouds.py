@@ -45,6 +45,13 @@ def padded_with_nan(case):
     return both(case, change)
 
 
+def hills(cloud):
+    """A smooth surface that is not near the origin."""
+    x, y = 0.3 * cloud[..., :2].movedim(2, 0)
+    return torch.stack([x, y, 0.2 * (3 * x).sin() * (2 * y).cos()], 2) + 3
+
+
+SMOOTH = clouds(1, 300, 300, hills)
 PLAIN = clouds(4, 70, 45)
 LARGE = clouds(1, 700, 650, sphere)
 MANY_SAMPLES = clouds(66_000, 3, 2)

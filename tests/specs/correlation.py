@@ -4,7 +4,7 @@ from dataclasses import replace
 import torch
 from hypothesis import strategies as st
 
-from .spec import Case, Mistake, Route, Spec, case, option, padding_that_fits, pair, pairs
+from .spec import Case, Mistake, Route, Spec, case, option, padding_that_fits, pair, pairs, smooth
 
 # Sizes are (B, C, H, W). These cases suit both operators.
 PATCHES = {
@@ -183,6 +183,7 @@ CORRELATION = Spec(
     shapes=lambda case: (case.size, case.size),
     typical=PLAIN,
     tiny=case(2, 2, 4, 5, patch_size=(2, 3), kernel_size=2, stride=(1, 2), padding=1, scale=0.5),
+    smooth=replace(BLOCKS, adjust=lambda a, b: (smooth(a), smooth(b).flip(3))),
     cases=PATCHES | WINDOWS,
     routes=ROUTES | WINDOW_ROUTES,
     mistakes=MISTAKES | WINDOW_MISTAKES,
@@ -196,6 +197,7 @@ TRANSPOSE = Spec(
     shapes=transpose_shapes,
     typical=PLAIN,
     tiny=case(2, 2, 3, 4, patch_size=(2, 3), patch_dilation=(2, 1), scale=0.5),
+    smooth=replace(PLAIN, adjust=lambda weight, b: (smooth(weight) / 81, smooth(b))),
     cases=PATCHES,
     routes=ROUTES,
     mistakes=MISTAKES,

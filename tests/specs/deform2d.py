@@ -14,6 +14,7 @@ from .spec import (
     padding_that_fits,
     pair,
     pairs,
+    smooth,
     spoiled,
 )
 
@@ -227,6 +228,10 @@ DEFORM2D = Spec(
     shapes=shapes,
     typical=PLAIN,
     tiny=case(2, 2, 2, 4, 5, kernel_size=(2, 3), stride=(1, 2), offset_scale=0.7, softmax=True),
+    smooth=replace(
+        case(2, 2, 16, 24, 28, padding=-2, softmax=True),
+        adjust=lambda value, offset, weight: (smooth(value, 1, 2), offset.tanh(), weight),
+    ),
     cases=CASES,
     routes=ROUTES,
     mistakes=MISTAKES,

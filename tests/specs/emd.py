@@ -6,7 +6,7 @@ from scipy.optimize import linear_sum_assignment
 
 import matchops
 
-from .clouds import CASES, FLAG, MISTAKES, blob, both, clouds, flat, shapes, sphere
+from .clouds import CASES, FLAG, MISTAKES, blob, both, clouds, flat, hills, shapes, sphere
 from .spec import Mistake, Route, Spec, option, spoiled
 
 
@@ -102,6 +102,7 @@ EMD_MISTAKES = {
     ),
     "few_lengths": option(ValueError, r"lengths must have shape \(4,\)", lengths=[1, 2]),
     "no_tolerance": option(ValueError, "tolerance must be positive .* got 0", tolerance=0),
+    "infinite_tolerance": option(ValueError, "tolerance must be .* got inf", tolerance=torch.inf),
     "nan_tolerance": option(ValueError, "tolerance must be .* got nan", tolerance=torch.nan),
 }
 
@@ -128,6 +129,7 @@ EMD = Spec(
     shapes=lambda case: shapes(replace(case, size=(*case.size, case.size[1]))),
     typical=PLAIN,
     tiny=pairs(2, 6, tolerance=1e-5),
+    smooth=pairs(1, 300, hills),
     cases=EMD_CASES,
     routes={
         "shared": Route({"emd.auction.shared"}, SHAPES["flat"]),
@@ -148,6 +150,7 @@ EMD = Spec(
     many_samples=pairs(66_000, 3),
     many_elements={},
     channels_first=False,
+    clouds=True,
     casts=False,
     widens=True,
     twice_differentiable=False,

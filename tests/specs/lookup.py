@@ -4,7 +4,7 @@ import torch
 from hypothesis import strategies as st
 
 from ..helpers import TOLERANCE
-from .spec import Case, Mistake, Route, Spec, option, outliers, spoiled
+from .spec import Case, Mistake, Route, Spec, option, outliers, smooth, spoiled
 
 
 def shapes(case):
@@ -35,6 +35,10 @@ def look(*size, field="smooth", **options):
         return first, second, FIELDS[field](noise, grid, sizes[0])
 
     return Case(size if len(size) == 6 else (*size, *size[2:]), options, adjust)
+
+
+def smooth_and_inside(first, second, noise):
+    return smooth(first), smooth(second), pixels(*first.shape[2:]) + 10 + noise.tanh()
 
 
 PLAIN = look(3, 24, 13, 20, 11, 18, radius=2, scale=0.3)
@@ -119,6 +123,7 @@ LOOKUP = Spec(
     shapes=shapes,
     typical=PLAIN,
     tiny=look(2, 2, 3, 4, 5, 3, radius=1, scale=0.5),
+    smooth=Case((2, 24, 9, 10, 30, 33), {"radius": 2, "scale": 1 / 24}, smooth_and_inside),
     cases=CASES,
     routes=ROUTES,
     mistakes=MISTAKES,
@@ -140,6 +145,8 @@ PYRAMID = replace(
     adapt=lambda cls: lambda a, b, coords, **options: cls(a, b, **options)(coords),
     typical=replace(PLAIN, options=PLAIN.options | {"levels": 3}),
     tiny=look(2, 8, 3, 2, 5, 4, levels=2, radius=1),
+    # The windows of its coarse levels reach outside.
+    smooth=replace(LOOKUP.smooth, options=LOOKUP.smooth.options | {"levels": 3}),
     cases={
         **{name: CASES[name] for name in ("smooth", "edges", "random", "outliers", "channels5")},
         "raft": look(1, 32, 46, 62),

@@ -10,6 +10,7 @@ from .clouds import (
     MANY_SAMPLES,
     MISTAKES,
     PLAIN,
+    SMOOTH,
     clouds,
     random_cases,
     shapes,
@@ -35,6 +36,7 @@ CHAMFER = Spec(
     shapes=shapes,
     typical=PLAIN,
     tiny=clouds(2, 6, 5, squared=False),
+    smooth=SMOOTH,
     cases=CASES,
     routes={
         "tiles": Route({*ON_GPU, "match_gradient.at_once"}, LARGE),
@@ -56,6 +58,7 @@ CHAMFER = Spec(
     many_samples=MANY_SAMPLES,
     many_elements={},
     channels_first=False,
+    clouds=True,
     casts=False,
     widens=True,
     twice_differentiable=False,

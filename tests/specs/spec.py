@@ -46,6 +46,13 @@ def outliers(positions):
     return positions.where(torch.rand_like(positions) > 0.1, chosen)
 
 
+def smooth(like, y=-2, x=-1):
+    """A field around 10 that varies slowly along two dimensions, and differs along the others."""
+    grid = torch.meshgrid(*map(torch.arange, like.shape), indexing="ij")
+    phase = sum(grid) - grid[y] - grid[x]
+    return 10 + (grid[x] / 4 + phase).sin() + (grid[y] / 5 - 2 * phase).cos()
+
+
 @dataclass(frozen=True)
 class Route:
     """A way to reach some kernel strategies."""
@@ -81,6 +88,7 @@ class Spec:
     shapes: Callable  # a case to the shapes of its tensors
     typical: Case
     tiny: Case  # for gradcheck
+    smooth: Case  # with a large mean, and where it can with positions that stay inside the map
     cases: dict[str, Case]
     routes: dict[str, Route]
     mistakes: dict[str, Mistake]
@@ -94,11 +102,11 @@ class Spec:
     oracle: Callable | None = None  # makes the reference from inputs and options, if there is none
     composite: bool = False  # whether other ops prepare its op's tensors, and round them
     channels_first: bool = True
+    clouds: bool = False  # whether it takes point clouds, in which one bad point spoils its sample
     casts: bool = True  # whether autocast does
     widens: bool = False  # whether half inputs give float32
     tolerance: dict = field(default_factory=TOLERANCE.copy)
     differentiable: bool = True
-    reads_its_result: bool = False  # in backward, which is then as accurate as the result's dtype
     true_gradient: bool = True  # as against one that holds a matching constant
     twice_differentiable: bool = True
     always_repeatable: bool = True  # on the GPU too, and outside deterministic mode

@@ -2,7 +2,7 @@ import torch
 from hypothesis import strategies as st
 
 from ..helpers import TOLERANCE
-from .spec import Case, Mistake, Route, Spec, option, outliers, spoiled
+from .spec import Case, Mistake, Route, Spec, option, outliers, smooth, spoiled
 
 MODES = "sum", "mean", "softmax"
 
@@ -127,6 +127,7 @@ MISTAKES = {
     "interpolation": option(ValueError, "interpolation must be .* got None", interpolation=None),
     "indexing": option(ValueError, "indexing must be 'xy' or 'ij', got 'yx'", indexing="yx"),
     "negative_eps": option(ValueError, "eps must be finite and not negative, got -1", eps=-1),
+    "infinite_eps": option(ValueError, "eps must be finite .* got inf", eps=torch.inf),
     "tensor_eps": option(TypeError, "eps must be a number", eps=torch.tensor(1.0)),
 }
 
@@ -150,6 +151,11 @@ SPLAT = Spec(
     shapes=shapes,
     typical=PLAIN,
     tiny=warp(2, 2, 4, 5, mode="mean", eps=0.1),
+    smooth=Case(
+        (2, 4, 30, 40),
+        {"mode": "softmax"},
+        lambda value, flow, weight: (smooth(value), smooth(flow) - 10.3, smooth(weight).flip(3)),
+    ),
     cases=CASES,
     routes=ROUTES,
     mistakes=MISTAKES,
@@ -158,7 +164,6 @@ SPLAT = Spec(
     many_elements={"value": warp(2052, 64, 128, 128, flow=lambda flow: 0.2 * flow)},
     positions=(1, 2),
     casts=False,
-    reads_its_result=True,
     tolerance=TOLERANCE | {torch.float32: 1e-4},
     twice_differentiable=False,
     always_repeatable=False,

@@ -9,6 +9,8 @@ namespace matchops::clouds {
 
 template <class W>
 struct Point {
+  static constexpr double kLimit = sizeof(W) == 4 ? 1e18 : 1e150;  // of a usable coordinate
+
   W x, y, z;
 
   MATCHOPS_INLINE W dot(const Point& other) const {
@@ -22,8 +24,7 @@ struct Point {
 
   // Whether it is finite, and squared distances between such points are too.
   MATCHOPS_INLINE bool usable() const {
-    constexpr W kLimit = sizeof(W) == 4 ? 1e18 : 1e150;
-    return std::abs(x) <= kLimit && std::abs(y) <= kLimit && std::abs(z) <= kLimit;
+    return std::abs(x) <= W(kLimit) && std::abs(y) <= W(kLimit) && std::abs(z) <= W(kLimit);
   }
 };
 
@@ -107,7 +108,7 @@ struct Cloud {
   }
 };
 
-// What a sample gives: results, zeros because a cloud is empty, or NaN.
+// Whether a sample has results, has an empty cloud, or gives NaN.
 enum class State { fine, empty, spoiled };
 
 // Two batches of clouds. Side 0 is x, and side 1 is y.

@@ -30,7 +30,7 @@ struct TableArgs {
   }
 };
 
-// One warp, which does what it can while the kernel before it still runs.
+// One warp.
 template <class Sizes>
 __global__ void table_kernel(const __grid_constant__ TableArgs<Sizes> args) {
   const int lane = threadIdx.x;
@@ -41,13 +41,13 @@ __global__ void table_kernel(const __grid_constant__ TableArgs<Sizes> args) {
     return found;
   };
   int cells = 0, bins = 0, bands = 0;
+  ptx::await_previous_kernel();
   for (int index = lane; index - lane <= args.layers; index += 32) {
     const auto size = args.sizes.size(min(index, args.layers - 1));
     Layer layer = index < args.layers ? args.layer(size.height, size.width) : args.layer(0, 0);
     layer.first_cell = before(layer.height * layer.width, cells);
     layer.first_bin = before(layer.bins(), bins);
     layer.first_band = before(layer.bands(), bands);
-    ptx::await_previous_kernel();
     if (index <= args.layers) args.table[index] = layer;
   }
 }

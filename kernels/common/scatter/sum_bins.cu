@@ -193,8 +193,8 @@ template <class T, int kRun, bool kTensorCores, class Layers>
 __global__ void __launch_bounds__(kCrowdWarps * 32, 2)
     crowd_kernel(const __grid_constant__ Args<Layers> args) {
   __shared__ bool crowded[kCrowdWarps];
+  ptx::await_previous_kernel();
   const int warp = ptx::warp_index(), bands = args.bands();
-  // This needs only what sum_kernel has waited for, so it fills that kernel's last wave.
 #pragma unroll 1
   for (int first = blockIdx.x; first < bands; first += kCrowdWarps * gridDim.x) {
     const int index = first + warp * gridDim.x;
@@ -207,7 +207,6 @@ __global__ void __launch_bounds__(kCrowdWarps * 32, 2)
     }
     __syncthreads();
   }
-  ptx::await_previous_kernel();
 }
 
 // The rows of a band. Each band also reads the row of bins above it, and a last wave of warps takes
