@@ -81,14 +81,13 @@ def test_dkm_wrong_keywords():
 
 
 def flownet_definition(first, second, pad_size, k, reach, stride1, stride2):
-    """Kernels centred `reach` and more inside the padded maps, as in the FlowNet paper."""
+    """Kernels that begin `reach` inside the padded maps, as in FlowNet's Caffe layer."""
     sizes = [math.ceil((n + 2 * (pad_size - reach) - k + 1) / stride1) for n in first.shape[2:]]
-    margin = k  # so that no slice below starts before the map
-    first, second = (pad(t, [pad_size + margin] * 4) for t in (first, second))
+    first, second = (pad(t, [pad_size] * 4) for t in (first, second))
     shifts = range(-(reach // stride2) * stride2, reach + 1, stride2)
     means = []
     for dy, dx, y, x in itertools.product(shifts, shifts, *map(range, sizes)):
-        top, left = (margin + reach - k // 2 + stride1 * n for n in (y, x))
+        top, left = (reach + stride1 * n for n in (y, x))
         a = first[..., top : top + k, left : left + k]
         b = second[..., top + dy : top + dy + k, left + dx : left + dx + k]
         means.append((a * b).mean((1, 2, 3)))
@@ -104,6 +103,11 @@ def test_flownet2(args, device):
     exact = [tensor.cpu().double() for tensor in inputs]
     assert_all_close(actual, value_and_grads(lambda a, b: flownet_definition(a, b, *args), exact))
     assert actual[0].is_contiguous()
+
+
+def test_flownet2_centres_its_kernel(device):
+    ones = torch.ones(1, 1, 3, 3, device=device)
+    assert_close(flownet2.Correlation(0, 3, 0, 1, 1)(ones, ones), torch.ones(1, 1, 1, 1))
 
 
 @pytest.mark.parametrize(

@@ -12,23 +12,17 @@ import torch
 import matchops
 from matchops.compat import dcnv4, spatial_correlation_sampler
 
-from .helpers import assert_all_close, assert_all_equal, assert_close, value_and_grads
+from .helpers import (
+    INSTALLED,
+    assert_all_close,
+    assert_all_equal,
+    assert_close,
+    forget_installed,
+    value_and_grads,
+)
 from .specs.attention import ATTENTION, LEVELS, PLAIN
 
-NAMES = "spatial_correlation_sampler", "DCNv4", "MultiScaleDeformableAttention", "alt_cuda_corr"
-
-
-def forget():
-    paths = [path for path in sys.modules if path.partition(".")[0] in NAMES]
-    return {path: sys.modules.pop(path) for path in paths}
-
-
-@pytest.fixture(autouse=True)
-def _undone():
-    before = forget()
-    yield
-    forget()
-    sys.modules.update(before)
+pytestmark = pytest.mark.usefixtures("install_is_undone")
 
 
 def installed(name):
@@ -74,7 +68,7 @@ def test_it_wins_over_an_installed_original(tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("error")
 def test_a_second_call_does_nothing():
-    assert [installed(name) for name in NAMES] == [installed(name) for name in NAMES]
+    assert [installed(name) for name in INSTALLED] == [installed(name) for name in INSTALLED]
 
 
 def test_it_says_when_it_comes_too_late():
@@ -86,7 +80,7 @@ def test_it_says_when_it_comes_too_late():
 def test_a_model_that_was_built_under_it_is_stored_without_it():
     layer = installed("spatial_correlation_sampler").SpatialCorrelationSampler(patch_size=3)
     stored = pickle.dumps(layer)
-    forget()
+    forget_installed()
     assert pickle.loads(stored)(*torch.ones(2, 1, 1, 4, 4)).shape == (1, 3, 3, 4, 4)
 
 

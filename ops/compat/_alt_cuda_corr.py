@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from .. import _checks
-from .._operator import without_autocast
 from ..functions._pyramid import pyramid_backward_op, pyramid_op
+from ._precision import without_autocast
 
 __all__ = ["backward", "forward"]
 

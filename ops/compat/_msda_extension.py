@@ -4,8 +4,8 @@ offers it. The start indices, which follow from the shapes, and ``im2col_step`` 
 from torch import Tensor
 
 from .. import _checks
-from .._operator import without_autocast
 from ..functions._attention import LevelShapes, attention_backward_op, deform_attention, parse
+from ._precision import without_autocast
 
 __all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
 

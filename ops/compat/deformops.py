@@ -1,12 +1,15 @@
-"""Replaces ``forward`` and ``reference`` of the ``deformops`` package's ``deform2d``."""
+"""Replaces the module ``deform2d`` of the ``deformops`` package."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from ..functions import _deform2d
 from ..reference import deform2d as _reference
-from . import _deform
+from . import _deform, _precision
 
-__all__ = ["forward", "reference"]
+__all__ = ["backward", "forward", "reference", "setup_context"]
 
 
 def forward(
@@ -42,7 +45,24 @@ def forward(
         bool(softmax),
         bool(remove_center),
     )
-    return _deform2d.deform2d_packed(value, offset_mask, group, options)
+    offset_mask = _precision.beside(value, offset_mask)
+    return _precision.without_autocast(
+        _deform2d.deform2d_packed, value, offset_mask, group, options
+    )
+
+
+def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """For a Function with the arguments of the original's op. They are those of :func:`forward`,
+    with two launch sizes before ``softmax``."""
+    value, offset_mask, *options, _, _, softmax = inputs
+    ctx.save_for_backward(value, offset_mask)
+    ctx.options = *options, softmax
+
+
+def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """A gradient or None for each of the inputs that :func:`setup_context` was given."""
+    _, pull_back, *_ = torch.func.vjp(lambda *t: forward(*t, *ctx.options), *ctx.saved_tensors)
+    return *pull_back(grad), *[None] * (len(ctx.options) + 2)
 
 
 def reference(

@@ -4,11 +4,14 @@ The patch is 9x9 and the result is divided by the number of channels. Both tenso
 any of the names that the copies in circulation give them.
 """
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
+from .. import _checks
 from ..functions import _correlation
-from ..nn import LocalCorr
-from . import _features
+from ..nn import LocalCorr as _LocalCorr
+from . import _precision
 
 __all__ = [
     "FunctionCorrelation",
@@ -37,14 +40,19 @@ def _operands(op: str, given: tuple[Tensor | None, ...], named: dict[str, Tensor
     return operands
 
 
+def _mean(op: str, function: Callable[..., Tensor], first: Tensor, second: Tensor) -> Tensor:
+    scale = 1 / _checks.channels(op, "query_features", second)
+    maps = _precision.alike(first, second)
+    return _precision.without_autocast(function, *maps, 9, scale=scale).contiguous()
+
+
 def FunctionCorrelation(
     reference_features: Tensor | None = None, query_features: Tensor | None = None, **named: Tensor
 ) -> Tensor:
     """``[B, C, H, W]`` twice to ``[B, 81, H, W]``."""
     op = "FunctionCorrelation"
     first, second = _operands(op, (reference_features, query_features), named)
-    scale = 1 / _features.channels(op, "query_features", second)
-    return _correlation.correlation(first, second, 9, scale=scale).contiguous()
+    return _mean(op, _correlation.correlation, first, second)
 
 
 def FunctionCorrelationTranspose(
@@ -53,8 +61,7 @@ def FunctionCorrelationTranspose(
     """``[B, 81, H, W]`` weights and ``[B, C, H, W]`` features to ``[B, C, H, W]``."""
     op = "FunctionCorrelationTranspose"
     weight, second = _operands(op, (reference_features, query_features), named)
-    scale = 1 / _features.channels(op, "query_features", second)
-    return _correlation.correlation_transpose(weight, second, 9, scale=scale).contiguous()
+    return _mean(op, _correlation.correlation_transpose, weight, second)
 
 
 class ModuleCorrelation(nn.Module):
@@ -69,3 +76,10 @@ class ModuleCorrelationTranspose(nn.Module):
 
     def forward(self, *tensors: Tensor, **named: Tensor) -> Tensor:
         return FunctionCorrelationTranspose(*tensors, **named)
+
+
+class LocalCorr(_LocalCorr):
+    """:class:`matchops.nn.LocalCorr`, with a correlation that autocast leaves alone."""
+
+    def _correlate(self, x: Tensor, warped: Tensor) -> Tensor:
+        return FunctionCorrelation(x, warped)

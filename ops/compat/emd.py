@@ -1,18 +1,30 @@
-"""Replaces the two common wrappers of the approxmatch kernels."""
+"""Replaces the two common wrappers of the approxmatch kernels.
+
+They exist to reproduce published numbers. So unlike :func:`matchops.approx_emd` they round the
+points' masses down to whole numbers, and never scale the clouds.
+"""
 
 from torch import Tensor, nn
 
 from .. import _checks
-from ..functions._approx_emd import approx_emd as _approx_emd
+from ..functions._approx_emd import classic_emd as _classic_emd
+from ._function import DropInFunction as _DropInFunction
 
-__all__ = ["EMD", "earth_mover_distance"]
+__all__ = ["EMD", "EarthMoverDistanceFunction", "earth_mover_distance"]
 
 
 class EMD(nn.Module):
-    """:func:`matchops.approx_emd` of ``[B, N, 3]`` and ``[B, M, 3]``: plain distances, ``[B]``."""
+    """Caccia's, of ``[B, N, 3]`` and ``[B, M, 3]``: plain distances, ``[B]``."""
 
     def forward(self, xyz1: Tensor, xyz2: Tensor) -> Tensor:
-        return _approx_emd(xyz1, xyz2)
+        return _classic_emd(xyz1, xyz2, squared=False)
+
+
+class EarthMoverDistanceFunction(_DropInFunction):
+    @staticmethod
+    def compute(xyz1: Tensor, xyz2: Tensor) -> Tensor:
+        """PyTorchEMD's, of ``[B, N, 3]`` and ``[B, M, 3]``: squared distances, ``[B]``."""
+        return _classic_emd(xyz1, xyz2, squared=True)
 
 
 def earth_mover_distance(xyz1: Tensor, xyz2: Tensor, transpose: bool = True) -> Tensor:
@@ -32,4 +44,4 @@ def earth_mover_distance(xyz1: Tensor, xyz2: Tensor, transpose: bool = True) -> 
                 f"got {tuple(cloud.shape)}"
             )
         clouds.append(batch.mT if transpose else batch)
-    return _approx_emd(*clouds, squared=True)
+    return _classic_emd(clouds[0], clouds[1], squared=True)

@@ -2,11 +2,58 @@
 
 from torch import Tensor
 
+from .. import _checks
 from ..functions._correlation import correlation as _correlation
 from ..nn._options import OptionsModule as _OptionsModule
-from . import _features
+from . import _precision
+from ._function import DropInFunction as _DropInFunction
 
-__all__ = ["Correlation"]
+__all__ = ["Correlation", "CorrelationFunction"]
+
+
+def _correlate(
+    input1: Tensor,
+    input2: Tensor,
+    pad_size: int = 3,
+    kernel_size: int = 3,
+    max_displacement: int = 20,
+    stride1: int = 1,
+    stride2: int = 2,
+    corr_multiply: int = 1,
+) -> Tensor:
+    op = "flownet2.Correlation"
+    if kernel_size < 1 or kernel_size % 2 == 0:
+        raise ValueError(f"{op}: kernel_size must be odd and positive, got {kernel_size}")
+    for name, value, least in (
+        ("max_displacement", max_displacement, 0),
+        ("stride1", stride1, 1),
+        ("stride2", stride2, 1),
+    ):
+        if value < least:
+            raise ValueError(f"{op}: {name} must be at least {least}, got {value}")
+    channels = _checks.channels(op, "input1", input1)
+    border = max_displacement + kernel_size // 2 - pad_size
+    if input1.shape[2] <= 2 * border or input1.shape[3] <= 2 * border:
+        raise ValueError(
+            f"{op}: input1 must be larger than {2 * border} pixels each way with pad_size "
+            f"{pad_size}, got {tuple(input1.shape[2:])}"
+        )
+    return _precision.without_autocast(
+        _correlation,
+        *_precision.alike(input1, input2),
+        2 * (max_displacement // stride2) + 1,
+        kernel_size=kernel_size,
+        stride=stride1,
+        padding=pad_size - max_displacement,
+        patch_dilation=stride2,
+        scale=1 / (kernel_size * kernel_size * channels),
+    ).contiguous()
+
+
+class CorrelationFunction(_DropInFunction):
+    """``apply`` takes the two maps, and then the arguments of :class:`Correlation`."""
+
+    compute = staticmethod(_correlate)
 
 
 class Correlation(_OptionsModule):
@@ -22,11 +69,14 @@ class Correlation(_OptionsModule):
         corr_multiply: Ignored.
     """
 
-    pad_size: int
-    kernel_size: int
-    max_displacement: int
-    stride1: int
-    stride2: int
+    _option_names = (
+        "pad_size",
+        "kernel_size",
+        "max_displacement",
+        "stride1",
+        "stride2",
+        "corr_multiply",
+    )
 
     def __init__(
         self,
@@ -37,41 +87,7 @@ class Correlation(_OptionsModule):
         stride2: int = 2,
         corr_multiply: int = 1,
     ) -> None:
-        super().__init__(
-            pad_size=pad_size,
-            kernel_size=kernel_size,
-            max_displacement=max_displacement,
-            stride1=stride1,
-            stride2=stride2,
-            corr_multiply=corr_multiply,
-        )
+        super().__init__(pad_size, kernel_size, max_displacement, stride1, stride2, corr_multiply)
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
-        op, k = "flownet2.Correlation", self.kernel_size
-        if k < 1 or k % 2 == 0:
-            raise ValueError(f"{op}: kernel_size must be odd and positive, got {k}")
-        for name, least in ("max_displacement", 0), ("stride1", 1), ("stride2", 1):
-            if (value := getattr(self, name)) < least:
-                raise ValueError(f"{op}: {name} must be at least {least}, got {value}")
-        channels = _features.channels(op, "input1", input1)
-        border = self.max_displacement + k // 2 - self.pad_size
-        height, width = input1.shape[2] - 2 * border, input1.shape[3] - 2 * border
-        if height < 1 or width < 1:
-            raise ValueError(
-                f"{op}: input1 must be larger than {2 * border} pixels each way with pad_size "
-                f"{self.pad_size}, got {tuple(input1.shape[2:])}"
-            )
-        volume = _correlation(
-            input1,
-            input2,
-            2 * (self.max_displacement // self.stride2) + 1,
-            kernel_size=k,
-            stride=self.stride1,
-            padding=self.pad_size - self.max_displacement + k // 2,
-            patch_dilation=self.stride2,
-            scale=1 / (k * k * channels),
-        )
-        if k > 1:
-            rows, columns = ((size + self.stride1 - 1) // self.stride1 for size in (height, width))
-            volume = volume[..., :rows, :columns]
-        return volume.contiguous()
+        return _correlate(input1, input2, **self._options())

@@ -5,13 +5,20 @@ from torch import Tensor
 from ..functions._attention import LevelShapes as _LevelShapes
 from ..functions._attention import deform_attention as _deform_attention
 from ..nn._attention import DeformAttention as _DeformAttention
+from . import _precision
+from ._function import DropInFunction as _DropInFunction
 
-__all__ = ["MSDeformAttn", "MSDeformAttnFunction"]
+__all__ = ["MSDeformAttn", "MSDeformAttnFunction", "ms_deform_attn_core_pytorch"]
 
 
-class MSDeformAttnFunction:
+def _attend(value: Tensor, shapes: _LevelShapes, location: Tensor, weight: Tensor) -> Tensor:
+    location, weight = _precision.beside(value, location), _precision.beside(value, weight)
+    return _precision.without_autocast(_deform_attention, value, shapes, location, weight)
+
+
+class MSDeformAttnFunction(_DropInFunction):
     @staticmethod
-    def apply(
+    def compute(
         value: Tensor,
         value_spatial_shapes: _LevelShapes,
         value_level_start_index: Tensor | None,
@@ -21,7 +28,19 @@ class MSDeformAttnFunction:
     ) -> Tensor:
         """:func:`matchops.deform_attention`. The start indices, which follow from the shapes, and
         ``im2col_step`` are ignored."""
-        return _deform_attention(value, value_spatial_shapes, sampling_locations, attention_weights)
+        return _attend(value, value_spatial_shapes, sampling_locations, attention_weights)
+
+
+def ms_deform_attn_core_pytorch(
+    value: Tensor,
+    value_spatial_shapes: _LevelShapes,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+) -> Tensor:
+    """The same, also on the kernels. Under autocast it computes in float32, as the original's
+    ``grid_sample`` does."""
+    value = _precision.widened(value) if _precision.under_autocast(value) else value
+    return _attend(value, value_spatial_shapes, sampling_locations, attention_weights)
 
 
 class MSDeformAttn(_DeformAttention):
@@ -29,6 +48,9 @@ class MSDeformAttn(_DeformAttention):
 
     im2col_step = 64
 
+    def reset_parameters(self) -> None:
+        self._reset_parameters()
+
     def _reset_parameters(self) -> None:
-        """The name by which models that are built on the original initialise it again."""
-        self.reset_parameters()
+        """The name that models which are built on the original call, and override."""
+        super().reset_parameters()

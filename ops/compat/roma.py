@@ -7,7 +7,7 @@ from torch.nn.functional import grid_sample
 from .. import _checks
 from .._dtypes import promoted
 from ..functions._lookup import correlation_lookup
-from ._features import channels
+from ._precision import without_autocast
 
 __all__ = ["local_correlation"]
 
@@ -24,28 +24,27 @@ def local_correlation(
 ) -> Tensor:
     """``[B, (2 * local_radius + 1) ** 2, H, W]``, around ``warp``: ``[B, 2, H, W]`` in [-1, 1].
 
-    Only ``feature0`` gets a gradient. The result has its dtype, or is float32 with
-    ``use_custom_corr``. Maps of unequal sizes, whose taps are not whole pixels apart, and other
+    Only ``feature0`` gets a gradient. The result has its dtype, but ``use_custom_corr`` computes
+    in float32. Maps of unequal sizes, whose taps are not whole pixels apart, and other
     modes than the defaults run in plain PyTorch.
     """
     op = "local_correlation"
-    scale = channels(op, "feature0", feature0) ** -0.5
-    channels(op, "feature1", feature1)
+    scale = _checks.channels(op, "feature0", feature0) ** -0.5
+    _checks.channels(op, "feature1", feature1)
     _checks.tensor(op, "warp", warp)
     batch, _, height, width = feature0.shape
     _checks.shape(op, "warp", warp, (batch, 2, height, width))
-    wide = promoted(feature0.dtype)
-    second, (x, y) = feature1.detach(), warp.detach().to(wide).unbind(1)
+    result_dtype = torch.float32 if use_custom_corr else feature0.dtype
+    dtype = torch.float32 if use_custom_corr else promoted(feature0.dtype, feature1.dtype)
+    first, second = feature0.to(dtype), feature1.detach().to(dtype)
+    x, y = warp.detach().to(promoted(dtype)).unbind(1)
     if (second.shape[2:], padding_mode, sample_mode) == ((height, width), "zeros", "bilinear"):
-        coords = torch.stack(
-            [x * (width / 2) + (width - 1) / 2, y * (height / 2) + (height - 1) / 2], 1
-        )
-        second = second.to(feature0.dtype)
-        out = correlation_lookup(feature0, second, coords, local_radius, scale=scale).contiguous()
+        coords = torch.stack([(x + 1) * width - 1, (y + 1) * height - 1], 1) / 2
+        out = without_autocast(correlation_lookup, first, second, coords, local_radius, scale=scale)
     else:
         radius = _checks.count(op, "local_radius", local_radius, least=0)
-        second, steps = second.to(wide), range(-2 * radius, 2 * radius + 1, 2)
+        second, steps = second.to(x.dtype), range(-2 * radius, 2 * radius + 1, 2)
         grids = (torch.stack([x + j / width, y + i / height], 3) for i in steps for j in steps)
         samples = (grid_sample(second, grid, sample_mode, padding_mode, False) for grid in grids)
-        out = scale * torch.stack([(feature0 * sample).sum(1) for sample in samples], 1)
-    return out.to(torch.float32 if use_custom_corr else feature0.dtype)
+        out = scale * torch.stack([(first * sample).sum(1) for sample in samples], 1)
+    return out.to(result_dtype).contiguous()

@@ -1,27 +1,29 @@
 """Replaces ``softsplat.py`` of Softmax Splatting, with the names of its old and new versions."""
 
-import torch
 from torch import Tensor, nn
 
 from .. import _checks
-from .._dtypes import promoted
 from ..functions._splat import splat_in_any_mode as _splat
+from . import _precision
+from ._function import DropInFunction as _DropInFunction
+from ._warping import editable as _editable
 
-__all__ = ["FunctionSoftsplat", "ModuleSoftsplat", "softsplat"]
+__all__ = ["FunctionSoftsplat", "ModuleSoftsplat", "softsplat", "softsplat_func"]
 
+# For each ending of a name, splat's mode for plain weights and that for their exponentials.
 _DIVISORS = {
-    "": "mean_plus_eps",
-    "-addeps": "mean_plus_eps",
-    "-zeroeps": "mean_or_sum",
-    "-clipeps": "mean",
+    "": ("mean_plus_eps", "exp_plus_eps"),
+    "-addeps": ("mean_plus_eps", "exp_plus_eps"),
+    "-zeroeps": ("mean_or_sum", "exp_or_sum"),
+    "-clipeps": ("mean", "exp_at_least_eps"),
 }
-# Each name's weights, and its mode.
+# For each name, whether it takes a metric, and splat's mode.
 _MODES = {
-    "sum": ("avg", "sum"),
+    "sum": (False, "sum"),
     **{
-        weights + ending: (weights, mode)
+        weights + ending: (weights != "avg", modes[weights == "soft"])
         for weights in ("avg", "linear", "soft")
-        for ending, mode in _DIVISORS.items()
+        for ending, modes in _DIVISORS.items()
     },
 }
 _OLD_MODES = {
@@ -35,18 +37,26 @@ _NEW_FIRST, _OLD_FIRST = _OLD_MODES | _MODES, _MODES | _OLD_MODES
 
 
 def _run(
-    op: str, value: Tensor, flow: Tensor, metric: Tensor | None, weights: str, mode: str
+    op: str, value: Tensor, flow: Tensor, metric: Tensor | None, weighted: bool, mode: str
 ) -> Tensor:
-    if weights == "avg":
-        metric = None
-    else:
+    if weighted:
         _checks.tensor(op, "tenMetric", metric)
-        if weights == "soft" and metric is not None:
-            metric = metric.to(promoted(metric.dtype)).exp()
-    # Under autocast a half flow beside a float32 image is common, and the original widens it.
-    if isinstance(value, Tensor) and isinstance(flow, Tensor) and value.dtype == torch.float32:
-        flow, metric = flow.float(), None if metric is None else metric.float()
-    return _splat(value, flow, metric, mode, "linear", 1e-7, "xy").contiguous()
+    else:
+        metric = None
+    # The original widens under autocast, and otherwise in its product with the metric.
+    mixed = metric is not None and metric.dtype != getattr(value, "dtype", None)
+    if mixed or _precision.under_autocast(value):
+        value = _precision.widened(value)
+    flow, metric = _precision.beside(value, flow), _precision.beside(value, metric)
+    out = _splat(value, flow, metric, mode, "linear", 1e-7, "xy")
+    return out.contiguous() if mode == "sum" else _editable(out)
+
+
+class softsplat_func(_DropInFunction):
+    @staticmethod
+    def compute(tenIn: Tensor, tenFlow: Tensor) -> Tensor:
+        """The sum of what lands on each pixel of ``[B, C, H, W]``."""
+        return _run("softsplat_func", tenIn, tenFlow, None, False, "sum")
 
 
 def softsplat(tenIn: Tensor, tenFlow: Tensor, tenMetric: Tensor | None, strMode: str) -> Tensor:

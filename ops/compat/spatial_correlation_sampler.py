@@ -5,8 +5,14 @@ from torch import Tensor
 from .. import _checks
 from ..functions._correlation import correlation as _correlation
 from ..nn._options import OptionsModule as _OptionsModule
+from . import _precision
+from ._function import DropInFunction as _DropInFunction
 
-__all__ = ["SpatialCorrelationSampler", "spatial_correlation_sample"]
+__all__ = [
+    "SpatialCorrelationSampler",
+    "SpatialCorrelationSamplerFunction",
+    "spatial_correlation_sample",
+]
 
 
 def spatial_correlation_sample(
@@ -21,9 +27,9 @@ def spatial_correlation_sample(
 ) -> Tensor:
     """:func:`matchops.correlation`, unscaled, as ``[B, patch_h, patch_w, Ho, Wo]``."""
     patch = _checks.pair("spatial_correlation_sample", "patch_size", patch_size)
-    volume = _correlation(
-        input1,
-        input2,
+    volume = _precision.without_autocast(
+        _correlation,
+        *_precision.alike(input1, input2),
         patch,
         kernel_size=kernel_size,
         stride=stride,
@@ -34,8 +40,16 @@ def spatial_correlation_sample(
     return volume.contiguous().unflatten(1, patch)
 
 
+class SpatialCorrelationSamplerFunction(_DropInFunction):
+    """``apply`` is :func:`spatial_correlation_sample`."""
+
+    compute = staticmethod(spatial_correlation_sample)
+
+
 class SpatialCorrelationSampler(_OptionsModule):
     """:func:`spatial_correlation_sample` with its options fixed."""
+
+    _option_names = "kernel_size", "patch_size", "stride", "padding", "dilation", "dilation_patch"
 
     def __init__(
         self,
@@ -46,14 +60,7 @@ class SpatialCorrelationSampler(_OptionsModule):
         dilation: _checks.Size2 = 1,
         dilation_patch: _checks.Size2 = 1,
     ) -> None:
-        super().__init__(
-            kernel_size=kernel_size,
-            patch_size=patch_size,
-            stride=stride,
-            padding=padding,
-            dilation=dilation,
-            dilation_patch=dilation_patch,
-        )
+        super().__init__(kernel_size, patch_size, stride, padding, dilation, dilation_patch)
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
         return spatial_correlation_sample(input1, input2, **self._options())

@@ -1,0 +1,131 @@
+"""The table of drop-ins, with what their originals' sources say of names and dtypes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from matchops.compat import (
+    chamfer,
+    dcnv4,
+    deformops,
+    dkm,
+    dsr,
+    emd,
+    flownet2,
+    msda,
+    raft,
+    roma,
+    softsplat,
+)
+from matchops.compat import spatial_correlation_sampler as sampler
+
+# All that an original's file defines for its users. Its code for compiling and tuning is left out.
+NAMES = {
+    chamfer: "chamfer_3DDist chamfer_3DFunction",
+    dcnv4: "CenterFeatureScaleModule DCNv3Function DCNv4 DCNv4Function FlashDeformAttn "
+    "FlashDeformAttnFunction dcnv3_core_pytorch",
+    deformops: "backward forward reference setup_context",
+    dkm: "FunctionCorrelation FunctionCorrelationTranspose LocalCorr ModuleCorrelation "
+    "ModuleCorrelationTranspose",
+    dsr: "Forward_Warp_Cupy",
+    emd: "EMD EarthMoverDistanceFunction earth_mover_distance",
+    flownet2: "Correlation CorrelationFunction",
+    msda: "MSDeformAttn MSDeformAttnFunction ms_deform_attn_core_pytorch",
+    raft: "AlternateCorrBlock CorrBlock",
+    roma: "local_correlation",
+    softsplat: "FunctionSoftsplat ModuleSoftsplat softsplat softsplat_func",
+    sampler: "SpatialCorrelationSampler SpatialCorrelationSamplerFunction "
+    "spatial_correlation_sample",
+}
+
+
+@dataclass(frozen=True)
+class DropIn:
+    call: Callable  # of tensors alone
+    shapes: list[tuple[int, ...]]  # of a sample
+    # The result's dtype is that of the first tensor, except:
+    widens: bool = False  # it is always float32
+    widens_under_autocast: bool = False
+    casts: bool = False  # whether autocast lowers the precision of float32 tensors
+    learned: int | None = None  # how many of the first tensors get gradients, if not all
+    onnx: bool = True
+
+    def inputs(self, device="cpu", dtype=torch.float32, batch=2):
+        return [torch.rand(batch, *shape).to(device, dtype) for shape in self.shapes]
+
+
+MAP, FLOW, CLOUDS = (8, 6, 7), (2, 6, 7), [(9, 3), (12, 3)]
+LEVELS, DCN = [(4, 6), (2, 3)], (3, 3, 1, 1, 1, 1, 1, 1, 2, 4, 1.0)
+ATTENTION = [(30, 2, 8), (5, 2, 2, 3, 2), (5, 2, 2, 3)]
+DCNV3, DCNV4 = [(6, 7, 8), (6, 7, 36), (6, 7, 18)], [(6, 7, 8), (6, 7, 56)]
+
+DROP_INS = {
+    "spatial_correlation_sample": DropIn(
+        lambda a, b: sampler.spatial_correlation_sample(a, b, 1, 3), [MAP, MAP]
+    ),
+    "SpatialCorrelationSamplerFunction": DropIn(
+        lambda a, b: sampler.SpatialCorrelationSamplerFunction.apply(a, b, 3, 3, 2), [MAP, MAP]
+    ),
+    "FunctionCorrelation": DropIn(dkm.FunctionCorrelation, [MAP, MAP]),
+    "FunctionCorrelationTranspose": DropIn(dkm.FunctionCorrelationTranspose, [(81, 6, 7), MAP]),
+    "flownet2.Correlation": DropIn(flownet2.Correlation(2, 3, 2, 1, 2), [MAP, MAP]),
+    "flownet2.CorrelationFunction": DropIn(
+        lambda a, b: flownet2.CorrelationFunction.apply(a, b, 1, 1, 1, 1, 1, 1), [MAP, MAP]
+    ),
+    "CorrBlock": DropIn(
+        lambda a, b, at: raft.CorrBlock(a, b, 2, 1)(5 * at), [MAP, MAP, FLOW], True, casts=True
+    ),
+    "AlternateCorrBlock": DropIn(
+        lambda a, b, at: raft.AlternateCorrBlock(a, b, 2, 1)(5 * at), [MAP, MAP, FLOW], True
+    ),
+    "local_correlation": DropIn(
+        lambda a, b, at: roma.local_correlation(a, b, 1, at), [MAP, MAP, FLOW], learned=1
+    ),
+    "local_correlation-custom": DropIn(
+        lambda a, b, at: roma.local_correlation(a, b, 1, at, use_custom_corr=True),
+        [MAP, MAP, FLOW],
+        widens=True,
+        learned=1,
+    ),
+    "DCNv4Function": DropIn(lambda *t: dcnv4.DCNv4Function.apply(*t, *DCN, 256, 0), DCNV4),
+    "DCNv3Function": DropIn(lambda *t: dcnv4.DCNv3Function.apply(*t, *DCN, 256, 0), DCNV3),
+    "dcnv3_core_pytorch": DropIn(
+        lambda *t: dcnv4.dcnv3_core_pytorch(*t, *DCN, 0), DCNV3, widens_under_autocast=True
+    ),
+    "deformops.forward": DropIn(lambda *t: deformops.forward(*t, *DCN, 256, False, True), DCNV4),
+    "FlashDeformAttnFunction": DropIn(
+        lambda v, packed: dcnv4.FlashDeformAttnFunction.apply(v, LEVELS, None, packed, 64, 3),
+        [ATTENTION[0], (5, 2, 18)],
+    ),
+    "MSDeformAttnFunction": DropIn(
+        lambda v, *points: msda.MSDeformAttnFunction.apply(v, LEVELS, None, *points, 64), ATTENTION
+    ),
+    "ms_deform_attn_core_pytorch": DropIn(
+        lambda v, *points: msda.ms_deform_attn_core_pytorch(v, LEVELS, *points),
+        ATTENTION,
+        widens_under_autocast=True,
+    ),
+    "softsplat": DropIn(
+        lambda *t: softsplat.softsplat(*t, "soft"),
+        [MAP, FLOW, (1, 6, 7)],
+        widens_under_autocast=True,
+    ),
+    "softsplat_func": DropIn(
+        softsplat.softsplat_func.apply, [MAP, FLOW], widens_under_autocast=True
+    ),
+    "ModuleSoftsplat": DropIn(
+        softsplat.ModuleSoftsplat("linear"), [MAP, FLOW, (1, 6, 7)], widens_under_autocast=True
+    ),
+    "Forward_Warp_Cupy": DropIn(
+        dsr.Forward_Warp_Cupy.apply, [(2, 4, 5, 6), (3, 4, 5, 6), (4, 5, 6)]
+    ),
+    "EMD": DropIn(emd.EMD(), CLOUDS, widens=True, onnx=False),
+    "EarthMoverDistanceFunction": DropIn(
+        emd.EarthMoverDistanceFunction.apply, CLOUDS, widens=True, onnx=False
+    ),
+    "chamfer_3DDist": DropIn(lambda *t: chamfer.chamfer_3DDist()(*t)[0], CLOUDS, widens=True),
+    "chamfer_3DFunction": DropIn(
+        lambda *t: chamfer.chamfer_3DFunction.apply(*t)[1], CLOUDS, widens=True
+    ),
+}
