@@ -3,7 +3,6 @@
 import argparse
 import platform
 import re
-import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 import matchops
 
 from . import attention, clouds, correlation, deform, lookup, models, report, splat
-from .race import Row, race
+from .race import COMPILED, Row, race
 
 GROUPS = {
     "correlation": correlation.workloads,
@@ -66,8 +65,8 @@ def _arguments() -> argparse.Namespace:
         parser.error(f"no group is named {', '.join(sorted(unknown))}")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda, but torch sees no GPU")
-    if args.write and (args.only or args.alone):
-        parser.error("--write replaces whole tables, so it cannot go with --only or --alone")
+    if args.write and args.alone and report.MODELS in args.groups:
+        parser.error("a model's two versions are timed in turns, so --write cannot go with --alone")
     return args
 
 
@@ -84,21 +83,19 @@ def main() -> None:
     print(f"{hardware}; {software}\nforward µs, forward + backward µs, distance from matchops")
 
     def wanted(peer: str) -> bool:
-        return not args.alone and (args.compile or not peer.startswith("compile"))
+        return not args.alone and (args.compile or not peer.startswith(COMPILED))
 
     for group in args.groups or GROUPS:
         rows = _races(group, args.device, args.only, wanted)
         if args.write:
-            command = " ".join(["python -m benchmarks", *sys.argv[1:]])
             run = report.Run(
                 group=group,
                 device=args.device,
                 hardware=hardware,
                 software=software,
-                command=command,
                 rows=rows,
             )
-            report.save(run)
+            report.save(run, whole=not args.only)
             report.write()
 
 

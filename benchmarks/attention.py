@@ -11,7 +11,7 @@ from torch.nn.functional import grid_sample, pad
 import matchops
 
 from .fields import pixels
-from .race import DTYPES, Function, Peer, Workload
+from .race import COMPILED, DTYPES, Function, Peer, Workload, compiled, in_float32
 
 _POINTS = 4
 
@@ -77,6 +77,8 @@ class _Case:
         peers = {"deformops": Peer(self.triton), "flash": Peer(self.flash, _packed)}
         if dtype == "f32" and not self.kind:
             peers = {"PyTorch": Peer(lambda: self.plain), **peers}
+        if self in _HEADLINE:
+            peers[COMPILED] = compiled(in_float32(self.plain))
         levels = self.shapes()[0] if self.kind == "tensor" else self.levels
         return Workload(
             f"{self} {dtype}",
@@ -84,7 +86,7 @@ class _Case:
             DTYPES[dtype],
             lambda value, x, w: matchops.deform_attention(value, levels, x, w, softmax=True),
             peers,
-            headline=self in _HEADLINE,
+            headline=_HEADLINE.get(self, ""),
         )
 
 
@@ -92,19 +94,20 @@ def _packed(value: Tensor, location: Tensor, logits: Tensor) -> tuple[Tensor, Te
     return value, torch.cat([location.flatten(3), logits.flatten(3)], 3)
 
 
-_HEADLINE = [
-    _Case(2, ((100, 167), (50, 84), (25, 42), (13, 21))),
-    _Case(16, ((80, 80), (40, 40), (20, 20)), 300),
-]
+_ENCODER = _Case(2, ((100, 167), (50, 84), (25, 42), (13, 21)))
+_HEADLINE = {
+    _ENCODER: "Deformable attention: an encoder",
+    _Case(16, ((80, 80), (40, 40), (20, 20)), 300): "Deformable attention: a decoder",
+}
 
 _AROUND = [
     *(replace(case, kind="tensor") for case in _HEADLINE),
-    *(replace(_HEADLINE[0], kind=kind) for kind in ("random", "colliding")),
-    replace(_HEADLINE[0], queries=900),
+    *(replace(_ENCODER, kind=kind) for kind in ("random", "colliding")),
+    replace(_ENCODER, queries=900),
     _Case(1, ((32, 64), (64, 128), (128, 256))),
     _Case(4, ((61, 93), (31, 47), (16, 24)), heads=6, depth=64),
 ]
 
 
 def workloads() -> Iterator[Workload]:
-    return (case.workload(dtype) for case in _HEADLINE + _AROUND for dtype in DTYPES)
+    return (case.workload(dtype) for case in (*_HEADLINE, *_AROUND) for dtype in DTYPES)

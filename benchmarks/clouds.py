@@ -11,9 +11,10 @@ from torch.nn.functional import normalize
 
 import matchops
 
-from .race import Function, Peer, Workload
+from .race import COMPILED, Function, Peer, Workload, compiled
 
 _MOST_PAIRS = 2**31  # for a peer, as they store the plan
+_TAUS = [4.0**power for power in range(7, -2, -1)] + [0.0]
 
 
 def _surface(batch: int, size: int) -> Tensor:
@@ -39,8 +40,6 @@ def _clusters(batch: int, size: int) -> Tensor:
 _KINDS: dict[str, Callable[[int, int, int], tuple[Tensor, Tensor]]] = {
     "": lambda b, n, m: (_surface(b, n), _surface(b, m)),
     " cube": lambda b, n, m: (torch.rand(b, n, 3), torch.rand(b, m, 3)),
-    # Here no pair is far enough apart to be left out, and no point fills up early.
-    " collapsed": lambda b, n, m: (1e-3 * _surface(b, n), 1e-3 * _surface(b, m)),
     " apart": lambda b, n, m: (_surface(b, n), _surface(b, m) + 1),
     " identical": lambda b, n, m: (x := _surface(b, n), x[:, torch.randperm(n)]),
     " duplicates": lambda b, n, m: (_repeated(b, n, 8), _repeated(b, m, 5)),
@@ -52,14 +51,14 @@ _KINDS: dict[str, Callable[[int, int, int], tuple[Tensor, Tensor]]] = {
 
 
 def _plain(x: Tensor, y: Tensor) -> Tensor:
-    """``matchops.reference``, written for speed: with matrix products, and for equal lengths."""
+    """``matchops.reference``, written for speed: with matrix products, for clouds of unit size."""
     (batch, n, _), m = x.shape, y.shape[1]
     distances = torch.cdist(x, y)
     with torch.no_grad():
         squares, plan = distances.square(), torch.zeros_like(distances)
-        left = x.new_full((batch, n, 1), max(n, m) // n)
-        room = x.new_full((batch, 1, m), max(n, m) // m)
-        for tau in [4.0**power for power in range(7, -2, -1)] + [0.0]:
+        left = x.new_full((batch, n, 1), max(n, m) / n)
+        room = x.new_full((batch, 1, m), max(n, m) / m)
+        for tau in _TAUS:
             e = (-tau * squares).clamp_min_(-60).exp_()  # smaller numbers slow a CPU down
             u = left / (1e-9 + e @ room.mT)
             offered = room * (u.mT @ e)
@@ -69,6 +68,34 @@ def _plain(x: Tensor, y: Tensor) -> Tensor:
     return (plan * distances).sum((1, 2))
 
 
+def _squares(x: Tensor, y: Tensor) -> Tensor:
+    """``[B, N, M]``, in a form that the compiler works out inside each kernel that reads it."""
+    return sum((x[:, :, None, i] - y[:, None, :, i]).square() for i in range(3))  # type: ignore[return-value]
+
+
+def _fusable(x: Tensor, y: Tensor) -> Tensor:
+    """The same with sums in place of matrix products, for the compiler."""
+    (batch, n, _), m = x.shape, y.shape[1]
+    with torch.no_grad():
+        squares, factors = _squares(x, y), []
+        left = x.new_full((batch, n, 1), max(n, m) / n)
+        room = x.new_full((batch, 1, m), max(n, m) / m)
+        for tau in _TAUS:
+            e = (-tau * squares).exp()
+            u = left / (1e-9 + (e * room).sum(2, keepdim=True))
+            offered = room * (u * e).sum(1, keepdim=True)
+            v = room * (room / (offered + 1e-9)).clamp_max(1)
+            left = (left - u * (e * v).sum(2, keepdim=True)).clamp_min(0)
+            room = (room - offered).clamp_min(0)
+            factors.append((tau, u, v))
+        plan = sum((-tau * squares).exp() * u * v for tau, u, v in factors)
+    return (plan * _squares(x, y).clamp_min(1e-30).sqrt()).sum((1, 2))
+
+
+def _in_words(what: str, batch: int, size: int) -> str:
+    return f"{what}: {batch} pair{'s' * (batch > 1)} of {size:,} points"
+
+
 def _original() -> Function:
     """The gist's kernels, if a module on the path wraps them: see docs/performance.md."""
     return import_module("original_kernels").approx_emd
@@ -76,20 +103,22 @@ def _original() -> Function:
 
 def _workload(sizes: tuple[int, int, int], kind: str = "", headline: bool = False) -> Workload:
     peers = {"PyTorch": Peer(lambda: _plain), "original": Peer(_original)}
+    if headline:
+        peers[COMPILED] = compiled(_fusable)
     return Workload(
         "x".join(map(str, sizes)) + kind,
         partial(_KINDS[kind], *sizes),
         torch.float32,
         matchops.approx_emd,
         peers if sizes[0] * sizes[1] * sizes[2] < _MOST_PAIRS else {},
-        headline,
+        _in_words("Approximate Earth Mover's", *sizes[:2]) if headline else "",
     )
 
 
 def approx_emd() -> Iterator[Workload]:
     for sizes in (32, 2048, 2048), (1, 2048, 2048), (8, 8192, 8192), (128, 512, 512):
         yield _workload(sizes, headline=True)
-    for kind in " cube", " collapsed", " apart":
+    for kind in " cube", " apart":
         yield _workload((32, 2048, 2048), kind)
     for sizes in (16, 3000, 1000), (1024, 100, 100), (1, 200_000, 200_000):
         yield _workload(sizes)
@@ -117,7 +146,8 @@ def emd() -> Iterator[Workload]:
             partial(matchops.emd, **options),
         )
         usual = size == 2048 and not kind and not options
-        return Workload(" ".join(words), inputs, torch.float32, function, peers, usual)
+        headline = _in_words("Earth Mover's", batch, size) if usual else ""
+        return Workload(" ".join(words), inputs, torch.float32, function, peers, headline)
 
     yield from (workload(32, 2048), workload(1, 2048))
     for kind in " identical", " duplicates", " lattice", " clusters", " one point", " decoder":
@@ -131,8 +161,19 @@ def _cdist(x: Tensor, y: Tensor) -> Tensor:
     with torch.no_grad():
         tables = (torch.cdist(a, b) for a, b in zip(x, y, strict=True))
         found = zip(*((table.argmin(1), table.argmin(0)) for table in tables), strict=True)
+    return _matched(x, y, *map(torch.stack, found))
+
+
+def _all_pairs(x: Tensor, y: Tensor) -> Tensor:
+    """For the compiler, which stores no table."""
+    with torch.no_grad():
+        found = _squares(x, y).argmin(2), _squares(y, x).argmin(2)
+    return _matched(x, y, *found)
+
+
+def _matched(x: Tensor, y: Tensor, *found: Tensor) -> Tensor:
     there, back = (
-        (ours - theirs.take_along_dim(torch.stack(index)[..., None], 1)).square().sum(2).mean(1)
+        (ours - theirs.take_along_dim(index[..., None], 1)).square().sum(2).mean(1)
         for ours, theirs, index in zip((x, y), (y, x), found, strict=True)
     )
     return there + back
@@ -147,8 +188,11 @@ def chamfer() -> Iterator[Workload]:
     def workload(sizes: tuple[int, int, int], kind: str = "", headline: bool = False) -> Workload:
         peers = {"PyTorch": Peer(lambda: _cdist)} if sizes[1] * sizes[2] < _MOST_PAIRS else {}
         peers["chamferdist"] = Peer(_chamferdist)
+        if headline:
+            peers[COMPILED] = compiled(_all_pairs)
+        words = _in_words("Chamfer distance", *sizes[:2]) if headline else ""
         label, inputs = f"{'x'.join(map(str, sizes))} chamfer{kind}", partial(_KINDS[kind], *sizes)
-        return Workload(label, inputs, torch.float32, matchops.chamfer, peers, headline)
+        return Workload(label, inputs, torch.float32, matchops.chamfer, peers, words)
 
     for sizes in (32, 2048, 2048), (8, 16384, 16384):
         yield workload(sizes, headline=True)

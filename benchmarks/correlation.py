@@ -1,6 +1,6 @@
 """The workloads of local correlation, and its peers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import avg_pool2d, pad
 
 import matchops
 
-from .race import DTYPES, Function, Peer, Workload, normal
+from .race import COMPILED, DTYPES, Function, Peer, Workload, compiled, normal
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,13 @@ class _Case:
         )
 
 
-_HEADLINE = [
-    _Case((8, 32, 96, 112)),
-    _Case((8, 96, 24, 28)),
-    _Case((8, 256, 64, 64)),
-    _Case((8, 256, 48, 64), 21, 2),
-    _Case((4, 64, 96, 96), kernel=3),
-]
+_HEADLINE = {
+    _Case((8, 32, 96, 112)): "Correlation, 9x9: PWC-Net's finest level",
+    _Case((8, 96, 24, 28)): "Correlation, 9x9: a coarse level",
+    _Case((8, 256, 64, 64)): "Correlation, 9x9: 256 channels",
+    _Case((8, 256, 48, 64), 21, 2): "Correlation, 21x21: FlowNetC",
+    _Case((4, 64, 96, 96), kernel=3): "Correlation, 9x9, of 3x3 blocks",
+}
 
 _AROUND = [
     _Case((8, 32, 95, 111)),
@@ -97,9 +97,12 @@ def _original() -> Function:
     return import_module("original_kernels").local_correlation
 
 
-def _compiled(function: Function) -> Function:
-    torch._dynamo.reset()
-    return torch.compile(function)
+def _formula(form: Callable[..., Tensor], case: _Case) -> Function:
+    def function(first: Tensor, second: Tensor) -> Tensor:
+        volume, k = form(first, second, case.patch, case.patch_dilation), case.kernel
+        return avg_pool2d(volume, k, 1, k // 2, divisor_override=1) if k > 1 else volume
+
+    return function
 
 
 def _peers(case: _Case, dtype: torch.dtype) -> dict[str, Peer]:
@@ -109,13 +112,10 @@ def _peers(case: _Case, dtype: torch.dtype) -> dict[str, Peer]:
         peers["CuPy"] = Peer(_original)
     if isinstance(case.patch, int) and case.kernel == case.stride == 1:
         peers["localcorr"] = Peer(partial(_localcorr, case))
-        if case in _HEADLINE:
-            forms = {"compile": _unfolded}
-            if case.patch <= 9:  # the time to compile grows with the number of slices
-                forms["compile slices"] = _sliced
-            for name, form in forms.items():
-                bound = partial(form, patch=case.patch, step=case.patch_dilation)
-                peers[name] = Peer(partial(_compiled, bound))
+    if case in _HEADLINE:
+        peers[COMPILED] = compiled(_formula(_unfolded, case))
+        if case.patch == 9:  # the time to compile grows with the number of slices
+            peers[f"{COMPILED} slices"] = compiled(_formula(_sliced, case))
     return peers
 
 
@@ -133,13 +133,12 @@ def _transpose(case: _Case, name: str) -> Workload:
         DTYPES[name],
         partial(matchops.correlation_transpose, **options),
         {"PyTorch": Peer(lambda: partial(matchops.reference.correlation_transpose, **options))},
-        headline=False,
         channels_first=True,
     )
 
 
 def workloads() -> Iterator[Workload]:
-    for case in _HEADLINE + _AROUND:
+    for case in *_HEADLINE, *_AROUND:
         for name, dtype in DTYPES.items():
             yield Workload(
                 f"{case} {name}",
@@ -147,7 +146,7 @@ def workloads() -> Iterator[Workload]:
                 dtype,
                 case.bind(matchops.correlation),
                 _peers(case, dtype),
-                headline=case in _HEADLINE,
+                headline=_HEADLINE.get(case, ""),
                 channels_first=True,
             )
     for case in _HEADLINE:

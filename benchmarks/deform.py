@@ -11,7 +11,7 @@ from torch.nn.functional import grid_sample, pad
 
 from matchops.compat import deformops
 
-from .race import DTYPES, Function, Peer, Workload
+from .race import COMPILED, DTYPES, Function, Peer, Workload, compiled, in_float32
 
 _SPREAD = 1.5
 
@@ -89,6 +89,8 @@ class _Case:
         peers = {"DCNv4": Peer(self.dcnv4), "deformops": Peer(self.triton, self.interleave)}
         if dtype == "f32" and self.offsets == _SPREAD:
             peers = {"PyTorch": Peer(lambda: self.plain), **peers}
+        if self in _HEADLINE:
+            peers[COMPILED] = compiled(in_float32(self.plain))
         forward: Function = deformops.forward
         arguments = *self.arguments(), 256
         return Workload(
@@ -97,20 +99,21 @@ class _Case:
             DTYPES[dtype],
             lambda value, packed: forward(value, packed, *arguments),
             peers,
-            headline=self in _HEADLINE,
+            headline=_HEADLINE.get(self, ""),
         )
 
 
-_HEADLINE = [
-    _Case((64, 56, 56, 128), 4),
-    _Case((64, 14, 14, 512), 16),
-    _Case((2, 200, 320, 128), 8),
-]
+_FIRST_STAGE = _Case((64, 56, 56, 128), 4)
+_HEADLINE = {
+    _FIRST_STAGE: "Deformable sampling: 56x56 maps",
+    _Case((64, 14, 14, 512), 16): "Deformable sampling: 14x14 maps",
+    _Case((2, 200, 320, 128), 8): "Deformable sampling: 200x320 maps",
+}
 
 _AROUND = [
     *(replace(case, offsets=offsets) for offsets in (0, 8) for case in _HEADLINE),
-    replace(_HEADLINE[0], offsets="random"),
-    replace(_HEADLINE[0], offsets="colliding"),
+    replace(_FIRST_STAGE, offsets="random"),
+    replace(_FIRST_STAGE, offsets="colliding"),
     _Case((1, 101, 167, 256), 16),
     _Case((32, 28, 28, 256), 4),
     _Case((64, 7, 7, 512), 32),
@@ -120,4 +123,4 @@ _AROUND = [
 
 
 def workloads() -> Iterator[Workload]:
-    return (case.workload(dtype) for case in _HEADLINE + _AROUND for dtype in DTYPES)
+    return (case.workload(dtype) for case in (*_HEADLINE, *_AROUND) for dtype in DTYPES)

@@ -13,7 +13,7 @@ from torch.nn.functional import grid_sample, interpolate
 import matchops
 
 from .fields import pixels, smooth_flow
-from .race import DTYPES, Function, Peer, Workload
+from .race import COMPILED, DTYPES, Function, Peer, Workload, compiled
 
 _LOOKUPS = 12
 
@@ -59,6 +59,7 @@ class _Case:
         if self.radius is None:
             function = _summed(matchops.compat.raft.CorrBlock)
             peers = {"all-pairs": Peer(_all_pairs), "localcorr": Peer(_localcorr)}
+            best = Peer(partial(_all_pairs, torch.compile))
         else:
             scale = self.shape[1] ** -0.5
             function = partial(matchops.correlation_lookup, radius=self.radius, scale=scale)
@@ -67,13 +68,16 @@ class _Case:
                 "PyTorch": Peer(lambda: plain),
                 "fused": Peer(partial(_fused, self.radius), _normalised),
             }
+            best = compiled(partial(_sampled_at_once, radius=self.radius))
+        if self in _HEADLINE:
+            peers[COMPILED] = best
         return Workload(
             str(self),
             self.inputs,
             DTYPES[self.dtype],
             function,
             peers,
-            headline=self in _HEADLINE,
+            headline=_HEADLINE.get(self, ""),
             channels_first=True,
             features=2,
             learned=2 if self.radius is None else 1,
@@ -95,13 +99,16 @@ def _summed(block: Callable[[Tensor, Tensor], Function]) -> Function:
     return function
 
 
-def _all_pairs() -> Function:
-    raft = import_module("torchvision.models.optical_flow.raft")
+def _all_pairs(wrap: Callable[[Any], Any] = lambda method: method) -> Function:
+    """``wrap`` may compile the block's two methods."""
+    torch.compiler.reset()
+    raft = import_module("torchvision.models.optical_flow.raft").CorrBlock
+    build, index = wrap(raft.build_pyramid), wrap(raft.index_pyramid)
 
     def block(first: Tensor, second: Tensor) -> Function:
-        built = raft.CorrBlock(num_levels=4, radius=4)
-        built.build_pyramid(first.float(), second.float())
-        return built.index_pyramid
+        built = raft(num_levels=4, radius=4)
+        build(built, first.float(), second.float())
+        return partial(index, built)
 
     return _summed(block)
 
@@ -124,21 +131,35 @@ def _fused(radius: int) -> Function:
     return lambda first, second, warp: function(first, second, radius, warp, use_custom_corr=True)
 
 
+def _sampled_at_once(first: Tensor, second: Tensor, coords: Tensor, radius: int) -> Tensor:
+    """The compiler fuses the samples into their sum, and so never stores them."""
+    window = (pixels((2 * radius + 1,) * 2, coords.device).flip(0) - radius).flatten(1).T[:, None]
+    grid = (2 * (coords.flatten(2).mT[:, None] + window) + 1) / coords.new_tensor(
+        second.shape[:1:-1]
+    ) - 1
+    samples = grid_sample(second.to(grid.dtype), grid, align_corners=False)
+    return ((first.flatten(2)[:, :, None] * samples).sum(1) * first.shape[1] ** -0.5).to(
+        first.dtype
+    )
+
+
 def _sampled(first: Tensor, second: Tensor, coords: Tensor, radius: int) -> Tensor:
     """A sample at a time, as RoMa does it."""
-    window = (pixels((2 * radius + 1,) * 2, coords.device).flip(0) - radius).flatten(1).T[:, None]
-    size = coords.new_tensor(second.shape[:1:-1])
-    grids = (2 * (coords.flatten(2).mT[:, None] + window) + 1) / size - 1
-    volumes = [
-        (a.flatten(2)[:, :, None] * grid_sample(b.to(grid.dtype), grid, align_corners=False)).sum(1)
-        for a, b, grid in zip(first.split(1), second.split(1), grids.split(1), strict=True)
-    ]
-    return torch.cat(volumes).to(first.dtype) * first.shape[1] ** -0.5
+    samples = zip(first.split(1), second.split(1), coords.split(1), strict=True)
+    return torch.cat([_sampled_at_once(*sample, radius) for sample in samples])
 
 
 _ROMA = [_Case((8, 512, 40, 40), 7), _Case((8, 512, 70, 70), 3), _Case((8, 256, 140, 140), 2)]
 _RAFT = [_Case((6, 256, 46, 62)), _Case((1, 256, 135, 240))]
-_HEADLINE = [*(replace(case, dtype=dtype) for case in _ROMA for dtype in DTYPES), *_RAFT]
+_HEADLINE = {
+    **{
+        replace(case, dtype=dtype): f"Lookup around a flow: RoMa at {case.shape[2]}x{case.shape[3]}"
+        for case in _ROMA
+        for dtype in DTYPES
+    },
+    _RAFT[0]: "12 lookups in a pyramid: RAFT's training crops",
+    _RAFT[1]: "12 lookups in a pyramid: RAFT in full HD",
+}
 _AROUND = [
     *(
         replace(case, flow=flow)
@@ -152,4 +173,4 @@ _AROUND = [
 
 
 def workloads() -> Iterator[Workload]:
-    return (case.workload() for case in _HEADLINE + _AROUND)
+    return (case.workload() for case in (*_HEADLINE, *_AROUND))

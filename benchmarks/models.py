@@ -176,7 +176,7 @@ def races(device: str, only: str, wanted: Callable[[str], bool]) -> list[Row]:
             found = _race(label, model, images, dtype == "bf16", [OURS, *filter(wanted, [BEFORE])])
             if peers := {name: figures for name, (_, figures) in found.items()}:
                 ours = {OURS: peers.pop(OURS)}
-                rows.append(Row(label=label, headline=False, ours=ours, peers=peers))
+                rows.append(Row(label=label, headline="", ours=ours, peers=peers, untimed=[]))
             on_gpu += found.values() if device == "cuda" else ()
     for step, figures in on_gpu:  # last, so that the profiler slows no other measurement
         figures["busy"] = timing.busy_time(step)

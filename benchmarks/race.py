@@ -13,7 +13,7 @@ from . import timing
 
 Function = Callable[..., Tensor]
 
-OURS = "matchops"
+OURS, COMPILED = "matchops", "compile"
 _HOST_MATTERS = 5000  # microseconds on the GPU; beside a longer call the host is not timed
 DTYPES = {"f32": torch.float32, "f16": torch.float16}
 
@@ -25,6 +25,21 @@ class Peer:
     forward_only: bool = False
 
 
+def in_float32(function: Function) -> Function:
+    """For ``grid_sample``, whose positions no half type can hold. The compiler fuses the casts."""
+    return lambda *tensors: function(*(t.float() for t in tensors)).to(tensors[0].dtype)
+
+
+def compiled(function: Function) -> Peer:
+    """``torch.compile`` of plain PyTorch. Give it a name that begins with ``COMPILED``."""
+
+    def load() -> Function:
+        torch.compiler.reset()
+        return torch.compile(function, dynamic=False)
+
+    return Peer(load)
+
+
 @dataclass(frozen=True)
 class Workload:
     label: str
@@ -32,7 +47,7 @@ class Workload:
     dtype: torch.dtype
     function: Function
     peers: dict[str, Peer] = field(default_factory=dict)
-    headline: bool = True  # in the README's chart, and run on the CPU too
+    headline: str = ""  # what it is in plain words, if it is a headline row
     channels_first: bool = False  # whether its inputs also come as channels-last
     features: int | None = None  # how many of the first inputs take `dtype`, if not all
     learned: int | None = None  # how many of the first inputs get gradients, if not all
@@ -65,9 +80,10 @@ class Figures(TypedDict, total=False):
 
 class Row(TypedDict):
     label: str
-    headline: bool
+    headline: str
     ours: dict[str, Figures]  # matchops, and its variants
     peers: dict[str, Figures]
+    untimed: list[str]  # the peers that offer the workload, but were left out or not installed
 
 
 @contextmanager
@@ -159,7 +175,7 @@ def race(workload: Workload, device: str, wanted: Callable[[str], bool]) -> Row:
     with torch.device(device):
         inputs = workload.cast(workload.inputs(), workload.dtype)
     expected = workload.function(*inputs).float()
-    row = Row(label=workload.label, headline=workload.headline, ours={}, peers={})
+    row = Row(label=workload.label, headline=workload.headline, ours={}, peers={}, untimed=[])
     for name, arranged, context in _variants(workload, inputs):
         with context:
             row["ours"][name] = _measure(workload, workload.function, arranged, expected)
@@ -171,11 +187,14 @@ def race(workload: Workload, device: str, wanted: Callable[[str], bool]) -> Row:
         )
         row["ours"][OURS] |= Figures(host=host, recording=recording)
         print(f"{workload.label:36} {'host':14} {host:11.1f} {recording:11.1f}", flush=True)
+    row["untimed"] += workload.peers
     for name in filter(wanted, workload.peers):
         peer = workload.peers[name]
         with attempt(workload.label, name):
+            function = peer.load()
+            row["untimed"].remove(name)  # if it now fails, it does not offer the workload
             row["peers"][name] = _measure(
-                workload, peer.load(), peer.arrange(*inputs), expected, peer.forward_only
+                workload, function, peer.arrange(*inputs), expected, peer.forward_only
             )
             show(workload.label, name, row["peers"][name])
     return row

@@ -5,9 +5,9 @@ import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
-from .race import OURS, Figures, Row
+from .race import COMPILED, OURS, Figures, Row
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks/results"
@@ -15,6 +15,7 @@ PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/images/speed.png"
 
 MODELS = "models"  # the group of whole training steps
+_WRONG = 3e-3  # a peer whose result is further than this from matchops', by norm, is marked
 
 
 class Run(TypedDict):
@@ -22,15 +23,32 @@ class Run(TypedDict):
     device: str  # "cuda" or "cpu"
     hardware: str
     software: str
-    command: str
     rows: list[Row]
 
 
-def save(run: Run) -> None:
+def _merged(earlier: list[Row], rows: list[Row], whole: bool) -> list[Row]:
+    """A peer that was not timed keeps its earlier figures, and so does a row unless ``whole``."""
+    merged = {row["label"]: row for row in earlier}
+    for row in rows:
+        known = merged[row["label"]]["peers"] if row["label"] in merged else {}
+        kept = {name: known[name] for name in row["untimed"] if name in known}
+        merged[row["label"]] = row = row.copy()
+        row["peers"] = kept | row["peers"]
+        row["untimed"] = [name for name in row["untimed"] if name not in kept]
+    return [merged[row["label"]] for row in rows] if whole else list(merged.values())
+
+
+def save(run: Run, whole: bool) -> None:
+    """Add a run to the saved one if that had the same hardware and software, or else replace it."""
     RESULTS.mkdir(exist_ok=True)
+    path = RESULTS / f"{run['group']}.{run['device']}.json"
+    earlier = json.loads(path.read_text()) if path.exists() else None
+    if earlier and _source(earlier) == _source(run):
+        run = run.copy()
+        run["rows"] = _merged(earlier["rows"], run["rows"], whole)
     rounded = json.loads(json.dumps(run), parse_float=lambda text: float(f"{float(text):.4g}"))
     text = json.dumps(rounded).replace('{"label"', '\n{"label"')  # a line for each workload
-    (RESULTS / f"{run['group']}.{run['device']}.json").write_text(text + "\n")
+    path.write_text(text + "\n")
 
 
 def saved() -> list[Run]:
@@ -41,26 +59,30 @@ def _number(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.1f}"
 
 
-def _times(figures: Figures | None, unit: float) -> str:
+def _is_wrong(figures: Figures) -> bool:
+    return not figures["error"] <= _WRONG
+
+
+def _times(figures: Figures | None, unit: float, peer: bool = False) -> str:
     if figures is None:
         return ""
     both = _number(figures["both"] / unit) if "both" in figures else "none"
-    return f"{_number(figures['forward'] / unit)} / {both}"
+    return (
+        f"{_number(figures['forward'] / unit)} / {both}{' (wrong)' * (peer and _is_wrong(figures))}"
+    )
 
 
-def _best_peer(row: Row) -> Figures | None:
-    if not (peers := row["peers"].values()):
-        return None
-    both = min(p.get("both", math.inf) for p in peers)
-    return Figures(forward=min(p["forward"] for p in peers), both=both)
+def _has_strongest_peer(row: Row) -> bool:
+    """Any peer that was not timed could be that, and on many rows it is the compiled one."""
+    return not row["untimed"] and any(name.startswith(COMPILED) for name in row["peers"])
 
 
-def _lead(row: Row) -> str:
-    ours, best = row["ours"][OURS], _best_peer(row)
-    if best is None:
-        return ""
-    both = f"{best['both'] / ours['both']:.1f}" if math.isfinite(best["both"]) else "none"
-    return f"{best['forward'] / ours['forward']:.1f} / {both}"
+def _fastest_peer(row: Row, key: Literal["forward", "both"]) -> str:
+    return min(row["peers"], key=lambda name: row["peers"][name].get(key, math.inf))
+
+
+def _lead(row: Row, key: Literal["forward", "both"]) -> float:
+    return row["peers"][_fastest_peer(row, key)][key] / row["ours"][OURS][key]
 
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:
@@ -69,7 +91,7 @@ def _table(header: list[str], rows: Iterable[list[str]]) -> str:
 
 
 def _source(run: Run) -> str:
-    return f"{run['hardware']}; {run['software']}; `{run['command']}`."
+    return f"{run['hardware']}; {run['software']}."
 
 
 def _models_section(run: Run) -> str:
@@ -95,9 +117,14 @@ def _section(run: Run) -> str:
     peers = list(dict.fromkeys(name for row in rows for name in row["peers"]))
     variants = list(dict.fromkeys(name for row in rows for name in row["ours"]))[1:]
 
+    leads = ["times faster"] if any(map(_has_strongest_peer, rows)) else []
+
     def against_peers(row: Row) -> list[str]:
-        times = [_times(row["peers"].get(name), unit) for name in peers]
-        return [row["label"], _times(row["ours"][OURS], unit), *times, _lead(row)]
+        times = [_times(row["peers"].get(name), unit, peer=True) for name in peers]
+        cells = [row["label"], _times(row["ours"][OURS], unit), *times]
+        if not _has_strongest_peer(row):
+            return cells + [""] * len(leads)
+        return [*cells, f"{_lead(row, 'forward'):.1f} / {_lead(row, 'both'):.1f}"]
 
     def by_itself(row: Row) -> list[str]:
         cells = [row["label"], *(_times(row["ours"].get(name), unit) for name in variants)]
@@ -111,7 +138,7 @@ def _section(run: Run) -> str:
     return "\n\n".join(
         [
             f"{_source(run)}\nForward / forward + backward, in {unit_name}.",
-            _table(["workload", OURS, *peers, "times faster"], map(against_peers, rows)),
+            _table(["workload", OURS, *peers, *leads], map(against_peers, rows)),
             "matchops in other conditions:",
             _table(["workload", *variants, *extras], map(by_itself, rows)),
         ]
@@ -128,31 +155,35 @@ def page_with(runs: list[Run], page: str) -> str:
     return page
 
 
+def _peer_in_words(row: Row) -> str:
+    name = _fastest_peer(row, "both")
+    words = "torch.compile" if name.startswith(COMPILED) else name
+    return words + ", whose result is wrong" * _is_wrong(row["peers"][name])
+
+
 def _draw_chart(runs: list[Run]) -> None:
     from matplotlib.figure import Figure
 
-    bars = [
-        (
-            f"{run['group']} {row['label'].removesuffix(' f32').removesuffix(' ' + run['group'])}",
-            row["ours"][OURS]["both"],
-            best["both"],
-        )
+    rows = [
+        row
         for run in runs
         for row in run["rows"]
-        if row["headline"] and not row["label"].endswith("f16")
-        if (best := _best_peer(row)) and math.isfinite(best["both"])
+        if row["headline"] and _has_strongest_peer(row) and not row["label"].endswith("f16")
     ]
-    if not bars:
+    if not rows:
         return
-    figure = Figure(figsize=(8, 1 + 0.28 * len(bars)), dpi=120, layout="constrained")
+    leads = [_lead(row, "both") for row in rows]
+    figure = Figure(figsize=(10, 1.2 + 0.3 * len(rows)), dpi=110, layout="constrained")
     axes = figure.subplots()
-    drawn = axes.barh([label for label, *_ in bars], [peer / ours for _, ours, peer in bars])
-    axes.bar_label(drawn, [f"{ours:.0f} vs {peer:.0f} µs" for _, ours, peer in bars], padding=4)
+    bars = axes.barh([row["headline"] for row in rows], leads)
+    notes = (f"{lead:.1f}x  {_peer_in_words(row)}" for lead, row in zip(leads, rows, strict=True))
+    axes.bar_label(bars, list(notes), padding=4)
     axes.invert_yaxis()
-    axes.margins(x=0.3, y=0.02)
+    axes.margins(x=0.45, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("float32 forward + backward: times faster than the best peer")
-    axes.set_title(", ".join(sorted({run["hardware"] for run in runs})))
+    axes.set_xlabel("times faster than the fastest alternative, which is named")
+    hardware = ", ".join(sorted({run["hardware"] for run in runs}))
+    figure.suptitle(f"GPU time of one operator, forward and backward in float32 ({hardware})")
     CHART.parent.mkdir(exist_ok=True)
     figure.savefig(CHART)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 import matchops
 
 from .fields import pixels, smooth_flow
-from .race import DTYPES, Function, Peer, Workload
+from .race import COMPILED, DTYPES, Function, Peer, Workload, compiled
 
 
 @dataclass(frozen=True)
@@ -77,32 +77,35 @@ class _Case:
         options: dict[str, Any] = {"eps": 1e-3, "indexing": "ij"} if volume else {}
         peers = {"PyTorch": Peer(lambda: self.plain)} if self.flow == "smooth" else {}
         peers["DSR-Net" if volume else "softsplat"] = Peer(self.original, forward_only=volume)
+        if self in _HEADLINE:
+            peers[COMPILED] = compiled(self.plain)
         return Workload(
             str(self),
             self.inputs,
             DTYPES[self.dtype],
             partial(matchops.splat, mode=self.mode, **options),
             peers if self.dtype == "f32" else {},
-            headline=self in _HEADLINE,
+            headline=_HEADLINE.get(self, ""),
             channels_first=True,
         )
 
 
-_HEADLINE = [
-    _Case((12, 8, 128, 128, 48), "mean"),
-    _Case((2, 32, 96, 96, 96), "mean"),
-    _Case((2, 3, 1080, 1920), "softmax"),
-    _Case((8, 64, 256, 448), "softmax"),
-]
+_VOLUME, _IMAGE = _Case((2, 32, 96, 96, 96), "mean"), _Case((2, 3, 1080, 1920), "softmax")
+_HEADLINE = {
+    _Case((12, 8, 128, 128, 48), "mean"): "Forward warping: DSR-Net's volumes",
+    _VOLUME: "Forward warping: volumes of 32 channels",
+    _IMAGE: "Forward warping: full-HD images",
+    _Case((8, 64, 256, 448), "softmax"): "Forward warping: maps of 64 channels",
+}
 
 _AROUND = [
     *(replace(case, dtype="f16") for case in _HEADLINE),
-    *(replace(case, flow="random") for case in _HEADLINE[1:3]),
-    *(replace(case, flow="colliding") for case in _HEADLINE[1:3]),
+    *(replace(case, flow="random") for case in (_VOLUME, _IMAGE)),
+    *(replace(case, flow="colliding") for case in (_VOLUME, _IMAGE)),
     _Case((1, 1, 161, 193, 157), "mean"),
     _Case((4, 35, 135, 241), "softmax"),
 ]
 
 
 def workloads() -> Iterator[Workload]:
-    return (case.workload() for case in _HEADLINE + _AROUND)
+    return (case.workload() for case in (*_HEADLINE, *_AROUND))

@@ -23,34 +23,55 @@ def _elsewhere(monkeypatch, tmp_path):
         monkeypatch.setattr(report, name, tmp_path / path)
 
 
-@pytest.mark.usefixtures("_elsewhere")
-def test_a_run_is_saved_and_replaces_its_tables(device, monkeypatch, capsys):
-    peers = {
-        "PyTorch": Peer(lambda: matchops.reference.correlation),
-        "absent": Peer(missing),
-        "compile": Peer(missing),
-    }
-    inputs = normal((1, 2, 4, 4), (1, 2, 4, 4))
-    workload = Workload("tiny", inputs, torch.float32, matchops.correlation, peers, True, True)
-    monkeypatch.setattr(command, "GROUPS", {"correlation": lambda: [workload]})
-    monkeypatch.setattr(sys, "argv", ["benchmarks", "--device", device, "--write"])
+@pytest.fixture
+def run(_elsewhere, device, monkeypatch):
+    """Benchmarks a tiny workload with these peers, and returns its saved row."""
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
     report.PAGE.write_text(f"before\n<!-- correlation {device} -->\nstale\n<!-- end -->\nafter\n")
 
-    command.main()
+    def run(peers, *options):
+        inputs = normal((1, 2, 4, 4), (1, 2, 4, 4))
+        tiny = Workload("tiny", inputs, torch.float32, matchops.correlation, peers, "Tiny", True)
+        monkeypatch.setattr(command, "GROUPS", {"correlation": lambda: [tiny]})
+        monkeypatch.setattr(sys, "argv", ["benchmarks", "--device", device, "--write", *options])
+        command.main()
+        ((row,),) = (saved["rows"] for saved in report.saved())
+        return row
 
-    printed = capsys.readouterr().out
-    assert "ImportError: not installed" in printed
-    assert "compile" not in printed
-    ((row,),) = (run["rows"] for run in report.saved())
-    assert list(row["peers"]) == ["PyTorch"]
-    assert row["peers"]["PyTorch"]["error"] < 1e-5
+    return run
+
+
+RIGHT, WRONG = (
+    Peer(lambda: matchops.correlation),
+    Peer(lambda: lambda a, b: matchops.correlation(b, a)),
+)
+
+
+def test_a_run_is_saved_and_replaces_its_tables(run, device):
+    row = run({"right": RIGHT, "swapped": WRONG, "compile": RIGHT}, "--compile")
+    assert row["peers"]["right"]["error"] < 1e-5
     page = report.PAGE.read_text()
     assert page.startswith("before\n")
     assert page.endswith("<!-- end -->\nafter\n")
-    assert "| workload | matchops | PyTorch | times faster |" in page
+    assert "| workload | matchops | right | swapped | compile | times faster |" in page
+    assert page.count("(wrong)") == 1
     assert "stale" not in page
     assert report.CHART.exists() == (device == "cuda")
+
+
+def test_no_lead_is_claimed_until_every_peer_has_been_timed(run, capsys):
+    assert run({"package": RIGHT, "compile": RIGHT})["untimed"] == ["compile"]
+    assert "compile" not in capsys.readouterr().out
+    assert "times faster" not in report.PAGE.read_text()
+    assert not report.CHART.exists()
+
+    row = run({"package": Peer(missing), "compile": RIGHT}, "--compile")
+    assert "ImportError: not installed" in capsys.readouterr().out
+    assert (list(row["peers"]), row["untimed"]) == (["package", "compile"], [])
+    assert "times faster" in report.PAGE.read_text()
+
+    run({"package": RIGHT, "compile": RIGHT, "new": Peer(missing)}, "--compile")
+    assert "times faster" not in report.PAGE.read_text()
 
 
 @pytest.mark.usefixtures("_elsewhere")
@@ -78,12 +99,12 @@ def test_models_are_timed_before_and_after(device, monkeypatch, capsys):
     assert device == "cpu" or run["rows"][0]["ours"]["matchops"]["busy"] > 0
 
 
-@pytest.mark.parametrize(("patch", "step"), [(9, 1), (5, 2)])
+@pytest.mark.parametrize("options", [(9, 1, 1), (5, 2, 1), (3, 1, 3)])
 @pytest.mark.parametrize("form", [correlation._unfolded, correlation._sliced])
-def test_the_compiled_peers_compute_the_same(form, patch, step):
-    a, b = torch.randn(2, 1, 3, 6, 7)
-    expected = matchops.correlation(a, b, patch, patch_dilation=step, scale=1 / 3)
-    assert_close(form(a, b, patch, step), expected)
+def test_the_compiled_peers_compute_the_same(form, options):
+    case = correlation._Case((1, 3, 6, 7), *options)
+    a, b = torch.randn(2, *case.shape)
+    assert_close(correlation._formula(form, case)(a, b), case.bind(matchops.correlation)(a, b))
 
 
 @pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (5, 2)])
@@ -103,7 +124,8 @@ def test_colliding_points_collide():
 
 def test_the_plain_emd_peer_computes_the_same():
     x, y = torch.rand(2, 90, 3, dtype=torch.float64), torch.rand(2, 40, 3, dtype=torch.float64)
-    assert_close(clouds._plain(x, y), matchops.approx_emd(x, y))
+    for peer in clouds._plain, clouds._fusable:
+        assert_close(peer(x, y), matchops.approx_emd(x, y))
 
 
 @pytest.mark.parametrize(("shape", "mode"), [((2, 3, 5, 6, 7), "mean"), ((2, 3, 9, 8), "softmax")])
@@ -133,5 +155,6 @@ def test_the_plain_attention_peer_computes_the_same(queries):
 
 def test_the_matching_peers_compute_the_same():
     x, y = torch.rand(2, 2, 60, 3, dtype=torch.float64)
-    assert_close(clouds._cdist(x, y[:, :40]), matchops.chamfer(x, y[:, :40]))
+    for peer in clouds._cdist, clouds._all_pairs:
+        assert_close(peer(x, y[:, :40]), matchops.chamfer(x, y[:, :40]))
     assert_close(clouds._scipy()(x, y), matchops.emd(x, y, tolerance=1e-9), 1e-8)
