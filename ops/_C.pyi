@@ -1,4 +1,4 @@
-"""The compiled kernels. They trust every pointer: call them through _native alone."""
+"""The compiled kernels. They trust every pointer: call them through _runtime.native alone."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeAlias

@@ -1,6 +1,6 @@
 """Differentiable CUDA and CPU operators for dense matching and point clouds."""
 
-from . import compat, nn, reference
+from . import compat, functions, nn, reference
 from .functions._approx_emd import approx_emd, approx_match
 from .functions._attention import deform_attention
 from .functions._correlation import correlation, correlation_transpose
@@ -26,6 +26,7 @@ __all__ = [
     "deform_attention",
     "emd",
     "emd_match",
+    "functions",
     "nearest",
     "nn",
     "reference",

@@ -7,7 +7,7 @@ import torch
 
 import matchops
 
-from . import _native
+from ._runtime import native
 
 # For each operator, the shapes of its tensors.
 _SAMPLES: dict[str, list[tuple[int, ...]]] = {
@@ -59,12 +59,12 @@ def _error(name: str, device: str) -> float:
 
 def _describe(device: str) -> str:
     if device == "cpu":
-        return f"{_VECTORS[_native.cpu_vector_bytes()]}, {torch.get_num_threads()} threads"
-    if _native.CUDA_VERSION is None:
-        raise RuntimeError(_native.NO_CUDA)
+        return f"{_VECTORS[native.cpu_vector_bytes()]}, {torch.get_num_threads()} threads"
+    if native.CUDA_VERSION is None:
+        raise RuntimeError(native.NO_CUDA)
     index = torch.device(device).index
     major, minor = torch.cuda.get_device_capability(index)
-    name, arch = torch.cuda.get_device_name(index), _native.cuda_arch(index)
+    name, arch = torch.cuda.get_device_name(index), native.cuda_arch(index)
     return f"{name}, sm_{major}{minor}, running code for sm_{arch}"
 
 
@@ -83,11 +83,11 @@ def _check(device: str) -> bool:
 
 def _main() -> int:
     print(f"matchops {matchops.__version__}, torch {torch.__version__}")
-    if (version := _native.CUDA_VERSION) is None:
+    if (version := native.CUDA_VERSION) is None:
         print("compiled for the CPU only")
     else:
         toolkit = f"{version // 1000}.{version % 1000 // 10}"
-        print(f"compiled for the CPU, and with CUDA {toolkit} for {_native.CUDA_ARCHITECTURES}")
+        print(f"compiled for the CPU, and with CUDA {toolkit} for {native.CUDA_ARCHITECTURES}")
     gpus = torch.cuda.device_count()
     passed = [_check("cpu")]
     if torch.cuda.is_available():

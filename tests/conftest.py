@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from matchops import _native
+from matchops._runtime import native
 
 settings.register_profile(
     "seeded",
@@ -51,7 +51,7 @@ def device(request):
 @pytest.fixture(autouse=True, scope="session")
 def _shared_memory(pytestconfig):
     kilobytes = pytestconfig.getoption("--shared-memory")
-    with _native.limits(**{"shared_memory": 1024 * kilobytes} if kilobytes else {}):
+    with native.limits(**{"shared_memory": 1024 * kilobytes} if kilobytes else {}):
         yield
 
 

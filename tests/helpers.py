@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from matchops._runtime import plain_form, private
+
 ROOT = Path(__file__).parent.parent
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 DTYPES = list(TOLERANCE)
@@ -108,7 +110,7 @@ def deterministic():
     before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True)
     try:
-        with patch.multiple("matchops._native", _EMPTY_CPU=None, _EMPTY_CUDA=None, _TAKE_RAW=None):
+        with patch.multiple(private, empty_cpu=None, empty_cuda=None, raw_alloc=None):
             yield
     finally:
         torch.use_deterministic_algorithms(before)
@@ -118,6 +120,26 @@ def deterministic():
 def usual_kernels_in_filled_memory():
     with deterministic(), patch("torch.are_deterministic_algorithms_enabled", lambda: False):
         yield
+
+
+@contextmanager
+def without_kernels():
+    """Every device is one that has no kernels, and has not been warned of."""
+    plain_form._warn_once.cache_clear()
+    with (
+        patch.object(private, "is_plain", lambda tensors: False),
+        patch.object(plain_form, "has_kernels", lambda tensor: False),
+    ):
+        yield
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *tensors):
+        return self.function(*tensors)
 
 
 INSTALLED = "spatial_correlation_sampler", "DCNv4", "MultiScaleDeformableAttention", "alt_cuda_corr"

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import matchops
-from matchops import _native
+from matchops._runtime import native
 
 from .helpers import (
     DTYPES,
@@ -172,9 +172,9 @@ def test_the_same_tensor_twice_under_compile(device):
 def test_real_sizes_run_on_tensor_cores(workload, layout, dtype):
     """These fill the GPU, and so get larger tiles than the contract's small cases."""
     inputs = [LAYOUTS[layout](t) for t in CORRELATION.inputs(workload, "cuda", dtype)]
-    with _native.strategies() as ran:
+    with native.strategies() as ran:
         check(CORRELATION, inputs, workload.options)
-    assert any("general_" in name for name in ran) == (_native.cuda_arch(0) < 80)
+    assert any("general_" in name for name in ran) == (native.cuda_arch(0) < 80)
 
 
 @pytest.mark.cuda
@@ -184,7 +184,7 @@ def test_lesser_gpus(name, limits):
     workload = CORRELATION.cases[name]
     for layout, dtype in ("contiguous", torch.float32), ("channels_last", torch.float16):
         inputs = [LAYOUTS[layout](t) for t in CORRELATION.inputs(workload, "cuda", dtype)]
-        with _native.limits(**limits):
+        with native.limits(**limits):
             check(CORRELATION, inputs, workload.options)
 
 

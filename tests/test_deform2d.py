@@ -7,8 +7,9 @@ import torch
 from torch.nn.functional import conv2d, pad
 
 import matchops
-from matchops import _native
-from matchops.functions._deform2d import deform2d_packed, parse_options
+from matchops._runtime import native
+from matchops.functions._deform2d_launch import parse_options
+from matchops.functions._deform2d_packed import deform2d_packed
 
 from .helpers import (
     DTYPES,
@@ -127,13 +128,13 @@ def test_packed_layouts(layout, device):
 
 def test_packed_points_and_views_of_them_are_not_copied(device, monkeypatch):
     value, offset, weight = DEFORM2D.inputs(PLAIN, device)
-    packed, seen, run = pack(offset, weight, 4), [], _native.run
+    packed, seen, run = pack(offset, weight, 4), [], native.run
 
     def spy(kernel, like, tensors, options):
         seen.append([None if t is None else t.data_ptr() for t in tensors])
         run(kernel, like, tensors, options)
 
-    monkeypatch.setattr(_native, "run", spy)
+    monkeypatch.setattr(native, "run", spy)
     groups = packed[..., :-4].unflatten(3, (4, 27))
     with deterministic():  # in which no launch is replayed
         grad = value_and_grads(packed_function(PLAIN), [value, packed])[2]

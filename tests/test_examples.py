@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from matchops import _native
+from matchops._runtime import native
 
 from .helpers import ROOT
 
@@ -67,10 +67,10 @@ def test_motion3d(example, device):
 
 
 def test_stereo_on_the_motorcycle(stereo, device):
-    with _native.strategies() as ran:
+    with native.strategies() as ran:
         printed = stereo("--device", device)
     assert float(re.search(r"matchops .* ms +([\d.]+)% of pixels", printed)[1]) >= 82
-    if device == "cuda" and _native.cuda_arch(0) >= 80:
+    if device == "cuda" and native.cuda_arch(0) >= 80:
         assert ran >= {"correlation.banded_forward.planar", "correlation.box_sliding"}
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from matchops import _native
+from matchops._runtime import native
 
 WAIT = "ACQBULK"  # what griddepcontrol.wait assembles to
 # Global and generic accesses. Those to shared, local and constant memory have other opcodes.
@@ -50,14 +50,14 @@ def test_the_check_follows_branches():
     assert accesses_before_the_wait(listing(f"@!P1 {WAIT}", load))
 
 
-@pytest.mark.skipif("9.0" not in _native.CUDA_ARCHITECTURES, reason="built without sm_90")
+@pytest.mark.skipif("9.0" not in native.CUDA_ARCHITECTURES, reason="built without sm_90")
 def test_no_kernel_touches_global_memory_before_the_one_before_it_has_finished():
     """With programmatic dependent launch it may start earlier: see ptx::await_previous_kernel."""
     from_pip = [str(Path(folder) / "nvidia/cu13/bin") for folder in site.getsitepackages()]
     path = os.pathsep.join([*from_pip, os.environ["PATH"]])
     if not (cuobjdump := shutil.which("cuobjdump", path=path)):
         pytest.skip("needs cuobjdump")
-    command = [cuobjdump, "--dump-sass", "--gpu-architecture", "sm_90", _native._C.__file__]
+    command = [cuobjdump, "--dump-sass", "--gpu-architecture", "sm_90", native._C.__file__]
     dump = subprocess.check_output(command, text=True, env=os.environ | {"PATH": path})
     kernels = [part.split("\n", 1) for part in dump.split("Function : ")[1:]]
     ours = {name: code for name, code in kernels if "matchops" in name and "3cub" not in name[:8]}

@@ -9,7 +9,7 @@ import torch
 
 import matchops
 from matchops import __main__ as self_check
-from matchops import _native
+from matchops._runtime import native
 
 
 def python(*args):
@@ -18,7 +18,7 @@ def python(*args):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs ldd")
 def test_links_neither_torch_nor_a_shared_cuda_runtime():
-    libraries = subprocess.check_output(["ldd", _native._C.__file__], text=True)
+    libraries = subprocess.check_output(["ldd", native._C.__file__], text=True)
     names = [line.split()[0] for line in libraries.splitlines()]
     assert "libc.so.6" in names
     assert not [name for name in names if name.startswith(("libtorch", "libc10", "libcud"))]
@@ -34,12 +34,12 @@ def test_shares_torchs_openmp_runtime():
 
 
 def test_limits_nest():
-    widest = _native.cpu_vector_bytes()
-    with _native.limits(cpu_vector=16):
-        with _native.limits(cpu_vector=32):
-            assert _native.cpu_vector_bytes() == 16
-        assert _native.cpu_vector_bytes() == 16
-    assert _native.cpu_vector_bytes() == widest
+    widest = native.cpu_vector_bytes()
+    with native.limits(cpu_vector=16):
+        with native.limits(cpu_vector=32):
+            assert native.cpu_vector_bytes() == 16
+        assert native.cpu_vector_bytes() == 16
+    assert native.cpu_vector_bytes() == widest
 
 
 def test_import_leaves_the_gpu_and_the_compiler_alone():
@@ -137,21 +137,21 @@ def test_self_check_fails_on_a_wrong_result(factor, monkeypatch, capsys):
     ("usable", "advice"), [(True, "MATCHOPS_CUDA=1"), (False, "Update the NVIDIA driver")]
 )
 def test_self_check_advises_on_a_gpu_that_cannot_be_used(usable, advice, monkeypatch, capsys):
-    monkeypatch.setattr(_native, "CUDA_VERSION", None)
+    monkeypatch.setattr(native, "CUDA_VERSION", None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: usable)
     assert self_check._main() == 1
     assert advice in capsys.readouterr().out
 
 
-@pytest.mark.skipif(_native.CUDA_VERSION is None, reason="built without CUDA")
+@pytest.mark.skipif(native.CUDA_VERSION is None, reason="built without CUDA")
 def test_a_device_that_is_not_there_is_an_error():
     with pytest.raises(RuntimeError, match="matchops: CUDA error: "):
-        _native.cuda_arch(torch.cuda.device_count() + 64)
+        native.cuda_arch(torch.cuda.device_count() + 64)
 
 
 @pytest.mark.cuda
 def test_a_cpu_only_build_says_how_to_rebuild(monkeypatch):
-    monkeypatch.setattr(_native, "CUDA_VERSION", None)
+    monkeypatch.setattr(native, "CUDA_VERSION", None)
     with pytest.raises(RuntimeError, match=r"built without CUDA.*MATCHOPS_CUDA=1"):
         matchops.correlation(*torch.ones(2, 1, 1, 1, 1, device="cuda"))

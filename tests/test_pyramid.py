@@ -9,7 +9,7 @@ from torch.nn.functional import avg_pool2d
 from torch.utils.checkpoint import checkpoint
 
 import matchops
-from matchops import _native
+from matchops._runtime import native, private
 from matchops.functions import _pyramid
 
 from .helpers import (
@@ -143,7 +143,7 @@ def test_total_matches_reference(channels, dtype, layout, limits, device):
     *maps, coords = PYRAMID.inputs(look(2, channels, 9, 10, 13, 7), device)
     inputs = [LAYOUTS[layout](t.to(dtype)) for t in maps]
     inputs.append(coords.to(torch.promote_types(dtype, torch.float32)))
-    with _native.limits(**limits):
+    with native.limits(**limits):
         with deterministic():
             actual = value_and_grads(lookups(matchops), inputs)
         assert_all_close(actual, exact(inputs), PYRAMID.tolerance[dtype])
@@ -151,8 +151,16 @@ def test_total_matches_reference(channels, dtype, layout, limits, device):
             assert_all_equal(value_and_grads(lookups(matchops), inputs), actual)
 
 
+needs_accumulators = pytest.mark.skipif(
+    not private.backward_pass, reason="needs torch's private names"
+)
+
+
+@needs_accumulators
 def test_lookups_share_one_gradient_for_each_map(inputs):
-    with patch.object(_pyramid, "_backward_onto", wraps=_pyramid._backward_onto) as backward:
+    with patch.object(
+        _pyramid, "_backward_onto_sums", wraps=_pyramid._backward_onto_sums
+    ) as backward:
         value_and_grads(lookups(matchops), inputs)
     none, one, another = (call.args[:2] for call in backward.call_args_list)
     assert none == (None, None)
@@ -227,9 +235,10 @@ def test_a_failed_pass_leaves_nothing_to_the_next(inputs):
     assert_all_equal(torch.autograd.grad(loss, inputs), expected)
 
 
+@needs_accumulators
 @pytest.mark.parametrize("wanted", [slice(0, 2), slice(2, 3)], ids=["maps", "coords"])
 def test_no_total_outlives_its_pass(wanted, inputs):
-    made, backward = [], _pyramid._backward_onto
+    made, backward = [], _pyramid._backward_onto_sums
 
     def noted(*args):
         grads = backward(*args)
@@ -239,7 +248,7 @@ def test_no_total_outlives_its_pass(wanted, inputs):
     loss = lookups(matchops)(*(tensor.requires_grad_() for tensor in inputs)).sum()
     # A GPU's autograd thread may hold a pass's results for a moment after the pass has returned.
     on_this_thread = torch.autograd.set_multithreading_enabled(False)
-    with on_this_thread, patch.object(_pyramid, "_backward_onto", noted):
+    with on_this_thread, patch.object(_pyramid, "_backward_onto_sums", noted):
         torch.autograd.grad(loss, inputs[wanted], retain_graph=True)
     assert made
     assert all(grad() is None for grad in made)

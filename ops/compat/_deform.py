@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from .. import _checks
-from ..functions._deform2d import count_points
+from .._runtime import checks, layout
+from ..functions._deform2d_launch import count_points
 
 
 def check_groups(value: Tensor, groups: int, group_channels: int) -> None:
-    _checks.tensor("deform2d", "value", value)
+    checks.tensor("deform2d", "value", value)
     if value.ndim != 4 or value.shape[3] != groups * group_channels:
         raise ValueError(
             f"deform2d: value must have shape [B, H, W, {groups} * {group_channels}], "
@@ -24,9 +24,11 @@ def unflatten(
         ("offset", offset, 2 * groups * points),
         ("mask", mask, groups * points),
     ):
-        _checks.tensor("deform2d", name, tensor)
+        checks.tensor("deform2d", name, tensor)
         if tensor.ndim != 4 or tensor.shape[3] != last:
             raise ValueError(
                 f"deform2d: {name} must have shape [B, Ho, Wo, {last}], got {tuple(tensor.shape)}"
             )
-    return offset.unflatten(3, (groups, points, 2)), mask.unflatten(3, (groups, points))
+    return layout.unflatten(offset, 3, (groups, points, 2)), layout.unflatten(
+        mask, 3, (groups, points)
+    )

@@ -1,13 +1,16 @@
 """The base of the drop-ins' ``autograd.Function`` classes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from .._runtime.derivatives import pull_back
+from .._runtime.function import OwnApply
 
-class DropInFunction(torch.autograd.Function):
+
+class DropInFunction(torch.autograd.Function, metaclass=OwnApply):
     """A Function that is made of matchops' operators, which ``compute`` calls.
 
     ``apply`` is just ``compute``, and so has every derivative and export that they have. A user's
@@ -16,14 +19,14 @@ class DropInFunction(torch.autograd.Function):
     """
 
     compute: ClassVar[Callable[..., Any]]
+    _overridden: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        cls._overridden = cls._overridden or "forward" in vars(cls) or "backward" in vars(cls)
 
     @classmethod
     def apply(cls, *args: Any, **named: Any) -> Any:
-        inherited = all(
-            getattr(getattr(cls, name), "__func__", None) is vars(DropInFunction)[name].__func__
-            for name in ("forward", "backward")
-        )
-        return cls.compute(*args, **named) if inherited else super().apply(*args, **named)
+        return super().apply(*args, **named) if cls._overridden else cls.compute(*args, **named)
 
     @classmethod
     def forward(cls, ctx: Any, *args: Any) -> Any:
@@ -39,17 +42,14 @@ class DropInFunction(torch.autograd.Function):
         ]
         places = [place for place, needed in enumerate(ctx.needs_input_grad) if needed]
 
-        def floating_results(*tensors: Tensor) -> list[Tensor]:
-            given = dict(zip(places, tensors, strict=True))
-            result = cls.compute(*(given.get(place, arg) for place, arg in enumerate(args)))
-            return (
-                [result]
-                if isinstance(result, Tensor)
-                else list(filter(torch.is_floating_point, result))
-            )
+        def floating_results(*at: Any) -> Any:
+            result = cls.compute(*at)
+            return _floating([result] if isinstance(result, Tensor) else result)
 
-        _, pull_back, *_ = torch.func.vjp(floating_results, *(args[place] for place in places))
-        found = dict(
-            zip(places, pull_back(list(filter(torch.is_floating_point, grads))), strict=True)
-        )
+        backward: Any = pull_back(floating_results, args, places)[1]
+        found = dict(zip(places, backward(_floating(grads)), strict=True))
         return tuple(found.get(place) for place in range(len(args)))
+
+
+def _floating(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor.is_floating_point()]

@@ -3,9 +3,10 @@ offers it. The start indices, which follow from the shapes, and ``im2col_step`` 
 
 from torch import Tensor
 
-from .. import _checks
-from ..functions._attention import LevelShapes, attention_backward_op, deform_attention, parse
-from ._precision import without_autocast
+from .._runtime import checks
+from .._runtime.checks import LevelShapes
+from .._runtime.dtypes import without_autocast
+from ..functions._attention import ATTENTION_BACKWARD, deform_attention, parse
 
 __all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
 
@@ -33,6 +34,6 @@ def ms_deform_attn_backward(
 ) -> list[Tensor]:
     """The gradients of ``value``, ``sampling_loc`` and ``attn_weight``."""
     op = "ms_deform_attn_backward"
-    _checks.tensor(op, "grad_output", grad_output)
-    arguments = parse(op, value, spatial_shapes, sampling_loc, attn_weight)
-    return list(attention_backward_op(grad_output, *arguments, False, (True,) * 3))
+    checks.tensor(op, "grad_output", grad_output)
+    arguments = parse(op, value, spatial_shapes, sampling_loc, attn_weight, softmax=False)
+    return list(ATTENTION_BACKWARD(grad_output, *arguments, (True,) * 3))

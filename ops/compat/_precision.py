@@ -4,38 +4,11 @@ Most originals are compiled code that autocast does not see, and their users rel
 call ``.float()`` first. So a drop-in runs its operator with autocast switched off.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 from torch import Tensor
 
-_Result = TypeVar("_Result")
-
-
-def under_autocast(tensor: Any) -> bool:
-    """Whether autocast is on for the tensor's device. Anything else is left to the operator's
-    checks, as in the functions below."""
-    if not isinstance(tensor, Tensor) or tensor.is_meta:
-        return False
-    return torch.is_autocast_enabled(tensor.device.type)
-
-
-def without_autocast(function: Callable[..., _Result], *args: Any, **options: Any) -> _Result:
-    """Call it with autocast off for the device of its first argument."""
-    if not under_autocast(args[0]):
-        return function(*args, **options)
-    with torch.autocast(args[0].device.type, enabled=False):
-        return function(*args, **options)
-
-
-def is_half(tensor: Any) -> bool:
-    return isinstance(tensor, Tensor) and tensor.dtype in (torch.float16, torch.bfloat16)
-
-
-def widened(tensor: Any) -> Any:
-    """In float32 if it has a half type."""
-    return tensor.float() if is_half(tensor) else tensor
+from .._runtime.dtypes import under_autocast, widened
 
 
 def alike(first: Any, second: Any) -> tuple[Any, Any]:

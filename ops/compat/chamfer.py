@@ -16,11 +16,8 @@ class chamfer_3DFunction(_DropInFunction):
         return dist1, dist2, idx1.int(), idx2.int()
 
 
-_both_ways = chamfer_3DFunction.compute
-
-
 class chamfer_3DDist(nn.Module):
     """:class:`chamfer_3DFunction` as a module."""
 
     def forward(self, input1: Tensor, input2: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        return _both_ways(input1, input2)
+        return chamfer_3DFunction.apply(input1, input2)

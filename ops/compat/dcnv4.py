@@ -6,11 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import _checks
-from ..functions._attention import LevelShapes as _LevelShapes
+from .._runtime import checks as _checks
+from .._runtime import dtypes as _dtypes
+from .._runtime.checks import LevelShapes as _LevelShapes
+from .._runtime.layout import unflatten as _unflatten
 from ..functions._attention import deform_attention as _deform_attention
-from ..functions._deform2d import count_points as _count_points
 from ..functions._deform2d import deform2d as _deform2d
+from ..functions._deform2d_launch import count_points as _count_points
 from ..nn._deform2d import Deform2d as _Deform2d
 from . import _deform, _precision
 from ._function import DropInFunction as _DropInFunction
@@ -60,7 +62,7 @@ class DCNv3Function(_DropInFunction):
         kernel = kernel_h, kernel_w
         _deform.check_groups(input, group, group_channels)
         offset, mask = _precision.beside(input, offset), _precision.beside(input, mask)
-        return _precision.without_autocast(
+        return _dtypes.without_autocast(
             _deform2d,
             input,
             *_deform.unflatten(offset, mask, group, kernel, remove_center),
@@ -71,9 +73,6 @@ class DCNv3Function(_DropInFunction):
             offset_scale=offset_scale,
             remove_center=bool(remove_center),
         )
-
-
-_dcnv3 = DCNv3Function.compute
 
 
 def dcnv3_core_pytorch(
@@ -95,9 +94,9 @@ def dcnv3_core_pytorch(
 ) -> Tensor:
     """:class:`DCNv3Function`, also on the kernels. Under autocast it computes in float32, as the
     original's ``grid_sample`` does."""
-    input = _precision.widened(input) if _precision.under_autocast(input) else input
+    input = _dtypes.widened(input) if _dtypes.under_autocast(input) else input
     geometry = kernel_h, kernel_w, stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w
-    return _dcnv3(
+    return DCNv3Function.apply(
         input, offset, mask, *geometry, group, group_channels, offset_scale, 0, remove_center
     )
 
@@ -198,7 +197,7 @@ class DCNv4(_Deform2d):
         height, width = (int(math.sqrt(length)),) * 2 if shape is None else shape
         if height * width != length:
             raise ValueError(f"DCNv4: shape must be (H, W) with H * W = {length}, got {shape}")
-        return super().forward(input.unflatten(1, (height, width))).flatten(1, 2)
+        return super().forward(_unflatten(input, 1, (height, width))).flatten(1, 2)
 
 
 class FlashDeformAttnFunction(_DropInFunction):
@@ -223,8 +222,11 @@ class FlashDeformAttnFunction(_DropInFunction):
         if packed.ndim != 4 or packed.shape[3] != 3 * points:
             _checks.shape(op, "sampling_loc_attn", packed, (*"BQM", 3 * points))
         location, logits = packed.split([2 * points, points], 3)
-        location, logits = location.unflatten(3, (levels, K, 2)), logits.unflatten(3, (levels, K))
-        return _precision.without_autocast(
+        location, logits = (
+            _unflatten(location, 3, (levels, K, 2)),
+            _unflatten(logits, 3, (levels, K)),
+        )
+        return _dtypes.without_autocast(
             _deform_attention, value, value_spatial_shapes, location, logits, softmax=True
         )
 

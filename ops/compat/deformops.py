@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..functions import _deform2d
+from .._runtime import dtypes as _dtypes
+from ..functions._deform2d_launch import parse_options as _parse_options
+from ..functions._deform2d_packed import deform2d_packed as _deform2d_packed
 from ..reference import deform2d as _reference
 from . import _deform, _precision
 
@@ -36,7 +38,7 @@ def forward(
     and then ``K`` weights. ``im2col_step`` is ignored.
     """
     _deform.check_groups(value, group, group_dims)
-    options = _deform2d.parse_options(
+    options = _parse_options(
         (kernel_h, kernel_w),
         (stride_h, stride_w),
         (pad_h, pad_w),
@@ -46,9 +48,7 @@ def forward(
         bool(remove_center),
     )
     offset_mask = _precision.beside(value, offset_mask)
-    return _precision.without_autocast(
-        _deform2d.deform2d_packed, value, offset_mask, group, options
-    )
+    return _dtypes.without_autocast(_deform2d_packed, value, offset_mask, group, options)
 
 
 def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

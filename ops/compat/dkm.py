@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from .. import _checks
+from .._runtime import checks as _checks
+from .._runtime import dtypes as _dtypes
 from ..functions import _correlation
 from ..nn import LocalCorr as _LocalCorr
 from . import _precision
@@ -43,7 +44,7 @@ def _operands(op: str, given: tuple[Tensor | None, ...], named: dict[str, Tensor
 def _mean(op: str, function: Callable[..., Tensor], first: Tensor, second: Tensor) -> Tensor:
     scale = 1 / _checks.channels(op, "query_features", second)
     maps = _precision.alike(first, second)
-    return _precision.without_autocast(function, *maps, 9, scale=scale).contiguous()
+    return _dtypes.without_autocast(function, *maps, 9, scale=scale).contiguous()
 
 
 def FunctionCorrelation(

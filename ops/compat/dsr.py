@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .. import _checks
+from .._runtime import checks as _checks
 from ..functions._splat import splat as _splat
 from ._function import DropInFunction as _DropInFunction
 from ._precision import beside as _beside

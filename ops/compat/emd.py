@@ -6,7 +6,7 @@ points' masses down to whole numbers, and never scale the clouds.
 
 from torch import Tensor, nn
 
-from .. import _checks
+from .._runtime import checks as _checks
 from ..functions._approx_emd import classic_emd as _classic_emd
 from ._function import DropInFunction as _DropInFunction
 

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from .. import _checks
+from .._runtime import checks as _checks
+from .._runtime import dtypes as _dtypes
 from ..functions._correlation import correlation as _correlation
 from ..nn._options import OptionsModule as _OptionsModule
 from . import _precision
@@ -38,7 +39,7 @@ def _correlate(
             f"{op}: input1 must be larger than {2 * border} pixels each way with pad_size "
             f"{pad_size}, got {tuple(input1.shape[2:])}"
         )
-    return _precision.without_autocast(
+    return _dtypes.without_autocast(
         _correlation,
         *_precision.alike(input1, input2),
         2 * (max_displacement // stride2) + 1,

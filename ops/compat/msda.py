@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from ..functions._attention import LevelShapes as _LevelShapes
+from .._runtime import dtypes as _dtypes
+from .._runtime.checks import LevelShapes as _LevelShapes
 from ..functions._attention import deform_attention as _deform_attention
 from ..nn._attention import DeformAttention as _DeformAttention
 from . import _precision
@@ -13,7 +14,7 @@ __all__ = ["MSDeformAttn", "MSDeformAttnFunction", "ms_deform_attn_core_pytorch"
 
 def _attend(value: Tensor, shapes: _LevelShapes, location: Tensor, weight: Tensor) -> Tensor:
     location, weight = _precision.beside(value, location), _precision.beside(value, weight)
-    return _precision.without_autocast(_deform_attention, value, shapes, location, weight)
+    return _dtypes.without_autocast(_deform_attention, value, shapes, location, weight)
 
 
 class MSDeformAttnFunction(_DropInFunction):
@@ -39,7 +40,7 @@ def ms_deform_attn_core_pytorch(
 ) -> Tensor:
     """The same, also on the kernels. Under autocast it computes in float32, as the original's
     ``grid_sample`` does."""
-    value = _precision.widened(value) if _precision.under_autocast(value) else value
+    value = _dtypes.widened(value) if _dtypes.under_autocast(value) else value
     return _attend(value, value_spatial_shapes, sampling_locations, attention_weights)
 
 

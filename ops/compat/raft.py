@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from .. import _checks
+from .._runtime import checks as _checks
+from .._runtime import dtypes as _dtypes
 from ..functions._pyramid import CorrelationPyramid, look_up
 from . import _precision
 
@@ -26,8 +27,8 @@ class CorrBlock:
         return CorrelationPyramid(fmap1, fmap2, self.num_levels, self.radius, scale=scale)
 
     def __call__(self, coords: Tensor) -> Tensor:
-        coords = _precision.widened(coords)
-        return _precision.without_autocast(self._look_up, coords).float()
+        coords = _dtypes.widened(coords)
+        return _dtypes.without_autocast(self._look_up, coords).float()
 
     def _look_up(self, coords: Tensor) -> Tensor:
         return look_up(self._pyramid, coords, x_major=True, channels_last=False)
@@ -44,4 +45,4 @@ class AlternateCorrBlock(CorrBlock):
     """The same, but like RAFT's compiled block it ignores autocast."""
 
     def _build(self, fmap1: Tensor, fmap2: Tensor, scale: float) -> CorrelationPyramid:
-        return _precision.without_autocast(super()._build, *_precision.alike(fmap1, fmap2), scale)
+        return _dtypes.without_autocast(super()._build, *_precision.alike(fmap1, fmap2), scale)

@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from .. import _checks
-from .._dtypes import promoted
+from .._runtime import checks as _checks
+from .._runtime.dtypes import promoted, without_autocast
 from ..functions._lookup import correlation_lookup
-from ._precision import without_autocast
 
 __all__ = ["local_correlation"]
 

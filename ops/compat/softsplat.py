@@ -2,7 +2,9 @@
 
 from torch import Tensor, nn
 
-from .. import _checks
+from .._runtime import checks as _checks
+from .._runtime import dtypes as _dtypes
+from ..functions._splat import Options as _Options
 from ..functions._splat import splat_in_any_mode as _splat
 from . import _precision
 from ._function import DropInFunction as _DropInFunction
@@ -45,10 +47,10 @@ def _run(
         metric = None
     # The original widens under autocast, and otherwise in its product with the metric.
     mixed = metric is not None and metric.dtype != getattr(value, "dtype", None)
-    if mixed or _precision.under_autocast(value):
-        value = _precision.widened(value)
+    if mixed or _dtypes.under_autocast(value):
+        value = _dtypes.widened(value)
     flow, metric = _precision.beside(value, flow), _precision.beside(value, metric)
-    out = _splat(value, flow, metric, mode, "linear", 1e-7, "xy")
+    out = _splat(value, flow, metric, _Options(mode, "linear", 1e-7, "xy"))
     return out.contiguous() if mode == "sum" else _editable(out)
 
 

@@ -2,7 +2,9 @@
 
 from torch import Tensor
 
-from .. import _checks
+from .._runtime import checks as _checks
+from .._runtime import dtypes as _dtypes
+from .._runtime.layout import unflatten as _unflatten
 from ..functions._correlation import correlation as _correlation
 from ..nn._options import OptionsModule as _OptionsModule
 from . import _precision
@@ -27,7 +29,7 @@ def spatial_correlation_sample(
 ) -> Tensor:
     """:func:`matchops.correlation`, unscaled, as ``[B, patch_h, patch_w, Ho, Wo]``."""
     patch = _checks.pair("spatial_correlation_sample", "patch_size", patch_size)
-    volume = _precision.without_autocast(
+    volume = _dtypes.without_autocast(
         _correlation,
         *_precision.alike(input1, input2),
         patch,
@@ -37,7 +39,7 @@ def spatial_correlation_sample(
         dilation=dilation,
         patch_dilation=dilation_patch,
     )
-    return volume.contiguous().unflatten(1, patch)
+    return _unflatten(volume.contiguous(), 1, patch)
 
 
 class SpatialCorrelationSamplerFunction(_DropInFunction):

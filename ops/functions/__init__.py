@@ -1,1 +1,28 @@
-"""The operators, one private module each. Import their functions from ``matchops``."""
+"""The differentiable operators as ``torch.autograd.Function`` classes.
+
+Each ``apply`` takes the arguments of the function in ``matchops``, in order.
+"""
+
+from ._approx_emd import ApproxEMDFunction
+from ._attention import DeformAttentionFunction
+from ._correlation import CorrelationFunction, CorrelationTransposeFunction
+from ._deform2d import Deform2dFunction
+from ._emd import EMDFunction
+from ._lookup import CorrelationLookupFunction
+from ._nearest import ChamferFunction, NearestFunction
+from ._pyramid import CorrelationPyramidFunction
+from ._splat import SplatFunction
+
+__all__ = [
+    "ApproxEMDFunction",
+    "ChamferFunction",
+    "CorrelationFunction",
+    "CorrelationLookupFunction",
+    "CorrelationPyramidFunction",
+    "CorrelationTransposeFunction",
+    "Deform2dFunction",
+    "DeformAttentionFunction",
+    "EMDFunction",
+    "NearestFunction",
+    "SplatFunction",
+]

@@ -2,59 +2,146 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import _checks, _clouds
-from .._clouds import Lengths
-from .._native import Launch
-from .._operator import Grads, Operator, only_needed, other_outputs
-from ._cloud_gradient import CloudGradient
+from .. import reference
+from .._runtime import checks
+from .._runtime.checks import Lengths
+from .._runtime.derivatives import forward_mode, only_needed, pull_back
+from .._runtime.dtypes import promoted, widened
+from .._runtime.function import Grads, OpFunction, Tensors, fold_into_batch, mark_constant, save
+from .._runtime.native import Launch
+from .._runtime.operator import NoOptions, Op
+from ..reference._approx_emd import cost
+from . import _clouds
+from ._cloud_gradient import cloud_gradient
 
 
-class _ApproxEmd(Operator):
-    """The costs, and their gradients for the clouds in ``output_mask``.
+class Options(NamedTuple):
+    squared: bool
+    output_mask: tuple[bool, bool]  # for which clouds to find the slopes
+    classic: bool = False  # whole-number masses and no scaling, as in Fan's code
 
-    The sweeps have what the gradients need at hand, so forward computes them and backward only
-    scales them.
+
+class ApproxEMDFunction(OpFunction):
+    """:func:`matchops.approx_emd` as a Function.
+
+    The sweeps have what the gradients need at hand. So ``forward`` also returns the slopes, each
+    sample's gradients for both clouds, and ``backward`` only scales them.
     """
 
-    schema = (
-        f"approx_emd({_clouds.SCHEMA}, bool squared, bool[2] output_mask, "
-        "bool classic=False) -> (Tensor, Tensor, Tensor)"
+    @classmethod
+    def apply(
+        cls,
+        x: Tensor,
+        y: Tensor,
+        squared: bool = False,
+        x_lengths: Lengths = None,
+        y_lengths: Lengths = None,
+    ) -> Tensor:
+        return cls.run(*_parse(x, y, squared, x_lengths, y_lengths))[0]
+
+    @staticmethod
+    def forward(
+        x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, options: Options
+    ) -> Tensors:
+        return _APPROX_EMD.forward(x, y, x_lengths, y_lengths, options)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+        (x, y, x_lengths, y_lengths, ctx.options), (_, x_slopes, y_slopes) = inputs, output
+        mark_constant(ctx, x_slopes, y_slopes)
+        save(ctx, x, y, x_lengths, y_lengths, x_slopes, y_slopes)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> Grads:
+        if grad is None:
+            return (None,) * 5
+        needed = ctx.needs_input_grad[:2]
+        return *_gradients(grad, ctx.saved_tensors, ctx.options, needed), None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, d_x: Tensor | None, d_y: Tensor | None, *_: Any) -> Grads:
+        with forward_mode(ctx) as saved:
+            x, given = saved[0], (d_x is not None, d_y is not None)
+            ones = torch.ones(x.shape[0], dtype=promoted(x.dtype), device=x.device)
+            terms = [
+                (widened(slopes) * direction).sum((1, 2))
+                for slopes, direction in zip(
+                    _gradients(ones, saved, ctx.options, given), (d_x, d_y), strict=True
+                )
+                if direction is not None
+            ]
+            return sum(terms[1:], terms[0]), None, None
+
+    vmap = classmethod(fold_into_batch)
+
+
+def _gradients(
+    grad: Tensor, saved: Sequence[Any], options: Options, needed: tuple[bool, bool]
+) -> Grads:
+    x, y, x_lengths, y_lengths, x_slopes, y_slopes = saved
+    (for_x, for_y), (has_x, has_y) = needed, options.output_mask
+    # Forward cannot always tell: an exported program keeps the mask that it was traced with.
+    if for_x > has_x or for_y > has_y:
+        clouds = x.detach(), y.detach(), x_lengths, y_lengths
+        _, x_slopes, y_slopes = _APPROX_EMD(*clouds, options._replace(output_mask=needed))
+    return (
+        cloud_gradient(grad, x, x_slopes) if for_x else None,
+        cloud_gradient(grad, y, y_slopes) if for_y else None,
     )
-    keep = staticmethod(other_outputs)
 
-    @staticmethod
-    def allocate(x: Tensor, y: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-        x_lengths, y_lengths, _, mask = rest[:4]
-        dtype = _clouds.check("approx_emd", x, y, x_lengths, y_lengths)
-        _checks.output_mask("approx_emd", mask, 2)
-        return (
-            x.new_empty(x.shape[0], dtype=dtype),
-            x.new_empty(x.shape if mask[0] else 0, dtype=dtype),
-            y.new_empty(y.shape if mask[1] else 0, dtype=dtype),
-        )
 
-    @staticmethod
-    def compute(outputs: Sequence[Tensor], *args: Any) -> Launch | None:
-        results = *only_needed(outputs, (True, *args[5])), None
-        return _clouds.run("approx_emd", "approx_emd", args[:4], results, (args[4], any(args[6:])))
+def _parse(
+    x: Tensor,
+    y: Tensor,
+    squared: bool,
+    x_lengths: Lengths,
+    y_lengths: Lengths,
+    classic: bool = False,
+) -> Sequence[Any]:
+    clouds = _clouds.parse("approx_emd", x, y, x_lengths, y_lengths)
+    # torch.jit.trace runs a second time without gradients, and expects the same arguments.
+    recording = torch.is_grad_enabled() and not torch.jit.is_tracing()
+    mask = recording and x.requires_grad, recording and y.requires_grad
+    return *clouds, Options(checks.flag("approx_emd", "squared", squared), mask, classic)
 
-    @staticmethod
-    def gradients(
-        needed: Sequence[bool], grads: Sequence[Tensor], slopes: Sequence[Tensor], *args: Any
-    ) -> Grads:
-        # An exported program keeps the mask of the inputs that it was traced with.
-        if any(wanted and not known for wanted, known in zip(needed, args[5], strict=False)):
-            with torch.no_grad():
-                slopes = _ApproxEmd.call(*args[:5], needed[:2], *args[6:])[1:]
-        grad_x, grad_y = (
-            CloudGradient.call(grads[0], args[i], slopes[i]) if needed[i] else None for i in (0, 1)
-        )
-        return grad_x, grad_y, None, None
+
+def _allocate(
+    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, options: Options
+) -> tuple[Tensor, Tensor, Tensor]:
+    dtype = _clouds.check("approx_emd", x, y, x_lengths, y_lengths)
+    checks.output_mask("approx_emd", options.output_mask, 2)
+    for_x, for_y = options.output_mask
+    return (
+        x.new_empty(x.shape[:1], dtype=dtype),
+        x.new_empty(x.shape if for_x else 0, dtype=dtype),
+        y.new_empty(y.shape if for_y else 0, dtype=dtype),
+    )
+
+
+def _compute(outputs: Sequence[Tensor], *args: Any) -> Launch | None:
+    *clouds, options = args
+    results = *only_needed(outputs, (True, *options.output_mask)), None
+    flags = options.squared, options.classic
+    return _clouds.run("approx_emd", "approx_emd", clouds, results, flags)
+
+
+def _plain(
+    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, options: Options
+) -> Tensors:
+    squared, mask, classic = options
+
+    def costs(x: Tensor, y: Tensor) -> Tensor:
+        return cost(x, y, x_lengths, y_lengths, squared=squared, classic=classic)
+
+    if not any(mask) or (torch.is_grad_enabled() and (x.requires_grad or y.requires_grad)):
+        return (costs(x, y),)  # autograd records it, and nothing will read the slopes
+    out, backward = pull_back(costs, (x, y), (0, 1))
+    return out, *only_needed(backward(torch.ones_like(out)), mask)
 
 
 def _memory_of(device: torch.device) -> float:
@@ -65,30 +152,55 @@ def _memory_of(device: torch.device) -> float:
     return torch.inf
 
 
-class _ApproxMatch(Operator):
-    schema = f"approx_match({_clouds.SCHEMA}) -> Tensor"
-    differentiable = False
-
-    @staticmethod
-    def allocate(x: Tensor, y: Tensor, *lengths: Tensor | None) -> Tensor:
-        dtype = _clouds.check("approx_match", x, y, *lengths)
-        shape = x.shape[0], x.shape[1], y.shape[1]
-        size = shape[0] * shape[1] * shape[2] * dtype.itemsize
-        if type(size) is int and size > (room := _memory_of(x.device)):
-            raise ValueError(
-                f"approx_match: the plan must fit the {room / 2**30:.1f} GiB of {x.device}, got "
-                f"{shape}, which is {size / 2**30:.1f} GiB. approx_emd needs no plan"
-            )
-        return x.new_empty(shape, dtype=dtype)
-
-    @staticmethod
-    def compute(plan: Tensor, *args: Any) -> Launch | None:
-        return _clouds.run(
-            "approx_match", "approx_emd", args, (None, None, None, plan), (True, False)
+def _allocate_plan(
+    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, _: NoOptions
+) -> Tensor:
+    dtype = _clouds.check("approx_match", x, y, x_lengths, y_lengths)
+    shape = x.shape[0], x.shape[1], y.shape[1]
+    size = shape[0] * shape[1] * shape[2] * dtype.itemsize
+    if type(size) is int and size > (room := _memory_of(x.device)):
+        raise ValueError(
+            f"approx_match: the plan must fit the {room / 2**30:.1f} GiB of {x.device}, got "
+            f"{shape}, which is {size / 2**30:.1f} GiB. approx_emd needs no plan"
         )
+    return x.new_empty(shape, dtype=dtype)
 
 
-_emd_op, _match_op = _ApproxEmd.call, _ApproxMatch.call
+def _compute_plan(plan: Tensor, *args: Any) -> Launch | None:
+    *clouds, _ = args
+    squared, classic = True, False
+    results = None, None, None, plan
+    return _clouds.run("approx_match", "approx_emd", clouds, results, (squared, classic))
+
+
+def _plain_plan(
+    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, _: NoOptions
+) -> Tensor:
+    return reference.approx_match(x, y, x_lengths=x_lengths, y_lengths=y_lengths)
+
+
+_NO_ONNX = (
+    "on standard operators each of its ten sweeps would hold several N x M matrices. Leave the "
+    "loss out of the exported model, or use chamfer"
+)
+_APPROX_EMD = Op(
+    f"approx_emd({_clouds.SCHEMA}, bool squared, bool[2] output_mask, bool classic=False) "
+    "-> (Tensor, Tensor, Tensor)",
+    Options,
+    _allocate,
+    _compute,
+    _plain,
+    ApproxEMDFunction,
+    no_onnx=_NO_ONNX,
+)
+_APPROX_MATCH = Op(
+    f"approx_match({_clouds.SCHEMA}) -> Tensor",
+    NoOptions,
+    _allocate_plan,
+    _compute_plan,
+    _plain_plan,
+    no_onnx=_NO_ONNX,
+)
 
 
 def approx_emd(
@@ -125,21 +237,12 @@ def approx_emd(
         >>> round(matchops.approx_emd(x, x + torch.tensor([0.0, 0.25])).item(), 4)
         0.5
     """
-    return _distance(x, y, x_lengths, y_lengths, squared, classic=False)
+    return _APPROX_EMD(*_parse(x, y, squared, x_lengths, y_lengths))[0]
 
 
 def classic_emd(x: Tensor, y: Tensor, squared: bool) -> Tensor:
     """:func:`approx_emd` as in Fan's code: with whole-number masses, and never scaled."""
-    return _distance(x, y, None, None, squared, classic=True)
-
-
-def _distance(
-    x: Tensor, y: Tensor, x_lengths: Lengths, y_lengths: Lengths, squared: bool, classic: bool
-) -> Tensor:
-    clouds = _clouds.parse("approx_emd", x, y, x_lengths, y_lengths)
-    recording = torch.is_grad_enabled()
-    mask = recording and x.requires_grad, recording and y.requires_grad
-    return _emd_op(*clouds, _checks.flag("approx_emd", "squared", squared), mask, classic)[0]
+    return _APPROX_EMD(*_parse(x, y, squared, None, None, classic=True))[0]
 
 
 def approx_match(
@@ -159,4 +262,4 @@ def approx_match(
         >>> matchops.approx_match(x, x.flip(1)).round().tolist()
         [[[0.0, 1.0], [1.0, 0.0]]]
     """
-    return _match_op(*_clouds.parse("approx_match", x, y, x_lengths, y_lengths))
+    return _APPROX_MATCH(*_clouds.parse("approx_match", x, y, x_lengths, y_lengths), NoOptions())

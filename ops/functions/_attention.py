@@ -1,26 +1,109 @@
 """Multi-scale deformable attention."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import _checks, _native
-from .._layout import evenly_spaced
-from .._native import Launch
-from .._operator import Grads, Operator, empty_gradients, only_needed, zero
-
-LevelShapes: TypeAlias = Tensor | Sequence[Sequence[int]]
-
-# The levels are given by `level_shapes`, or if that is None by `level_sizes`: H, W, H, W, ...
-_ARGUMENTS = (
-    "Tensor value, Tensor location, Tensor weight, Tensor? level_shapes, SymInt[] level_sizes, "
-    "bool softmax"
-)
+from .. import reference
+from .._runtime import checks, native
+from .._runtime.checks import LevelShapes
+from .._runtime.derivatives import BackwardOp, empty_gradients, forward_mode, only_needed, tangent
+from .._runtime.function import Grads, OpFunction, fold_into_batch, save
+from .._runtime.layout import evenly_spaced
+from .._runtime.native import Launch
+from .._runtime.operator import Op
+from ..reference._attention import levels_as_list
 
 # The kernels count within a sample in 32 bits, and a side must be exact in float32.
 _MAX_SIDE, _MAX_COUNT = 2**22, 2**27
+
+
+class Options(NamedTuple):
+    level_sizes: tuple[int, ...]  # H, W, H, W, ...; empty if the levels' shapes are a tensor
+    softmax: bool
+
+
+class DeformAttentionFunction(OpFunction):
+    """:func:`matchops.deform_attention` as a Function."""
+
+    @classmethod
+    def apply(
+        cls,
+        value: Tensor,
+        level_shapes: LevelShapes,
+        location: Tensor,
+        weight: Tensor,
+        softmax: bool = False,
+    ) -> Tensor:
+        return cls.run(*parse("deform_attention", value, level_shapes, location, weight, softmax))
+
+    @staticmethod
+    def forward(
+        value: Tensor, location: Tensor, weight: Tensor, shapes: Tensor | None, options: Options
+    ) -> Tensor:
+        return _ATTENTION.forward(value, location, weight, shapes, options)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        value, location, weight, shapes, ctx.options = inputs
+        save(ctx, value, location, weight, shapes)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Grads:
+        needed = ctx.needs_input_grad[:3]
+        return (
+            *ATTENTION_BACKWARD.gradients(grad, *ctx.saved_tensors, ctx.options, needed),
+            None,
+            None,
+        )
+
+    @staticmethod
+    def jvp(
+        ctx: Any,
+        d_value: Tensor | None,
+        d_location: Tensor | None,
+        d_weight: Tensor | None,
+        *_: Any,
+    ) -> Tensor:
+        with forward_mode(ctx) as inputs:
+            return tangent(_ATTENTION, inputs, (d_value, d_location, d_weight), ctx.options)
+
+    vmap = classmethod(fold_into_batch)
+
+
+def parse_levels(op: str, level_shapes: Any) -> tuple[Tensor | None, tuple[int, ...]]:
+    """``level_shapes`` and ``level_sizes``, as the op takes them."""
+    if isinstance(level_shapes, (Tensor, torch.fx.Proxy)):
+        return level_shapes, ()  # type: ignore[return-value]
+    sizes: tuple[Any, ...] = ()
+    for pair in level_shapes if isinstance(level_shapes, (list, tuple)) else [None]:
+        height, width = pair if isinstance(pair, (list, tuple)) and len(pair) == 2 else (None, None)
+        if type(height) is not int or type(width) is not int:
+            if not (checks.is_integer(height) and checks.is_integer(width)):
+                raise TypeError(
+                    f"{op}: level_shapes must be a list of (H, W) in ints, or a tensor, "
+                    f"got {level_shapes!r}"
+                )
+            height, width = (n if isinstance(n, (torch.SymInt, Tensor)) else int(n) for n in pair)
+        sizes += height, width
+    return None, sizes
+
+
+def parse(
+    op: str, value: Tensor, levels: LevelShapes, location: Tensor, weight: Tensor, softmax: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Options]:
+    checks.tensor(op, "value", value)
+    checks.tensor(op, "location", location)
+    checks.tensor(op, "weight", weight)
+    shapes, sizes = parse_levels(op, levels)
+    return value, location, weight, shapes, Options(sizes, checks.flag(op, "softmax", softmax))
+
+
+def _pairs(sizes: Sequence[int]) -> list[tuple[int, int]]:
+    return list(zip(sizes[::2], sizes[1::2], strict=True))
 
 
 def _check_sizes(op: str, sizes: Sequence[int], levels: int, cells: int) -> None:
@@ -28,7 +111,7 @@ def _check_sizes(op: str, sizes: Sequence[int], levels: int, cells: int) -> None
         raise ValueError(
             f"{op}: level_shapes must have {levels} levels like location, got {len(sizes) / 2:g}"
         )
-    pairs = list(zip(sizes[::2], sizes[1::2], strict=True))
+    pairs = _pairs(sizes)
     total = sum(height * width for height, width in pairs)
     # Not while tracing with symbols, where each comparison would become a guard.
     if type(total + cells) is not int:
@@ -42,18 +125,18 @@ def _check_sizes(op: str, sizes: Sequence[int], levels: int, cells: int) -> None
         )
 
 
-def _check(op: str, value: Tensor, location: Tensor, weight: Tensor, *levels: Any) -> Sequence[int]:
+def _check(op: str, inputs: Sequence[Any], options: Options) -> Sequence[int]:
     """Return the shape of the output."""
-    shapes, sizes = levels[:2]
-    _checks.features(op, "value", value, "BSMD")
-    _checks.positions(op, "location", location, "value", value)
-    _checks.positions(op, "weight", weight, "value", value)
+    (value, location, weight, shapes), sizes = inputs, options.level_sizes
+    checks.features(op, "value", value, "BSMD")
+    checks.positions(op, "location", location, "value", value)
+    checks.positions(op, "weight", weight, "value", value)
     batch, cells, heads, depth = value.shape
     free: Any = "QLP" if location.ndim != 6 else (location.shape[1], *location.shape[3:5])
     queries, count, points = free
     each = batch, queries, heads, count, points
-    _checks.shape(op, "location", location, (*each, 2))
-    _checks.shape(op, "weight", weight, each)
+    checks.shape(op, "location", location, (*each, 2))
+    checks.shape(op, "weight", weight, each)
     counts = cells, heads * depth, queries * count * points, 2 * heads * count * points
     if type(sum(counts)) is int and max(counts) > _MAX_COUNT:
         raise ValueError(
@@ -63,9 +146,9 @@ def _check(op: str, value: Tensor, location: Tensor, weight: Tensor, *levels: An
     if shapes is None:
         _check_sizes(op, sizes, count, cells)
     elif sizes:
-        raise ValueError(f"{op}: level_sizes must be empty beside level_shapes, got {sizes}")
+        raise ValueError(f"{op}: level_sizes must be empty beside level_shapes, got {list(sizes)}")
     else:
-        _checks.integers(op, "level_shapes", shapes, "value", value, (count, 2))
+        checks.integers(op, "level_shapes", shapes, "value", value, (count, 2))
     return batch, queries, heads * depth
 
 
@@ -83,87 +166,80 @@ def _readable(points: Tensor, run: int) -> Tensor:
     return points if readable else points.clone(memory_format=torch.contiguous_format)
 
 
-def _run(op: str, out: Tensor, grads: Grads, *args: Any) -> Launch | None:
+def _run(
+    op: str, out: Tensor, grads: Grads, inputs: Sequence[Any], options: Options
+) -> Launch | None:
     """Fill ``grads`` from ``out``, or ``out`` if there are none."""
-    value, location, weight, shapes, sizes, softmax = args
+    (value, location, weight, shapes), (sizes, softmax) = inputs, options
     on_host = shapes is not None and shapes.is_cpu
     if on_host:
         sizes, shapes = shapes.flatten().tolist(), None
         _check_sizes(op, sizes, weight.shape[3], value.shape[1])
     results = [grad for grad in grads if grad is not None] if grads else [out]
     if not (results and value.numel() and weight.numel()):
-        return zero(*results)
+        return native.zero(*results)
     inputs = value.contiguous(), _readable(location, 2), _readable(weight, 1)
     shapes = None if shapes is None else shapes.long().contiguous()
     tensors = out.contiguous(), *inputs, shapes, *(grads or (None, None, None))
-    options = sizes, softmax, torch.are_deterministic_algorithms_enabled()
-    launch = _native.run("attention", value, tensors, options)
+    flags = sizes, softmax, torch.are_deterministic_algorithms_enabled()
+    launch = native.run("attention", value, tensors, flags)
     return None if on_host else launch
 
 
-class _Attention(Operator):
-    schema = f"deform_attention({_ARGUMENTS}) -> Tensor"
-    autocast = (0,)
-
-    @staticmethod
-    def allocate(value: Tensor, *rest: Any) -> Tensor:
-        return value.new_empty(_check("deform_attention", value, *rest))
-
-    @staticmethod
-    def compute(out: Tensor, *args: Any) -> Launch | None:
-        return _run("deform_attention", out, (), *args)
-
-    @staticmethod
-    def gradients(needed: Sequence[bool], grads: tuple[Tensor], *args: Any) -> Grads:
-        return *only_needed(_AttentionBackward.call(grads[0], *args, needed[:3]), needed[:3]), None
+def _allocate(
+    value: Tensor, location: Tensor, weight: Tensor, shapes: Tensor | None, options: Options
+) -> Tensor:
+    return value.new_empty(_check("deform_attention", (value, location, weight, shapes), options))
 
 
-class _AttentionBackward(Operator):
-    schema = (
-        f"deform_attention_backward(Tensor grad, {_ARGUMENTS}, bool[3] output_mask) "
-        "-> (Tensor, Tensor, Tensor)"
-    )
-
-    @staticmethod
-    def allocate(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
-        op = "deform_attention_backward"
-        _checks.like(op, "grad", grad, "value", args[0], _check(op, *args))
-        return empty_gradients(op, args[:3], args[-1])
-
-    @staticmethod
-    def compute(outputs: Sequence[Tensor], grad: Tensor, *args: Any) -> Launch | None:
-        return _run("deform_attention_backward", grad, only_needed(outputs, args[-1]), *args[:-1])
+def _compute(out: Tensor, *args: Any) -> Launch | None:
+    *inputs, options = args
+    return _run("deform_attention", out, (), inputs, options)
 
 
-_attention_op, attention_backward_op = _Attention.call, _AttentionBackward.call
+def _plain(
+    value: Tensor, location: Tensor, weight: Tensor, shapes: Tensor | None, options: Options
+) -> Tensor:
+    levels = _pairs(options.level_sizes) if shapes is None else levels_as_list(shapes)
+    _check_sizes("deform_attention", [*chain(*levels)], weight.shape[3], value.shape[1])
+    return reference.deform_attention(value, levels, location, weight, softmax=options.softmax)
 
 
-def parse_levels(op: str, level_shapes: Any) -> tuple[Tensor | None, tuple[int, ...]]:
-    """``level_shapes`` and ``level_sizes``, as the op takes them."""
-    if isinstance(level_shapes, (Tensor, torch.fx.Proxy)):
-        return level_shapes, ()  # type: ignore[return-value]
-    sizes: tuple[Any, ...] = ()
-    for pair in level_shapes if isinstance(level_shapes, (list, tuple)) else [None]:
-        height, width = pair if isinstance(pair, (list, tuple)) and len(pair) == 2 else (None, None)
-        if type(height) is not int or type(width) is not int:
-            if not (_checks.is_integer(height) and _checks.is_integer(width)):
-                raise TypeError(
-                    f"{op}: level_shapes must be a list of (H, W) in ints, or a tensor, "
-                    f"got {level_shapes!r}"
-                )
-            height, width = (n if isinstance(n, torch.SymInt) else int(n) for n in pair)
-        sizes += height, width
-    return None, sizes
+def _allocate_backward(grad: Tensor, *args: Any) -> Sequence[Tensor]:
+    op, (value, location, weight, shapes, options, mask) = "deform_attention_backward", args
+    shape = _check(op, (value, location, weight, shapes), options)
+    checks.like(op, "grad", grad, "value", value, shape)
+    return empty_gradients(op, (value, location, weight), mask)
 
 
-def parse(
-    op: str, value: Tensor, level_shapes: LevelShapes, location: Tensor, weight: Tensor
-) -> tuple[Any, ...]:
-    """The op's arguments before ``softmax``."""
-    _checks.tensor(op, "value", value)
-    _checks.tensor(op, "location", location)
-    _checks.tensor(op, "weight", weight)
-    return value, location, weight, *parse_levels(op, level_shapes)
+def _compute_backward(grads: Sequence[Tensor], grad: Tensor, *args: Any) -> Launch | None:
+    *inputs, options, mask = args
+    return _run("deform_attention_backward", grad, only_needed(grads, mask), inputs, options)
+
+
+_ARGUMENTS = (
+    "Tensor value, Tensor location, Tensor weight, Tensor? level_shapes, SymInt[] level_sizes, "
+    "bool softmax"
+)
+_ATTENTION = Op(
+    f"deform_attention({_ARGUMENTS}) -> Tensor",
+    Options,
+    _allocate,
+    _compute,
+    _plain,
+    DeformAttentionFunction,
+    autocast=(0,),
+    linear=lambda options: (0,) if options.softmax else (0, 2),
+    unbatched={3: "level_shapes"},
+)
+ATTENTION_BACKWARD = BackwardOp(
+    f"deform_attention_backward(Tensor grad, {_ARGUMENTS}, bool[3] output_mask) "
+    "-> (Tensor, Tensor, Tensor)",
+    Options,
+    _allocate_backward,
+    _compute_backward,
+    _ATTENTION,
+)
 
 
 def deform_attention(
@@ -180,8 +256,7 @@ def deform_attention(
 
         out[b, q, m] = sum_{l, p} weight * sample(level[l][b, :, :, m], x * W - 0.5, y * H - 0.5)
 
-    All three tensors get gradients, but no second derivatives. A location that is NaN or infinite
-    is outside.
+    All three tensors get gradients. A location that is NaN or infinite is outside.
 
     Args:
         value: ``[B, S, M, D]``: the levels, flattened one after another, in ``M`` heads.
@@ -202,6 +277,4 @@ def deform_attention(
         >>> matchops.deform_attention(value, [(1, 2), (1, 1)], middle, ones).item()
         13.0
     """
-    op = "deform_attention"
-    arguments = parse(op, value, level_shapes, location, weight)
-    return _attention_op(*arguments, _checks.flag(op, "softmax", softmax))
+    return _ATTENTION(*parse("deform_attention", value, level_shapes, location, weight, softmax))

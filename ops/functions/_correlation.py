@@ -1,162 +1,279 @@
 """Local correlation and its transpose.
 
 ``sum(volume * correlation(first, second))`` is linear in each of its three tensors. The ops here
-are its partial derivatives, so each one's gradients are the others, to any order.
+are its partial derivatives, so every derivative of every order runs on the kernels.
 """
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .. import _checks, _native
-from .._checks import Size2
-from .._geometry import output_size
-from .._layout import empty_in_layout_of
-from .._native import Launch
-from .._operator import Grads, Operator, empty_gradients, only_needed, zero
+from .. import reference
+from .._runtime import checks, native
+from .._runtime.checks import Size2, pair
+from .._runtime.derivatives import BackwardOp, empty_gradients, forward_mode, only_needed, tangent
+from .._runtime.dtypes import without_autocast
+from .._runtime.function import Grads, OpFunction, fold_into_batch, save
+from .._runtime.geometry import output_size
+from .._runtime.layout import empty_in_layout_of
+from .._runtime.native import Launch
+from .._runtime.operator import Op
 
-_Geometry: TypeAlias = Sequence[Sequence[int]]  # a pair for each of _SIZES
 
-_SIZES = "patch_size", "kernel_size", "stride", "padding", "dilation", "patch_dilation"
-_OPTIONS = ", ".join(f"int[2] {name}" for name in _SIZES) + ", Scalar scale"
+class Options(NamedTuple):
+    patch_size: tuple[int, int]
+    kernel_size: tuple[int, int]
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    dilation: tuple[int, int]
+    patch_dilation: tuple[int, int]
+    scale: float
 
 
-def _volume_shape(op: str, features: Tensor, geometry: _Geometry) -> tuple[int, int, int, int]:
-    """The shape of a correlation of ``features``, if the geometry is valid for them."""
-    patch_size, kernel_size, stride, padding, dilation, patch_dilation = geometry
-    _checks.size(op, "patch_size", patch_size)
-    _checks.size(op, "patch_dilation", patch_dilation)
+class TransposeOptions(NamedTuple):
+    patch_size: tuple[int, int]
+    patch_dilation: tuple[int, int]
+    scale: float
+
+    def of_correlation(self) -> Options:
+        """Those of the correlation whose transpose this is."""
+        one = 1, 1
+        return Options(self.patch_size, one, one, (0, 0), one, self.patch_dilation, self.scale)
+
+
+class CorrelationFunction(OpFunction):
+    """:func:`matchops.correlation` as a Function."""
+
+    @classmethod
+    def apply(
+        cls,
+        first: Tensor,
+        second: Tensor,
+        patch_size: Size2 = 9,
+        kernel_size: Size2 = 1,
+        stride: Size2 = 1,
+        padding: Size2 = 0,
+        dilation: Size2 = 1,
+        patch_dilation: Size2 = 1,
+        scale: float = 1.0,
+    ) -> Tensor:
+        sizes = patch_size, kernel_size, stride, padding, dilation, patch_dilation
+        return cls.run(*_parse(first, second, *sizes, scale))
+
+    @staticmethod
+    def forward(first: Tensor, second: Tensor, options: Options) -> Tensor:
+        return _CORRELATION.forward(first, second, options)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        first, second, ctx.options = inputs
+        save(ctx, first, second)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Grads:
+        first, second = ctx.saved_tensors
+        needed = ctx.needs_input_grad[:2]
+        return *_BACKWARD.gradients(grad, first, second, ctx.options, needed), None
+
+    @staticmethod
+    def jvp(ctx: Any, d_first: Tensor | None, d_second: Tensor | None, _: Any) -> Tensor:
+        with forward_mode(ctx) as inputs:
+            return tangent(_CORRELATION, inputs, (d_first, d_second), ctx.options)
+
+    vmap = classmethod(fold_into_batch)
+
+
+class CorrelationTransposeFunction(OpFunction):
+    """:func:`matchops.correlation_transpose` as a Function."""
+
+    @classmethod
+    def apply(
+        cls,
+        weight: Tensor,
+        second: Tensor,
+        patch_size: Size2 = 9,
+        patch_dilation: Size2 = 1,
+        scale: float = 1.0,
+    ) -> Tensor:
+        return cls.run(*_parse_transpose(weight, second, patch_size, patch_dilation, scale))
+
+    @staticmethod
+    def forward(weight: Tensor, second: Tensor, options: TransposeOptions) -> Tensor:
+        return _TRANSPOSE.forward(weight, second, options)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        weight, second, ctx.options = inputs
+        save(ctx, weight, second)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Grads:
+        if grad is None:
+            return None, None, None
+        (weight, second), options = ctx.saved_tensors, ctx.options.of_correlation()
+        for_weight, for_second, _ = ctx.needs_input_grad
+        return (
+            without_autocast(_CORRELATION, grad, second, options) if for_weight else None,
+            _BACKWARD.gradients(weight, grad, second, options, (False, for_second))[1],
+            None,
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, d_weight: Tensor | None, d_second: Tensor | None, _: Any) -> Tensor:
+        with forward_mode(ctx) as inputs:
+            return tangent(_TRANSPOSE, inputs, (d_weight, d_second), ctx.options)
+
+    vmap = classmethod(fold_into_batch)
+
+
+def _parse(
+    first: Tensor,
+    second: Tensor,
+    patch_size: Size2,
+    kernel_size: Size2,
+    stride: Size2,
+    padding: Size2,
+    dilation: Size2,
+    patch_dilation: Size2,
+    scale: float,
+) -> tuple[Tensor, Tensor, Options]:
+    op = "correlation"
+    checks.tensor(op, "first", first)
+    checks.tensor(op, "second", second)
+    options = Options(
+        pair(op, "patch_size", patch_size),
+        pair(op, "kernel_size", kernel_size),
+        pair(op, "stride", stride),
+        pair(op, "padding", padding),
+        pair(op, "dilation", dilation),
+        pair(op, "patch_dilation", patch_dilation),
+        checks.number(op, "scale", scale),
+    )
+    return first, second, options
+
+
+def _parse_transpose(
+    weight: Tensor, second: Tensor, patch_size: Size2, patch_dilation: Size2, scale: float
+) -> tuple[Tensor, Tensor, TransposeOptions]:
+    op = "correlation_transpose"
+    checks.tensor(op, "weight", weight)
+    checks.tensor(op, "second", second)
+    options = TransposeOptions(
+        pair(op, "patch_size", patch_size),
+        pair(op, "patch_dilation", patch_dilation),
+        checks.number(op, "scale", scale),
+    )
+    return weight, second, options
+
+
+def _volume_shape(op: str, features: Tensor, options: Options) -> tuple[int, int, int, int]:
+    """The shape of a correlation of ``features``, if the options are valid for them."""
+    patch_size, kernel_size, stride, padding, dilation, patch_dilation, _ = options
+    checks.size(op, "patch_size", patch_size)
+    checks.size(op, "patch_dilation", patch_dilation)
     batch, _, height, width = features.shape
     rows, columns = output_size(op, height, width, kernel_size, stride, padding, dilation)
     return batch, patch_size[0] * patch_size[1], rows, columns
 
 
-def _check_pair(op: str, first: Tensor, second: Tensor) -> None:
-    _checks.features(op, "first", first, "BCHW")
-    _checks.like(op, "second", second, "first", first)
+def _check(op: str, first: Tensor, second: Tensor, options: Options) -> tuple[int, int, int, int]:
+    """Return the shape of the volume."""
+    checks.features(op, "first", first, "BCHW")
+    checks.like(op, "second", second, "first", first)
+    return _volume_shape(op, first, options)
 
 
-def _single_tap(patch_size: Sequence[int], patch_dilation: Sequence[int]) -> _Geometry:
-    return patch_size, (1, 1), (1, 1), (0, 0), (1, 1), patch_dilation
+def _allocate(first: Tensor, second: Tensor, options: Options) -> Tensor:
+    return empty_in_layout_of(first, _check("correlation", first, second, options))
 
 
-def _backward(
-    volume: Tensor, first: Tensor, second: Tensor, options: Sequence[Any], needed: Sequence[bool]
-) -> Grads:
-    """The gradients of ``first`` and ``second``, or None for each that is not needed."""
-    if not any(needed):
-        return None, None
-    grads = _CorrelationBackward.call(volume, first, second, *options, tuple(needed))
-    return only_needed(grads, needed)
+def _compute(volume: Tensor, first: Tensor, second: Tensor, options: Options) -> Launch | None:
+    if not (first.numel() and volume.numel()):
+        return native.zero(volume)
+    return native.run("correlation", first, (volume, first, second, None, None), options)
 
 
-class _Correlation(Operator):
-    schema = f"correlation(Tensor first, Tensor second, {_OPTIONS}) -> Tensor"
-    autocast = 0, 1
-
-    @staticmethod
-    def allocate(first: Tensor, second: Tensor, *options: Any) -> Tensor:
-        _check_pair("correlation", first, second)
-        return empty_in_layout_of(first, _volume_shape("correlation", first, options[:6]))
-
-    @staticmethod
-    def compute(volume: Tensor, first: Tensor, second: Tensor, *options: Any) -> Launch | None:
-        if not (first.numel() and volume.numel()):
-            return zero(volume)
-        return _native.run("correlation", first, (volume, first, second, None, None), options)
-
-    @staticmethod
-    def gradients(
-        needed: Sequence[bool], grads: tuple[Tensor], first: Tensor, second: Tensor, *options: Any
-    ) -> Grads:
-        return _backward(grads[0], first, second, options, needed)
+def _plain(first: Tensor, second: Tensor, options: Options) -> Tensor:
+    return reference.correlation(first, second, **options._asdict())
 
 
-class _CorrelationBackward(Operator):
-    """A gradient that ``output_mask`` does not ask for is an empty tensor."""
-
-    schema = (
-        f"correlation_backward(Tensor grad, Tensor first, Tensor second, {_OPTIONS}, "
-        "bool[2] output_mask) -> (Tensor, Tensor)"
-    )
-
-    @staticmethod
-    def allocate(grad: Tensor, first: Tensor, second: Tensor, *options: Any) -> tuple[Tensor, ...]:
-        op, mask = "correlation_backward", options[7]
-        _check_pair(op, first, second)
-        _checks.like(op, "grad", grad, "first", first, _volume_shape(op, first, options[:6]))
-        return empty_gradients(op, (first, second), mask, in_layout=True)
-
-    @staticmethod
-    def compute(
-        outputs: tuple[Tensor, Tensor], grad: Tensor, first: Tensor, second: Tensor, *options: Any
-    ) -> Launch | None:
-        if not (first.numel() and grad.numel() and any(options[7])):
-            return zero(*outputs)
-        wanted = only_needed(outputs, options[7])
-        return _native.run("correlation", first, (grad, first, second, *wanted), options[:7])
-
-    @staticmethod
-    def gradients(
-        needed: Sequence[bool],
-        grads: Grads,
-        grad: Tensor,
-        first: Tensor,
-        second: Tensor,
-        *rest: Any,
-    ) -> Grads:
-        options, mask = rest[:7], rest[7]
-        # What comes back for each output takes the place of the tensor that it is the gradient of.
-        for_first, for_second = (g if used else None for g, used in zip(grads, mask, strict=True))
-        grad_grad = None
-        for a, b in (for_first, second), (first, for_second):
-            if needed[0] and a is not None and b is not None:
-                term = _Correlation.call(a, b, *options)
-                grad_grad = term if grad_grad is None else grad_grad + term
-        return grad_grad, *_backward(
-            grad,
-            first if for_first is None else for_first,
-            second if for_second is None else for_second,
-            options,
-            [needed[1] and for_second is not None, needed[2] and for_first is not None],
-        )
+def _allocate_backward(
+    grad: Tensor, first: Tensor, second: Tensor, options: Options, mask: Sequence[bool]
+) -> Sequence[Tensor]:
+    op = "correlation_backward"
+    checks.like(op, "grad", grad, "first", first, _check(op, first, second, options))
+    return empty_gradients(op, (first, second), mask, in_layout=True)
 
 
-class _CorrelationTranspose(Operator):
-    schema = (
-        "correlation_transpose(Tensor weight, Tensor second, int[2] patch_size, "
-        "int[2] patch_dilation, Scalar scale) -> Tensor"
-    )
-    autocast = 0, 1
-
-    @staticmethod
-    def allocate(weight: Tensor, second: Tensor, *options: Any) -> Tensor:
-        op = "correlation_transpose"
-        _checks.features(op, "second", second, "BCHW")
-        shape = _volume_shape(op, second, _single_tap(*options[:2]))
-        _checks.like(op, "weight", weight, "second", second, shape)
-        return empty_in_layout_of(second, second.shape)
-
-    @staticmethod
-    def compute(out: Tensor, weight: Tensor, second: Tensor, *options: Any) -> Launch | None:
-        if not out.numel():
-            return None
-        options = *_single_tap(*options[:2]), options[2]
-        return _native.run("correlation", second, (weight, None, second, out, None), options)
-
-    @staticmethod
-    def gradients(
-        needed: Sequence[bool], grads: tuple[Tensor], weight: Tensor, second: Tensor, *rest: Any
-    ) -> Grads:
-        options = *_single_tap(*rest[:2]), rest[2]
-        return (
-            _Correlation.call(grads[0], second, *options) if needed[0] else None,
-            _backward(weight, grads[0], second, options, [False, needed[1]])[1],
-        )
+def _compute_backward(
+    grads: Sequence[Tensor],
+    grad: Tensor,
+    first: Tensor,
+    second: Tensor,
+    options: Options,
+    mask: Sequence[bool],
+) -> Launch | None:
+    if not (first.numel() and grad.numel() and any(mask)):
+        return native.zero(*grads)
+    tensors = grad, first, second, *only_needed(grads, mask)
+    return native.run("correlation", first, tensors, options)
 
 
-_correlation_op, _transpose_op = _Correlation.call, _CorrelationTranspose.call
+def _allocate_transpose(weight: Tensor, second: Tensor, options: TransposeOptions) -> Tensor:
+    op = "correlation_transpose"
+    checks.features(op, "second", second, "BCHW")
+    shape = _volume_shape(op, second, options.of_correlation())
+    checks.like(op, "weight", weight, "second", second, shape)
+    return empty_in_layout_of(second, second.shape)
+
+
+def _compute_transpose(
+    out: Tensor, weight: Tensor, second: Tensor, options: TransposeOptions
+) -> Launch | None:
+    """It is the gradient of a correlation's ``first``, with the weights as the volume's."""
+    if not out.numel():
+        return None
+    tensors = weight, None, second, out, None
+    return native.run("correlation", second, tensors, options.of_correlation())
+
+
+def _plain_transpose(weight: Tensor, second: Tensor, options: TransposeOptions) -> Tensor:
+    return reference.correlation_transpose(weight, second, **options._asdict())
+
+
+_ARGUMENTS = (
+    "Tensor first, Tensor second, int[2] patch_size, int[2] kernel_size, int[2] stride, "
+    "int[2] padding, int[2] dilation, int[2] patch_dilation, Scalar scale"
+)
+_CORRELATION = Op(
+    f"correlation({_ARGUMENTS}) -> Tensor",
+    Options,
+    _allocate,
+    _compute,
+    _plain,
+    CorrelationFunction,
+    autocast=(0, 1),
+    linear=lambda _: (0, 1),
+)
+_BACKWARD = BackwardOp(
+    f"correlation_backward(Tensor grad, {_ARGUMENTS}, bool[2] output_mask) -> (Tensor, Tensor)",
+    Options,
+    _allocate_backward,
+    _compute_backward,
+    _CORRELATION,
+)
+_TRANSPOSE = Op(
+    "correlation_transpose(Tensor weight, Tensor second, int[2] patch_size, "
+    "int[2] patch_dilation, Scalar scale) -> Tensor",
+    TransposeOptions,
+    _allocate_transpose,
+    _compute_transpose,
+    _plain_transpose,
+    CorrelationTransposeFunction,
+    autocast=(0, 1),
+    linear=lambda _: (0, 1),
+)
 
 
 def correlation(
@@ -180,7 +297,7 @@ def correlation(
             scale * sum_{c, u, v} first[b, c, Y, X] * second[b, c, Y + dy, X + dx]
 
     So ``dy`` varies slowly and ``dx`` fast. Both maps are zero outside the image. Both get
-    gradients, to any order. Every size is an int or ``(height, width)``.
+    gradients. Every size is an int or ``(height, width)``.
 
     Args:
         first: ``[B, C, H, W]`` features.
@@ -202,19 +319,10 @@ def correlation(
         >>> matchops.correlation(x, x, patch_size=3)[0, :, 0, 0].tolist()
         [0.0, 0.0, 0.0, 0.0, 2.0, 2.0, 0.0, 2.0, 2.0]
     """
-    op, pair = "correlation", _checks.pair
-    _checks.tensor(op, "first", first)
-    _checks.tensor(op, "second", second)
-    return _correlation_op(
-        first,
-        second,
-        pair(op, "patch_size", patch_size),
-        pair(op, "kernel_size", kernel_size),
-        pair(op, "stride", stride),
-        pair(op, "padding", padding),
-        pair(op, "dilation", dilation),
-        pair(op, "patch_dilation", patch_dilation),
-        _checks.number(op, "scale", scale),
+    return _CORRELATION(
+        *_parse(
+            first, second, patch_size, kernel_size, stride, padding, dilation, patch_dilation, scale
+        )
     )
 
 
@@ -233,7 +341,7 @@ def correlation_transpose(
         out[b, c, y, x] =
             scale * sum_{i, j} weight[b, i * patch_w + j, y, x] * second[b, c, y + dy, x + dx]
 
-    ``second`` is zero outside the image. Both inputs get gradients, to any order.
+    ``second`` is zero outside the image. Both inputs get gradients.
 
     Args:
         weight: ``[B, patch_h * patch_w, H, W]``, such as a softmax over a correlation.
@@ -250,13 +358,4 @@ def correlation_transpose(
         >>> matchops.correlation_transpose(torch.ones(1, 3, 1, 3), row, (1, 3)).flatten().tolist()
         [3.0, 7.0, 6.0]
     """
-    op = "correlation_transpose"
-    _checks.tensor(op, "weight", weight)
-    _checks.tensor(op, "second", second)
-    return _transpose_op(
-        weight,
-        second,
-        _checks.pair(op, "patch_size", patch_size),
-        _checks.pair(op, "patch_dilation", patch_dilation),
-        _checks.number(op, "scale", scale),
-    )
+    return _TRANSPOSE(*_parse_transpose(weight, second, patch_size, patch_dilation, scale))

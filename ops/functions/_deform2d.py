@@ -1,323 +1,144 @@
-"""Deformable sampling, with the offsets and weights apart or packed into one tensor."""
+"""Deformable sampling, with the offsets and weights in tensors of their own."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from .. import _checks, _native
-from .._checks import Size2
-from .._geometry import output_size
-from .._layout import evenly_spaced
-from .._native import Launch
-from .._operator import Grads, Operator, empty_gradients, only_needed, zero
-
-_Options: TypeAlias = Sequence[Any]  # as _OPTIONS declares them
-_Shape: TypeAlias = tuple[int, int, int, int]
-
-_OPTIONS = (
-    "int[2] kernel_size, int[2] stride, int[2] padding, int[2] dilation, Scalar offset_scale, "
-    "bool softmax, bool remove_center"
-)
-
-# The kernels count within a sample in 32 bits.
-_MAX_LENGTH, _MAX_COUNT = 2**27, 2**28
+from .. import reference
+from .._runtime import checks
+from .._runtime.checks import Size2
+from .._runtime.derivatives import BackwardOp, empty_gradients, forward_mode, tangent
+from .._runtime.function import Grads, OpFunction, fold_into_batch, save
+from .._runtime.native import Launch
+from .._runtime.operator import Op
+from . import _deform2d_launch as launch
+from ._deform2d_launch import OPTIONS_SCHEMA, Options, Shape, parse_options
 
 
-def count_points(op: str, kernel_size: Sequence[int], remove_center: bool) -> int:
-    """``K``, the number of points that each output pixel samples for each group."""
-    taps = kernel_size[0] * kernel_size[1]
-    if remove_center and (taps % 2 == 0 or taps == 1):
-        raise ValueError(
-            f"{op}: kernel_size must be odd and more than 1 for remove_center, "
-            f"got {tuple(kernel_size)}"
-        )
-    return taps - 1 if remove_center else taps
+class Deform2dFunction(OpFunction):
+    """:func:`matchops.deform2d` as a Function."""
 
-
-def _check_limits(op: str, shape: Sequence[int], options: _Options, sampled: int) -> None:
-    _, height, width, channels = shape
-    (kh, kw), _, (pad_h, pad_w), (dh, dw) = options[:4]
-    if (
-        max(height, width, channels, abs(pad_h), abs(pad_w), dh * (kh - 1), dw * (kw - 1))
-        > _MAX_LENGTH
-    ):
-        raise ValueError(
-            f"{op}: H, W, C, padding and the dilated kernel must be at most {_MAX_LENGTH}, got "
-            f"{(height, width, channels)}, {(pad_h, pad_w)} and {(dh * (kh - 1), dw * (kw - 1))}"
-        )
-    if max(height * width, sampled) > _MAX_COUNT:
-        raise ValueError(
-            f"{op}: H * W and Ho * Wo * K must be at most {_MAX_COUNT}, got "
-            f"{height * width} and {sampled}"
-        )
-
-
-def _check_value(op: str, value: Tensor, options: _Options) -> tuple[_Shape, int]:
-    """The shape of the output, and ``K``."""
-    kernel_size, stride, padding, dilation, offset_scale, _, remove_center = options
-    _checks.features(op, "value", value, "BHWC")
-    batch, height, width, channels = shape = value.shape
-    rows, columns = output_size(op, height, width, kernel_size, stride, padding, dilation)
-    points = count_points(op, kernel_size, remove_center)
-    # Not while tracing with symbols, where each comparison would become a guard.
-    if type(rows * columns * channels) is int:
-        _check_limits(op, shape, options, rows * columns * points)
-    if type(offset_scale) is float and not math.isfinite(offset_scale):
-        raise ValueError(f"{op}: offset_scale must be finite, got {offset_scale}")
-    return (batch, rows, columns, channels), points
-
-
-def _check_groups(op: str, channels: int, groups: int) -> None:
-    if channels % groups if groups > 0 else channels or groups:
-        raise ValueError(
-            f"{op}: value must have channels that divide into {groups} groups, got {channels}"
-        )
-
-
-def _check_width(op: str, name: str, numbers: int) -> None:
-    if type(numbers) is int and numbers > _MAX_LENGTH:
-        raise ValueError(
-            f"{op}: {name} must have at most {_MAX_LENGTH} numbers a pixel, got {numbers}"
-        )
-
-
-def _check_apart(
-    op: str, value: Tensor, offset: Tensor, weight: Tensor, options: _Options
-) -> _Shape:
-    shape, points = _check_value(op, value, options)
-    _checks.positions(op, "offset", offset, "value", value)
-    _checks.positions(op, "weight", weight, "value", value)
-    groups: Any = offset.shape[3] if offset.ndim == 6 else "G"
-    each = *shape[:3], groups, points
-    _checks.shape(op, "offset", offset, (*each, 2))
-    _checks.shape(op, "weight", weight, each)
-    _check_groups(op, shape[3], groups)
-    _check_width(op, "offset", 2 * groups * points)
-    return shape
-
-
-def _check_packed(
-    op: str, value: Tensor, offset_mask: Tensor, groups: int, options: _Options
-) -> _Shape:
-    shape, points = _check_value(op, value, options)
-    _checks.positions(op, "offset_mask", offset_mask, "value", value)
-    _check_groups(op, shape[3], groups)
-    given, least = tuple(offset_mask.shape), 3 * groups * points
-    if len(given) != 4 or given[:3] != shape[:3] or given[3] < least:
-        raise ValueError(
-            f"{op}: offset_mask must have shape ({shape[0]}, {shape[1]}, {shape[2]}, "
-            f"{least} or more), got {given}"
-        )
-    _check_width(op, "offset_mask", given[3])
-    return shape
-
-
-def _allocate_gradients(
-    op: str, grad: Tensor, inputs: Sequence[Tensor], shape: _Shape, mask: Sequence[bool]
-) -> tuple[Tensor, ...]:
-    _checks.like(op, "grad", grad, "value", inputs[0], shape)
-    return empty_gradients(op, inputs, mask)
-
-
-def _readable(points: Tensor) -> Tensor:
-    """Offsets or weights as the kernels take them: any stride between pixels and between groups."""
-    if points.is_contiguous():
-        return points
-    shape, strides, inner = points.shape, points.stride(), min(points.ndim - 1, 4)
-    readable = (
-        evenly_spaced(shape[:3], strides[:3], None)
-        and evenly_spaced(shape[inner:], strides[inner:], 1)
-        and all(
-            stride <= _MAX_LENGTH for size, stride in zip(shape, strides, strict=True) if size > 1
-        )
-    )
-    return points if readable else points.contiguous()
-
-
-def _run(
-    out: Tensor,
-    value: Tensor,
-    offset: Tensor,
-    weight: Tensor | None,
-    grads: Grads,
-    groups: int,
-    options: _Options,
-) -> Launch | None:
-    """Fill ``grads`` from ``out``, or ``out`` if they are all None. No weight means packed."""
-    if weight is not None:
-        if weight.dtype != offset.dtype:
-            wide = [None if grad is None else grad.float() for grad in grads[1:]]
-            _run(out, value, offset.float(), weight.float(), (grads[0], *wide), groups, options)
-            for grad, result in zip(grads[1:], wide, strict=True):
-                if grad is not None and result is not None:
-                    grad.copy_(result)
-            return None
-        weight = _readable(weight)
-    tensors = out, value.contiguous(), _readable(offset), weight, *grads
-    deterministic = grads[0] is not None and torch.are_deterministic_algorithms_enabled()
-    return _native.run("deform2d", value, tensors, (groups, *options, deterministic))
-
-
-def _forward(
-    out: Tensor,
-    value: Tensor,
-    offset: Tensor,
-    weight: Tensor | None,
-    groups: int,
-    options: _Options,
-) -> Launch | None:
-    if not (value.numel() and out.numel()):
-        return zero(out)
-    return _run(out, value, offset, weight, (None, None, None), groups, options)
-
-
-def _backward(
-    outputs: Sequence[Tensor],
-    grad: Tensor,
-    value: Tensor,
-    offset: Tensor,
-    weight: Tensor | None,
-    groups: int,
-    rest: _Options,
-) -> Launch | None:
-    if not (value.numel() and grad.numel() and any(rest[-1])):
-        return zero(*outputs)
-    grads = *only_needed(outputs, rest[-1]), None
-    return _run(grad.contiguous(), value, offset, weight, grads[:3], groups, rest[:-1])
-
-
-class _Deform2d(Operator):
-    schema = f"deform2d(Tensor value, Tensor offset, Tensor weight, {_OPTIONS}) -> Tensor"
-    autocast = (0,)
-
-    @staticmethod
-    def allocate(value: Tensor, offset: Tensor, weight: Tensor, *options: Any) -> Tensor:
-        shape = _check_apart("deform2d", value, offset, weight, options)
-        return value.new_empty(shape)
-
-    @staticmethod
-    def compute(
-        out: Tensor, value: Tensor, offset: Tensor, weight: Tensor, *options: Any
-    ) -> Launch | None:
-        return _forward(out, value, offset, weight, weight.shape[3], options)
-
-    @staticmethod
-    def gradients(needed: Sequence[bool], grads: tuple[Tensor], *args: Any) -> Grads:
-        return only_needed(_Deform2dBackward.call(grads[0], *args, needed), needed)
-
-
-class _Deform2dBackward(Operator):
-    schema = (
-        f"deform2d_backward(Tensor grad, Tensor value, Tensor offset, Tensor weight, {_OPTIONS}, "
-        "bool[3] output_mask) -> (Tensor, Tensor, Tensor)"
-    )
-
-    @staticmethod
-    def allocate(
-        grad: Tensor, value: Tensor, offset: Tensor, weight: Tensor, *rest: Any
-    ) -> tuple[Tensor, ...]:
-        op = "deform2d_backward"
-        shape = _check_apart(op, value, offset, weight, rest[:-1])
-        return _allocate_gradients(op, grad, (value, offset, weight), shape, rest[-1])
-
-    @staticmethod
-    def compute(
-        outputs: Sequence[Tensor],
-        grad: Tensor,
+    @classmethod
+    def apply(
+        cls,
         value: Tensor,
         offset: Tensor,
         weight: Tensor,
-        *rest: Any,
-    ) -> Launch | None:
-        return _backward(outputs, grad, value, offset, weight, weight.shape[3], rest)
-
-
-class _Packed(Operator):
-    schema = f"deform2d_packed(Tensor value, Tensor offset_mask, int groups, {_OPTIONS}) -> Tensor"
-    autocast = (0,)
-
-    @staticmethod
-    def allocate(value: Tensor, offset_mask: Tensor, groups: int, *options: Any) -> Tensor:
-        shape = _check_packed("deform2d", value, offset_mask, groups, options)
-        return value.new_empty(shape)
+        kernel_size: Size2 = 3,
+        stride: Size2 = 1,
+        padding: Size2 | None = None,
+        dilation: Size2 = 1,
+        offset_scale: float = 1.0,
+        softmax: bool = False,
+        remove_center: bool = False,
+    ) -> Tensor:
+        options = kernel_size, stride, padding, dilation, offset_scale, softmax, remove_center
+        return cls.run(*_tensors(value, offset, weight), parse_options(*options))
 
     @staticmethod
-    def compute(
-        out: Tensor, value: Tensor, offset_mask: Tensor, groups: int, *options: Any
-    ) -> Launch | None:
-        return _forward(out, value, offset_mask, None, groups, options)
+    def forward(value: Tensor, offset: Tensor, weight: Tensor, options: Options) -> Tensor:
+        return _DEFORM2D.forward(value, offset, weight, options)
 
     @staticmethod
-    def gradients(needed: Sequence[bool], grads: tuple[Tensor], *args: Any) -> Grads:
-        return only_needed(_PackedBackward.call(grads[0], *args, needed), needed)
-
-
-class _PackedBackward(Operator):
-    schema = (
-        "deform2d_packed_backward(Tensor grad, Tensor value, Tensor offset_mask, int groups, "
-        f"{_OPTIONS}, bool[2] output_mask) -> (Tensor, Tensor)"
-    )
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        value, offset, weight, ctx.options = inputs
+        save(ctx, value, offset, weight)
 
     @staticmethod
-    def allocate(
-        grad: Tensor, value: Tensor, offset_mask: Tensor, groups: int, *rest: Any
-    ) -> tuple[Tensor, ...]:
-        op = "deform2d_backward"
-        shape = _check_packed(op, value, offset_mask, groups, rest[:-1])
-        return _allocate_gradients(op, grad, (value, offset_mask), shape, rest[-1])
+    def backward(ctx: Any, grad: Tensor | None) -> Grads:
+        needed = ctx.needs_input_grad[:3]
+        return *_BACKWARD.gradients(grad, *ctx.saved_tensors, ctx.options, needed), None
 
     @staticmethod
-    def compute(
-        outputs: Sequence[Tensor],
-        grad: Tensor,
-        value: Tensor,
-        offset_mask: Tensor,
-        groups: int,
-        *rest: Any,
-    ) -> Launch | None:
-        return _backward(outputs, grad, value, offset_mask, None, groups, rest)
+    def jvp(
+        ctx: Any, d_value: Tensor | None, d_offset: Tensor | None, d_weight: Tensor | None, _: Any
+    ) -> Tensor:
+        with forward_mode(ctx) as inputs:
+            return tangent(_DEFORM2D, inputs, (d_value, d_offset, d_weight), ctx.options)
+
+    vmap = classmethod(fold_into_batch)
 
 
-_apart_op, _packed_op = _Deform2d.call, _Packed.call
+def _tensors(value: Tensor, offset: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    checks.tensor("deform2d", "value", value)
+    checks.tensor("deform2d", "offset", offset)
+    checks.tensor("deform2d", "weight", weight)
+    return value, offset, weight
 
 
-def parse_options(
-    kernel_size: Size2,
-    stride: Size2,
-    padding: Size2 | None,
-    dilation: Size2,
-    offset_scale: float,
-    softmax: bool,
-    remove_center: bool,
-) -> _Options:
-    """The arguments of :func:`deform2d` as its ops take them."""
-    op, pair = "deform2d", _checks.pair
-    (kh, kw), (dh, dw) = pair(op, "kernel_size", kernel_size), pair(op, "dilation", dilation)
-    return (
-        (kh, kw),
-        pair(op, "stride", stride),
-        (dh * (kh - 1) // 2, dw * (kw - 1) // 2)
-        if padding is None
-        else pair(op, "padding", padding),
-        (dh, dw),
-        _checks.number(op, "offset_scale", offset_scale),
-        _checks.flag(op, "softmax", softmax),
-        _checks.flag(op, "remove_center", remove_center),
-    )
+def _check(op: str, value: Tensor, offset: Tensor, weight: Tensor, options: Options) -> Shape:
+    """Return the shape of the output."""
+    shape, points = launch.check_value(op, value, options)
+    checks.positions(op, "offset", offset, "value", value)
+    checks.positions(op, "weight", weight, "value", value)
+    groups: Any = offset.shape[3] if offset.ndim == 6 else "G"
+    each = *shape[:3], groups, points
+    checks.shape(op, "offset", offset, (*each, 2))
+    checks.shape(op, "weight", weight, each)
+    launch.check_groups(op, shape[3], groups)
+    launch.check_width(op, "offset", 2 * groups * points)
+    return shape
 
 
-def deform2d_packed(value: Tensor, offset_mask: Tensor, groups: int, options: _Options) -> Tensor:
-    """:func:`deform2d` with ``offset_mask`` ``[B, Ho, Wo, >= 3 * G * K]``, read where it lies.
+def _allocate(value: Tensor, offset: Tensor, weight: Tensor, options: Options) -> Tensor:
+    return value.new_empty(_check("deform2d", value, offset, weight, options))
 
-    Each group has its ``2 * K`` offsets and then its ``K`` weights. What follows the last group is
-    ignored, and gets a gradient of zero.
-    """
-    _checks.tensor("deform2d", "value", value)
-    _checks.tensor("deform2d", "offset_mask", offset_mask)
-    return _packed_op(value, offset_mask, _checks.count("deform2d", "groups", groups), *options)
+
+def _compute(
+    out: Tensor, value: Tensor, offset: Tensor, weight: Tensor, options: Options
+) -> Launch | None:
+    return launch.run_forward(out, value, offset, weight, weight.shape[3], options)
+
+
+def _plain(value: Tensor, offset: Tensor, weight: Tensor, options: Options) -> Tensor:
+    return reference.deform2d(value, offset, weight, **options._asdict())
+
+
+def _allocate_backward(
+    grad: Tensor,
+    value: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    options: Options,
+    mask: Sequence[bool],
+) -> Sequence[Tensor]:
+    op = "deform2d_backward"
+    checks.like(op, "grad", grad, "value", value, _check(op, value, offset, weight, options))
+    return empty_gradients(op, (value, offset, weight), mask)
+
+
+def _compute_backward(
+    grads: Sequence[Tensor],
+    grad: Tensor,
+    value: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    options: Options,
+    mask: Sequence[bool],
+) -> Launch | None:
+    return launch.run_backward(grads, grad, value, offset, weight, weight.shape[3], options, mask)
+
+
+_ARGUMENTS = f"Tensor value, Tensor offset, Tensor weight, {OPTIONS_SCHEMA}"
+_DEFORM2D = Op(
+    f"deform2d({_ARGUMENTS}) -> Tensor",
+    Options,
+    _allocate,
+    _compute,
+    _plain,
+    Deform2dFunction,
+    autocast=(0,),
+    linear=lambda options: (0,) if options.softmax else (0, 2),
+)
+_BACKWARD = BackwardOp(
+    f"deform2d_backward(Tensor grad, {_ARGUMENTS}, bool[3] output_mask) "
+    "-> (Tensor, Tensor, Tensor)",
+    Options,
+    _allocate_backward,
+    _compute_backward,
+    _DEFORM2D,
+)
 
 
 def deform2d(
@@ -342,9 +163,8 @@ def deform2d(
         out[b, y, x, group g] = sum_k weight[b, y, x, g, k] * sample(value[b, :, :, group g], X, Y)
 
     Pixel centres are at integers, and ``value`` is zero outside the image, which is also where a
-    NaN or infinite position counts. All three tensors get gradients, but no second derivatives. At
-    an integer position the derivative is the one from the right. Every size is an int or
-    ``(height, width)``.
+    NaN or infinite position counts. All three tensors get gradients. At an integer position the
+    derivative is the one from the right. Every size is an int or ``(height, width)``.
 
     Args:
         value: ``[B, H, W, C]`` features, in ``G`` groups of adjacent channels.
@@ -368,8 +188,5 @@ def deform2d(
         >>> matchops.deform2d(row, right, torch.ones(1, 1, 3, 1, 1), 1).flatten().tolist()
         [1.5, 3.0, 2.0]
     """
-    _checks.tensor("deform2d", "value", value)
-    _checks.tensor("deform2d", "offset", offset)
-    _checks.tensor("deform2d", "weight", weight)
     options = kernel_size, stride, padding, dilation, offset_scale, softmax, remove_center
-    return _apart_op(value, offset, weight, *parse_options(*options))
+    return _DEFORM2D(*_tensors(value, offset, weight), parse_options(*options))

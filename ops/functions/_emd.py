@@ -2,26 +2,83 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import _checks, _clouds
-from .._clouds import Lengths
-from .._native import Launch
-from .._operator import Grads, Operator, other_outputs
-from . import _matches
-
-_ARGUMENTS = "Tensor x, Tensor y, Tensor? lengths, bool squared, Scalar tolerance"
+from .._runtime import checks
+from .._runtime.checks import Lengths
+from .._runtime.derivatives import forward_mode
+from .._runtime.function import Grads, OpFunction, fold_into_batch, save
+from .._runtime.native import Launch
+from .._runtime.operator import Op
+from .._runtime.plain_form import has_kernels
+from ..reference._nearest import matched_distances
+from . import _clouds, _matches
+from ._matches import MATCH_GRADIENT, MatchOptions
 
 _MAX_POINTS = 2**15  # time grows as the square, and this many take seconds
 
 
-def _allocate(
-    op: str, x: Tensor, y: Tensor, lengths: Tensor | None, *options: Any
-) -> Sequence[Tensor]:
-    dtype, tolerance = _clouds.check(op, x, y, None, None), options[1]
+class Options(NamedTuple):
+    squared: bool
+    tolerance: float
+
+
+class EMDFunction(OpFunction):
+    """:func:`matchops.emd` as a Function. Its ``forward`` also returns the matching."""
+
+    @classmethod
+    def apply(
+        cls,
+        x: Tensor,
+        y: Tensor,
+        squared: bool = False,
+        tolerance: float = 0.01,
+        lengths: Lengths = None,
+    ) -> Tensor:
+        return cls.run(*_parse("emd", x, y, lengths, squared, tolerance))[0]
+
+    @staticmethod
+    def forward(
+        x: Tensor, y: Tensor, lengths: Tensor | None, options: Options
+    ) -> tuple[Tensor, Tensor]:
+        return _EMD.forward(x, y, lengths, options)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
+        (x, y, lengths, options), (_, match) = inputs, output
+        ctx.options = MatchOptions(options.squared)
+        save(ctx, match, x, y, lengths, lengths)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: Any) -> Grads:
+        needed = ctx.needs_input_grad[:2]
+        return *MATCH_GRADIENT.gradients(grad, *ctx.saved_tensors, ctx.options, needed), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, d_x: Tensor | None, d_y: Tensor | None, *_: Any) -> Grads:
+        with forward_mode(ctx) as (match, *clouds):
+            return _matches.tangent(match, clouds, (d_x, d_y), ctx.options, total=True), None
+
+    vmap = classmethod(fold_into_batch)
+
+
+def _parse(
+    op: str, x: Tensor, y: Tensor, lengths: Lengths, squared: bool, tolerance: float
+) -> Sequence[Any]:
+    checks.tensor(op, "x", x)
+    checks.tensor(op, "y", y)
+    options = Options(
+        checks.flag(op, "squared", squared), checks.number(op, "tolerance", tolerance)
+    )
+    return x, y, _clouds.parse_lengths(op, "lengths", lengths, x), options
+
+
+def _check(op: str, x: Tensor, y: Tensor, lengths: Tensor | None, tolerance: float) -> torch.dtype:
+    """Return the dtype of the distance."""
+    dtype = _clouds.check(op, x, y, None, None)
     batch, size, _ = x.shape
     if y.shape[1] != size:
         raise ValueError(
@@ -31,54 +88,73 @@ def _allocate(
     if type(size) is int and size > _MAX_POINTS:
         raise ValueError(f"{op}: x must have at most {_MAX_POINTS} points, got {size}")
     if lengths is not None:
-        _checks.integers(op, "lengths", lengths, "x", x, (batch,))
+        checks.integers(op, "lengths", lengths, "x", x, (batch,))
     if type(tolerance) in (float, int) and not 0 < tolerance < math.inf:
         raise ValueError(f"{op}: tolerance must be positive and finite, got {tolerance}")
-    return x.new_empty(batch, dtype=dtype), x.new_empty(batch, size, dtype=torch.int64)
+    return dtype
 
 
-class _Emd(Operator):
-    schema = f"emd({_ARGUMENTS}) -> (Tensor, Tensor)"
-    keep = staticmethod(other_outputs)
-
-    @staticmethod
-    def allocate(*args: Any) -> Sequence[Tensor]:
-        return _allocate("emd", *args)
-
-    @staticmethod
-    def compute(outputs: Sequence[Tensor], *args: Any) -> Launch | None:
-        return _clouds.run("emd", "emd", args[:3], outputs, args[3:])
-
-    @staticmethod
-    def gradients(needed: Sequence[bool], grads: Any, kept: Any, *args: Any) -> Grads:
-        x, y, lengths, squared, _ = args
-        clouds = x, y, lengths, lengths
-        return *_matches.gradients(needed, grads[0], kept[0], *clouds, squared, False), None
+def _allocate(
+    x: Tensor, y: Tensor, lengths: Tensor | None, options: Options
+) -> tuple[Tensor, Tensor]:
+    dtype = _check("emd", x, y, lengths, options.tolerance)
+    return x.new_empty(x.shape[:1], dtype=dtype), x.new_empty(x.shape[:2], dtype=torch.int64)
 
 
-class _EmdMatch(Operator):
-    schema = f"emd_match({_ARGUMENTS}) -> Tensor"
-    differentiable = False
-
-    @staticmethod
-    def allocate(*args: Any) -> Tensor:
-        return _allocate("emd_match", *args)[1]
-
-    @staticmethod
-    def compute(match: Tensor, *args: Any) -> Launch | None:
-        return _clouds.run("emd_match", "emd", args[:3], (None, match), args[3:])
+def _compute(
+    outputs: Sequence[Tensor], x: Tensor, y: Tensor, lengths: Tensor | None, options: Options
+) -> Launch | None:
+    return _clouds.run("emd", "emd", (x, y, lengths), outputs, options)
 
 
-_emd_op, _match_op = _Emd.call, _EmdMatch.call
+def _plain(x: Tensor, y: Tensor, lengths: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
+    match = _MATCH(x.detach(), y.detach(), lengths, options)
+    each = matched_distances(
+        match, x, y, lengths, lengths, squared=options.squared, unmatched=math.nan
+    )
+    return each.sum(1), match
 
 
-def _parse(
-    op: str, x: Tensor, y: Tensor, lengths: Lengths, squared: bool, tolerance: float
-) -> Sequence[Any]:
-    _checks.tensor(op, "x", x)
-    _checks.tensor(op, "y", y)
-    options = _checks.flag(op, "squared", squared), _checks.number(op, "tolerance", tolerance)
-    return x, y, _clouds.parse_lengths(op, "lengths", lengths), *options
+def _allocate_match(x: Tensor, y: Tensor, lengths: Tensor | None, options: Options) -> Tensor:
+    _check("emd_match", x, y, lengths, options.tolerance)
+    return x.new_empty(x.shape[:2], dtype=torch.int64)
+
+
+def _compute_match(
+    match: Tensor, x: Tensor, y: Tensor, lengths: Tensor | None, options: Options
+) -> Launch | None:
+    """The auction has no plain form, so the CPU runs it for a device without kernels."""
+    if has_kernels(x):
+        return _clouds.run("emd_match", "emd", (x, y, lengths), (None, match), options)
+    clouds = [None if tensor is None else tensor.cpu() for tensor in (x, y, lengths)]
+    found = torch.empty(match.shape, dtype=match.dtype, device="cpu")
+    _clouds.run("emd_match", "emd", clouds, (None, found), options)
+    match.copy_(found)
+    return None
+
+
+_ARGUMENTS = "Tensor x, Tensor y, Tensor? lengths, bool squared, Scalar tolerance"
+_NO_ONNX = (
+    "its matching comes from an auction of unknown length, which no standard operator runs. Leave "
+    "the loss out of the exported model, or use chamfer"
+)
+_EMD = Op(
+    f"emd({_ARGUMENTS}) -> (Tensor, Tensor)",
+    Options,
+    _allocate,
+    _compute,
+    _plain,
+    EMDFunction,
+    no_onnx=_NO_ONNX,
+)
+_MATCH = Op(
+    f"emd_match({_ARGUMENTS}) -> Tensor",
+    Options,
+    _allocate_match,
+    _compute_match,
+    None,
+    no_onnx=_NO_ONNX,
+)
 
 
 def emd(
@@ -88,7 +164,7 @@ def emd(
 
     That is proved for each sample by a lower bound, at any scale, up to rounding. It is a total and
     not a mean. Both clouds get gradients, which hold the matching constant and are zero between
-    coincident points. There are no second derivatives.
+    coincident points.
 
     An empty sample gives 0, and one with a point that is not finite gives NaN. So does one that
     cannot be certified, which takes a tolerance below ``N * 3e-8``, or in float64 ``N * 5e-13``.
@@ -109,7 +185,7 @@ def emd(
         >>> matchops.emd(x, x.flip(1) + torch.tensor([0.0, 0.25]))
         tensor([0.5000])
     """
-    return _emd_op(*_parse("emd", x, y, lengths, squared, tolerance))[0]
+    return _EMD(*_parse("emd", x, y, lengths, squared, tolerance))[0]
 
 
 def emd_match(
@@ -126,4 +202,4 @@ def emd_match(
         >>> matchops.emd_match(x, x.flip(1))
         tensor([[1, 0]])
     """
-    return _match_op(*_parse("emd_match", x, y, lengths, squared, tolerance))
+    return _MATCH(*_parse("emd_match", x, y, lengths, squared, tolerance))

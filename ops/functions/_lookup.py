@@ -1,33 +1,92 @@
 """Correlation around given coordinates, and what a pyramid's lookups share with it."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .. import _checks, _native
-from .._layout import empty_in_layout_of, evenly_spaced
-from .._native import Launch
-from .._operator import Grads, Operator, empty_gradients, only_needed, zero
+from .. import reference
+from .._runtime import checks, native
+from .._runtime.derivatives import BackwardOp, empty_gradients, forward_mode, only_needed, tangent
+from .._runtime.function import Grads, OpFunction, fold_into_batch, save
+from .._runtime.layout import empty_in_layout_of, evenly_spaced
+from .._runtime.native import Launch
+from .._runtime.operator import Op
 from ._levels import MAX_COUNT, MAX_LEVELS
 
 Shape: TypeAlias = tuple[int, int, int, int]
 
-_SINGLE = "Tensor first, Tensor second, Tensor coords, int radius, Scalar scale"
-GRADIENTS = "bool[3] output_mask) -> (Tensor, Tensor, Tensor)"
 _MAX_RADIUS = 2**10
 
 
+class Options(NamedTuple):
+    radius: int
+    scale: float
+
+
+class PyramidOptions(NamedTuple):
+    size: tuple[int, int]  # of the finest level
+    levels: int
+    radius: int
+    scale: float
+    x_major: bool = False  # whether dx is the slow index of the taps
+    channels_last: bool = False  # the layout of the result
+
+
+class CorrelationLookupFunction(OpFunction):
+    """:func:`matchops.correlation_lookup` as a Function."""
+
+    @classmethod
+    def apply(
+        cls, first: Tensor, second: Tensor, coords: Tensor, radius: int = 4, scale: float = 1.0
+    ) -> Tensor:
+        return cls.run(*_parse(first, second, coords, radius, scale))
+
+    @staticmethod
+    def forward(first: Tensor, second: Tensor, coords: Tensor, options: Options) -> Tensor:
+        return _LOOKUP.forward(first, second, coords, options)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        first, second, coords, ctx.options = inputs
+        save(ctx, first, second, coords)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Grads:
+        needed = ctx.needs_input_grad[:3]
+        return *_BACKWARD.gradients(grad, *ctx.saved_tensors, ctx.options, needed), None
+
+    @staticmethod
+    def jvp(
+        ctx: Any, d_first: Tensor | None, d_second: Tensor | None, d_coords: Tensor | None, _: Any
+    ) -> Tensor:
+        with forward_mode(ctx) as inputs:
+            return tangent(_LOOKUP, inputs, (d_first, d_second, d_coords), ctx.options)
+
+    vmap = classmethod(fold_into_batch)
+
+
+def _parse(
+    first: Tensor, second: Tensor, coords: Tensor, radius: int, scale: float
+) -> tuple[Tensor, Tensor, Tensor, Options]:
+    op = "correlation_lookup"
+    checks.tensor(op, "first", first)
+    checks.tensor(op, "second", second)
+    checks.tensor(op, "coords", coords)
+    radius = checks.count(op, "radius", radius, least=0)
+    return first, second, coords, Options(radius, checks.number(op, "scale", scale))
+
+
 def check_maps(op: str, first: Tensor, second: Tensor, dims: str = "BCHW") -> None:
-    _checks.features(op, "first", first, "BCHW")
-    _checks.features(op, "second", second, dims)
-    _checks.like(op, "second", second, "first", first, (*first.shape[:2], *second.shape[2:]))
+    checks.features(op, "first", first, "BCHW")
+    checks.features(op, "second", second, dims)
+    checks.like(op, "second", second, "first", first, (*first.shape[:2], *second.shape[2:]))
 
 
 def check_limits(op: str, first: Tensor, size: Sequence[int], levels: int, radius: int) -> None:
-    _checks.within(op, "levels", levels, 1, MAX_LEVELS)
-    _checks.within(op, "radius", radius, 0, _MAX_RADIUS)
+    checks.within(op, "levels", levels, 1, MAX_LEVELS)
+    checks.within(op, "radius", radius, 0, _MAX_RADIUS)
     if torch.compiler.is_dynamo_compiling():  # where a symbol passes for an int
         return
     _, channels, height, width = first.shape
@@ -42,29 +101,16 @@ def check_limits(op: str, first: Tensor, size: Sequence[int], levels: int, radiu
 
 def volume_shape(op: str, first: Tensor, coords: Tensor, levels: int, radius: int) -> Shape:
     batch, _, height, width = first.shape
-    _checks.positions(op, "coords", coords, "first", first)
-    _checks.shape(op, "coords", coords, (batch, 2, height, width))
+    checks.positions(op, "coords", coords, "first", first)
+    checks.shape(op, "coords", coords, (batch, 2, height, width))
     return batch, levels * (2 * radius + 1) ** 2, height, width
-
-
-def _check_single(op: str, first: Tensor, second: Tensor, coords: Tensor, radius: int) -> Shape:
-    check_maps(op, first, second)
-    check_limits(op, first, second.shape[2:], 1, radius)
-    return volume_shape(op, first, coords, 1, radius)
-
-
-def allocate_gradients(
-    op: str, grad: Tensor, inputs: Sequence[Tensor], shape: Shape, mask: Sequence[bool]
-) -> tuple[Tensor, ...]:
-    _checks.like(op, "grad", grad, "first", inputs[0], shape)
-    return empty_gradients(op, inputs, mask, in_layout=True)
 
 
 def run(
     volume: Tensor,
     inputs: Sequence[Tensor],
     grads: Grads,
-    options: Sequence[Any],
+    options: PyramidOptions,
     add: Sequence[bool] = (False, False),
 ) -> Launch | None:
     """Fill ``grads`` from ``volume``, or ``volume`` if there are none. ``add`` says of each map's
@@ -72,49 +118,84 @@ def run(
     first, second, coords = inputs
     results = [grad for grad in grads if grad is not None] if grads else [volume]
     if not (results and first.numel() and second.numel()):
-        return zero(*results)
+        return native.zero(*results)
     if not evenly_spaced(second.shape[2:], second.stride()[2:], None):
         second = empty_in_layout_of(second, second.shape).copy_(second)
     tensors = volume, first, second, coords, *(grads or (None, None, None))
-    return _native.run("lookup", first, tensors, (*options, *add))
+    size, levels, radius, scale, x_major, _ = options
+    return native.run("lookup", first, tensors, (size, levels, radius, scale, x_major, *add))
 
 
-def _as_one_level(second: Tensor, radius: int, scale: float) -> Sequence[Any]:
-    return second.shape[2:], 1, radius, scale, False
+def _check(op: str, first: Tensor, second: Tensor, coords: Tensor, options: Options) -> Shape:
+    """Return the shape of the volume."""
+    check_maps(op, first, second)
+    check_limits(op, first, second.shape[2:], 1, options.radius)
+    return volume_shape(op, first, coords, 1, options.radius)
 
 
-class _Lookup(Operator):
-    schema = f"correlation_lookup({_SINGLE}) -> Tensor"
-    autocast = 0, 1
-
-    @staticmethod
-    def allocate(first: Tensor, *rest: Any) -> Tensor:
-        return empty_in_layout_of(first, _check_single("correlation_lookup", first, *rest[:3]))
-
-    @staticmethod
-    def compute(volume: Tensor, *args: Any) -> Launch | None:
-        return run(volume, args[:3], (), _as_one_level(args[1], *args[3:]))
-
-    @staticmethod
-    def gradients(needed: Sequence[bool], grads: tuple[Tensor], *args: Any) -> Grads:
-        return only_needed(_LookupBackward.call(grads[0], *args, needed), needed)
+def _as_one_level(second: Tensor, options: Options) -> PyramidOptions:
+    return PyramidOptions((second.shape[2], second.shape[3]), 1, options.radius, options.scale)
 
 
-class _LookupBackward(Operator):
-    schema = f"correlation_lookup_backward(Tensor grad, {_SINGLE}, {GRADIENTS}"
-
-    @staticmethod
-    def allocate(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
-        op = "correlation_lookup_backward"
-        return allocate_gradients(op, grad, args[:3], _check_single(op, *args[:4]), args[-1])
-
-    @staticmethod
-    def compute(outputs: Sequence[Tensor], grad: Tensor, *args: Any) -> Launch | None:
-        options = _as_one_level(args[1], *args[3:5])
-        return run(grad, args[:3], only_needed(outputs, args[-1]), options)
+def _allocate(first: Tensor, second: Tensor, coords: Tensor, options: Options) -> Tensor:
+    return empty_in_layout_of(first, _check("correlation_lookup", first, second, coords, options))
 
 
-_lookup_op = _Lookup.call
+def _compute(
+    volume: Tensor, first: Tensor, second: Tensor, coords: Tensor, options: Options
+) -> Launch | None:
+    return run(volume, (first, second, coords), (), _as_one_level(second, options))
+
+
+def _plain(first: Tensor, second: Tensor, coords: Tensor, options: Options) -> Tensor:
+    return reference.correlation_lookup(first, second, coords, **options._asdict())
+
+
+def _allocate_backward(
+    grad: Tensor,
+    first: Tensor,
+    second: Tensor,
+    coords: Tensor,
+    options: Options,
+    mask: Sequence[bool],
+) -> Sequence[Tensor]:
+    op = "correlation_lookup_backward"
+    checks.like(op, "grad", grad, "first", first, _check(op, first, second, coords, options))
+    return empty_gradients(op, (first, second, coords), mask, in_layout=True)
+
+
+def _compute_backward(
+    grads: Sequence[Tensor],
+    grad: Tensor,
+    first: Tensor,
+    second: Tensor,
+    coords: Tensor,
+    options: Options,
+    mask: Sequence[bool],
+) -> Launch | None:
+    inputs = first, second, coords
+    return run(grad, inputs, only_needed(grads, mask), _as_one_level(second, options))
+
+
+_ARGUMENTS = "Tensor first, Tensor second, Tensor coords, int radius, Scalar scale"
+_LOOKUP = Op(
+    f"correlation_lookup({_ARGUMENTS}) -> Tensor",
+    Options,
+    _allocate,
+    _compute,
+    _plain,
+    CorrelationLookupFunction,
+    autocast=(0, 1),
+    linear=lambda _: (0, 1),
+)
+_BACKWARD = BackwardOp(
+    f"correlation_lookup_backward(Tensor grad, {_ARGUMENTS}, bool[3] output_mask) "
+    "-> (Tensor, Tensor, Tensor)",
+    Options,
+    _allocate_backward,
+    _compute_backward,
+    _LOOKUP,
+)
 
 
 def correlation_lookup(
@@ -127,8 +208,8 @@ def correlation_lookup(
         out[b, i * (2 * r + 1) + j] =
             scale * sum_c first[b, c] * sample(second[b, c], x + j - r, y + i - r)
 
-    All three tensors get gradients, but no second derivatives. At an integer position the
-    derivative is the one from the right. A position that is NaN or infinite is outside.
+    All three tensors get gradients. At an integer position the derivative is the one from the
+    right. A position that is NaN or infinite is outside.
 
     Args:
         first: ``[B, C, H, W]``.
@@ -147,9 +228,4 @@ def correlation_lookup(
         >>> matchops.correlation_lookup(torch.ones(1, 1, 1, 1), second, coords, 1).view(3, 3)[1]
         tensor([3., 6., 4.])
     """
-    op = "correlation_lookup"
-    _checks.tensor(op, "first", first)
-    _checks.tensor(op, "second", second)
-    _checks.tensor(op, "coords", coords)
-    radius = _checks.count(op, "radius", radius, least=0)
-    return _lookup_op(first, second, coords, radius, _checks.number(op, "scale", scale))
+    return _LOOKUP(*_parse(first, second, coords, radius, scale))

@@ -1,58 +1,161 @@
 """Nearest neighbours, and the Chamfer distance."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import _checks, _clouds
-from .._clouds import Lengths
-from .._native import Launch
-from .._operator import Grads, Operator, other_outputs
-from . import _matches
+from .. import reference
+from .._runtime import checks
+from .._runtime.checks import Lengths
+from .._runtime.derivatives import forward_mode
+from .._runtime.function import Grads, OpFunction, fold_into_batch, save
+from .._runtime.native import Launch
+from .._runtime.operator import Op
+from ..reference._nearest import chamfer_and_index
+from . import _clouds, _matches
+from ._matches import MATCH_GRADIENT, MatchOptions
 
 
-class _Nearest(Operator):
-    schema = f"nearest({_clouds.SCHEMA}, bool squared) -> (Tensor, Tensor)"
-    keep = staticmethod(other_outputs)
-
-    @staticmethod
-    def allocate(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-        dtype = _clouds.check("nearest", x, *rest[:3])
-        return x.new_empty(x.shape[:2], dtype=dtype), x.new_empty(x.shape[:2], dtype=torch.int64)
-
-    @staticmethod
-    def compute(outputs: Sequence[Tensor], *args: Any) -> Launch | None:
-        return _clouds.run("nearest", "nearest", args[:4], outputs, (args[4], False))
-
-    @staticmethod
-    def gradients(needed: Sequence[bool], grads: Any, kept: Any, *args: Any) -> Grads:
-        return *_matches.gradients(needed, grads[0], kept[0], *args, False), None, None
+class Options(NamedTuple):
+    squared: bool
 
 
-class _Chamfer(Operator):
-    """The distance, and ``[B, N + M]`` indices: those of the points of x, then of y."""
+class _SearchFunction(OpFunction):
+    """``forward`` returns distances and the indices of the nearest points, which are constants."""
 
-    schema = f"chamfer({_clouds.SCHEMA}, bool squared) -> (Tensor, Tensor)"
-    keep = staticmethod(other_outputs)
+    both_ways: bool
 
-    @staticmethod
-    def allocate(x: Tensor, y: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-        dtype = _clouds.check("chamfer", x, y, *rest[:2])
-        index = x.new_empty(x.shape[0], x.shape[1] + y.shape[1], dtype=torch.int64)
-        return x.new_empty(x.shape[0], dtype=dtype), index
+    @classmethod
+    def forward(
+        cls,
+        x: Tensor,
+        y: Tensor,
+        x_lengths: Tensor | None,
+        y_lengths: Tensor | None,
+        options: Options,
+    ) -> tuple[Tensor, Tensor]:
+        return cls.op.forward(x, y, x_lengths, y_lengths, options)
 
-    @staticmethod
-    def compute(outputs: Sequence[Tensor], *args: Any) -> Launch | None:
-        return _clouds.run("chamfer", "nearest", args[:4], outputs, (args[4], True))
+    @classmethod
+    def setup_context(cls, ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
+        (x, y, x_lengths, y_lengths, options), (_, index) = inputs, output
+        ctx.options = MatchOptions(options.squared, cls.both_ways)
+        save(ctx, index, x, y, x_lengths, y_lengths)
 
     @staticmethod
-    def gradients(needed: Sequence[bool], grads: Any, kept: Any, *args: Any) -> Grads:
-        return *_matches.gradients(needed, grads[0], kept[0], *args, True), None, None
+    def backward(ctx: Any, grad: Tensor | None, _: Any) -> Grads:
+        needed = ctx.needs_input_grad[:2]
+        grad_x, grad_y = MATCH_GRADIENT.gradients(grad, *ctx.saved_tensors, ctx.options, needed)
+        return grad_x, grad_y, None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, d_x: Tensor | None, d_y: Tensor | None, *_: Any) -> Grads:
+        with forward_mode(ctx) as (index, *clouds):
+            return _matches.tangent(index, clouds, (d_x, d_y), ctx.options), None
+
+    vmap = classmethod(fold_into_batch)
 
 
-_nearest_op, _chamfer_op = _Nearest.call, _Chamfer.call
+class NearestFunction(_SearchFunction):
+    """:func:`matchops.nearest` as a Function."""
+
+    both_ways = False
+
+    @classmethod
+    def apply(
+        cls,
+        x: Tensor,
+        y: Tensor,
+        squared: bool = True,
+        x_lengths: Lengths = None,
+        y_lengths: Lengths = None,
+    ) -> tuple[Tensor, Tensor]:
+        return cls.run(*_parse("nearest", x, y, squared, x_lengths, y_lengths))
+
+
+class ChamferFunction(_SearchFunction):
+    """:func:`matchops.chamfer` as a Function. Its ``forward`` also returns ``[B, N + M]`` indices:
+    those for the points of ``x``, then those for the points of ``y``."""
+
+    both_ways = True
+
+    @classmethod
+    def apply(
+        cls,
+        x: Tensor,
+        y: Tensor,
+        squared: bool = True,
+        x_lengths: Lengths = None,
+        y_lengths: Lengths = None,
+    ) -> Tensor:
+        return cls.run(*_parse("chamfer", x, y, squared, x_lengths, y_lengths))[0]
+
+
+def _parse(
+    op: str, x: Tensor, y: Tensor, squared: bool, x_lengths: Lengths, y_lengths: Lengths
+) -> Sequence[Any]:
+    clouds = _clouds.parse(op, x, y, x_lengths, y_lengths)
+    return *clouds, Options(checks.flag(op, "squared", squared))
+
+
+def _allocate_nearest(
+    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, options: Options
+) -> tuple[Tensor, Tensor]:
+    dtype = _clouds.check("nearest", x, y, x_lengths, y_lengths)
+    return x.new_empty(x.shape[:2], dtype=dtype), x.new_empty(x.shape[:2], dtype=torch.int64)
+
+
+def _compute_nearest(outputs: Sequence[Tensor], *args: Any) -> Launch | None:
+    *clouds, options = args
+    return _clouds.run("nearest", "nearest", clouds, outputs, MatchOptions(options.squared))
+
+
+def _plain_nearest(
+    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, options: Options
+) -> tuple[Tensor, Tensor]:
+    return reference.nearest(
+        x, y, squared=options.squared, x_lengths=x_lengths, y_lengths=y_lengths
+    )
+
+
+def _allocate_chamfer(
+    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, options: Options
+) -> tuple[Tensor, Tensor]:
+    dtype = _clouds.check("chamfer", x, y, x_lengths, y_lengths)
+    index = x.new_empty((x.shape[0], x.shape[1] + y.shape[1]), dtype=torch.int64)
+    return x.new_empty(x.shape[:1], dtype=dtype), index
+
+
+def _compute_chamfer(outputs: Sequence[Tensor], *args: Any) -> Launch | None:
+    *clouds, options = args
+    return _clouds.run("chamfer", "nearest", clouds, outputs, MatchOptions(options.squared, True))
+
+
+def _plain_chamfer(
+    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, options: Options
+) -> tuple[Tensor, Tensor]:
+    return chamfer_and_index(x, y, x_lengths, y_lengths, squared=options.squared)
+
+
+_SIGNATURE = f"({_clouds.SCHEMA}, bool squared) -> (Tensor, Tensor)"
+_NEAREST = Op(
+    "nearest" + _SIGNATURE,
+    Options,
+    _allocate_nearest,
+    _compute_nearest,
+    _plain_nearest,
+    NearestFunction,
+)
+_CHAMFER = Op(
+    "chamfer" + _SIGNATURE,
+    Options,
+    _allocate_chamfer,
+    _compute_chamfer,
+    _plain_chamfer,
+    ChamferFunction,
+)
 
 
 def nearest(
@@ -65,9 +168,9 @@ def nearest(
 ) -> tuple[Tensor, Tensor]:
     """For each point of ``x``, the nearest of ``y``. Ties go to the lowest index.
 
-    Both clouds get gradients, which are zero between coincident points. There are no second
-    derivatives. Where there is no nearest point the index is -1, and the distance is 0 for padding,
-    infinite if ``y`` is empty, and NaN in a sample with a point that is not finite.
+    Both clouds get gradients, which are zero between coincident points. Where there is no nearest
+    point the index is -1, and the distance is 0 for padding, infinite if ``y`` is empty, and NaN in
+    a sample with a point that is not finite.
 
     Args:
         x: ``[B, N, D]``, with ``D`` 2 or 3.
@@ -85,8 +188,7 @@ def nearest(
         >>> matchops.nearest(torch.zeros(1, 1, 2), y, squared=False)
         (tensor([[5.]]), tensor([[1]]))
     """
-    clouds = _clouds.parse("nearest", x, y, x_lengths, y_lengths)
-    return _nearest_op(*clouds, _checks.flag("nearest", "squared", squared))
+    return _NEAREST(*_parse("nearest", x, y, squared, x_lengths, y_lengths))
 
 
 def chamfer(
@@ -105,5 +207,4 @@ def chamfer(
         >>> matchops.chamfer(torch.zeros(1, 1, 2), y)
         tensor([6.])
     """
-    clouds = _clouds.parse("chamfer", x, y, x_lengths, y_lengths)
-    return _chamfer_op(*clouds, _checks.flag("chamfer", "squared", squared))[0]
+    return _CHAMFER(*_parse("chamfer", x, y, squared, x_lengths, y_lengths))[0]

@@ -6,110 +6,195 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks, _dispatch
-from .._layout import empty_in_layout, is_channels_last
-from .._native import Launch
-from .._operator import Grads, Operator, autocast_features, only_needed
-from .._replay import replaying
-from .._totals import collecting, total_of
-from ._levels import check_cells, levels_op
-from ._lookup import (
-    GRADIENTS,
-    Shape,
-    allocate_gradients,
-    check_limits,
-    check_maps,
-    run,
-    volume_shape,
-)
+from .._runtime import checks, dtypes, plain_form, private
+from .._runtime.derivatives import BackwardOp, empty_gradients, forward_mode, only_needed, tangent
+from .._runtime.function import Grads, OpFunction, fold_into_batch, save
+from .._runtime.grad_accumulator import accumulating, accumulator_of
+from .._runtime.layout import channels_last_copy, empty_in_layout, is_channels_last
+from .._runtime.native import Launch
+from .._runtime.operator import Op
+from .._runtime.replay import replaying
+from ..reference._all_pairs import AllPairs
+from ..reference._lookup import look_up_levels
+from ._levels import check_cells, flattened_levels, unflattened_levels
+from ._lookup import PyramidOptions, Shape, check_limits, check_maps, run, volume_shape
 
-# `second` is [B, C, S], the levels flattened one after another, and `size` is that of the first.
-_PYRAMID = (
+_NAME = "CorrelationPyramid"
+
+
+class CorrelationPyramidFunction(OpFunction):
+    """One lookup in a :class:`matchops.CorrelationPyramid` as a Function. ``forward`` gets the
+    levels of ``second`` as ``cells``, ``[B, C, S]``, flattened one after another."""
+
+    @classmethod
+    def apply(
+        cls,
+        first: Tensor,
+        second: Tensor,
+        coords: Tensor,
+        levels: int = 4,
+        radius: int = 4,
+        scale: float = 1.0,
+    ) -> Tensor:
+        first, second, options = _parse(first, second, levels, radius, scale)
+        checks.tensor(_NAME, "coords", coords)
+        return cls.run(first, flattened_levels(second, options.levels), coords, options)
+
+    @staticmethod
+    def forward(first: Tensor, cells: Tensor, coords: Tensor, options: PyramidOptions) -> Tensor:
+        return PYRAMID.forward(first, cells, coords, options)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        first, cells, coords, ctx.options = inputs
+        save(ctx, first, cells, coords)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Grads:
+        tensors, needed = (grad, *ctx.saved_tensors), ctx.needs_input_grad[:3]
+        if (
+            grad is None
+            or torch.is_grad_enabled()
+            or torch.compiler.is_compiling()
+            or not private.is_plain(tensors)
+        ):
+            return *PYRAMID_BACKWARD.gradients(*tensors, ctx.options, needed), None
+        return *_accumulate_gradients(tensors, ctx.options, needed), None
+
+    @staticmethod
+    def jvp(
+        ctx: Any, d_first: Tensor | None, d_cells: Tensor | None, d_coords: Tensor | None, _: Any
+    ) -> Tensor:
+        with forward_mode(ctx) as inputs:
+            return tangent(PYRAMID, inputs, (d_first, d_cells, d_coords), ctx.options)
+
+    vmap = classmethod(fold_into_batch)
+
+
+def _parse(
+    first: Tensor, second: Tensor, levels: int, radius: int, scale: float
+) -> tuple[Tensor, Tensor, PyramidOptions]:
+    checks.tensor(_NAME, "first", first)
+    checks.tensor(_NAME, "second", second)
+    levels = checks.count(_NAME, "levels", levels)
+    radius = checks.count(_NAME, "radius", radius, least=0)
+    first, second = dtypes.autocast((first, second), (0, 1))
+    check_maps(_NAME, first, second)
+    size, scale = (second.shape[2], second.shape[3]), checks.number(_NAME, "scale", scale)
+    check_limits(_NAME, first, size, levels, radius)
+    return (
+        first,
+        second,
+        PyramidOptions(size, levels, radius, scale, False, is_channels_last(first)),
+    )
+
+
+def _check(op: str, first: Tensor, cells: Tensor, coords: Tensor, options: PyramidOptions) -> Shape:
+    """Return the shape of the volume."""
+    check_maps(op, first, cells, "BCS")
+    checks.size(op, "size", options.size, least=0)
+    check_limits(op, first, options.size, options.levels, options.radius)
+    check_cells(op, "second", cells, options.size, options.levels)
+    return volume_shape(op, first, coords, options.levels, options.radius)
+
+
+def _allocate(first: Tensor, cells: Tensor, coords: Tensor, options: PyramidOptions) -> Tensor:
+    shape = _check(_NAME, first, cells, coords, options)
+    return empty_in_layout(first, shape, options.channels_last)
+
+
+def _compute(
+    volume: Tensor, first: Tensor, cells: Tensor, coords: Tensor, options: PyramidOptions
+) -> Launch | None:
+    return run(volume, (first, cells, coords), (), options)
+
+
+def _plain(first: Tensor, cells: Tensor, coords: Tensor, options: PyramidOptions) -> Tensor:
+    levels = unflattened_levels(cells, options.size, options.levels)
+    return look_up_levels(first, levels, coords, options.radius, options.scale, options.x_major)
+
+
+def _allocate_backward(
+    grad: Tensor,
+    first: Tensor,
+    cells: Tensor,
+    coords: Tensor,
+    options: PyramidOptions,
+    mask: Sequence[bool],
+) -> Sequence[Tensor]:
+    op = "correlation_pyramid_backward"
+    checks.like(op, "grad", grad, "first", first, _check(op, first, cells, coords, options))
+    return empty_gradients(op, (first, cells, coords), mask, in_layout=True)
+
+
+def _compute_backward(
+    grads: Sequence[Tensor],
+    grad: Tensor,
+    first: Tensor,
+    cells: Tensor,
+    coords: Tensor,
+    options: PyramidOptions,
+    mask: Sequence[bool],
+) -> Launch | None:
+    return run(grad, (first, cells, coords), only_needed(grads, mask), options)
+
+
+_ARGUMENTS = (
     "Tensor first, Tensor second, Tensor coords, SymInt[2] size, int levels, int radius, "
     "Scalar scale, bool x_major, bool channels_last"
 )
+PYRAMID = Op(
+    f"correlation_pyramid({_ARGUMENTS}) -> Tensor",
+    PyramidOptions,
+    _allocate,
+    _compute,
+    _plain,
+    CorrelationPyramidFunction,
+    autocast=(0, 1),
+    linear=lambda _: (0, 1),
+)
+PYRAMID_BACKWARD = BackwardOp(
+    f"correlation_pyramid_backward(Tensor grad, {_ARGUMENTS}, bool[3] output_mask) "
+    "-> (Tensor, Tensor, Tensor)",
+    PyramidOptions,
+    _allocate_backward,
+    _compute_backward,
+    PYRAMID,
+)
 
 
-def _check_pyramid(op: str, first: Tensor, second: Tensor, coords: Tensor, *options: Any) -> Shape:
-    size, levels, radius = options[:3]
-    check_maps(op, first, second, "BCS")
-    _checks.size(op, "size", size, least=0)
-    check_limits(op, first, size, levels, radius)
-    check_cells(op, "second", second, size, levels)
-    return volume_shape(op, first, coords, levels, radius)
+def _allocate_beside_sums(first_sum: Tensor | None, cells_sum: Tensor | None, *args: Any) -> Any:
+    *others, (first, cells, coords) = args
+    mask = first and first_sum is None, cells and cells_sum is None, coords
+    return PYRAMID_BACKWARD.allocate(*others, mask)
 
 
-class _Pyramid(Operator):
-    schema = f"correlation_pyramid({_PYRAMID}) -> Tensor"
-    autocast = 0, 1
-
-    @staticmethod
-    def allocate(first: Tensor, *rest: Any) -> Tensor:
-        return empty_in_layout(first, _check_pyramid("CorrelationPyramid", first, *rest), rest[-1])
-
-    @staticmethod
-    def compute(volume: Tensor, *args: Any) -> Launch | None:
-        return run(volume, args[:3], (), args[3:-1])
-
-    @staticmethod
-    def gradients(needed: Sequence[bool], grads: tuple[Tensor], *args: Any) -> Grads:
-        return _gradients(needed, grads[0], *args)
-
-
-class _PyramidBackward(Operator):
-    schema = f"correlation_pyramid_backward(Tensor grad, {_PYRAMID}, {GRADIENTS}"
-
-    @staticmethod
-    def allocate(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
-        op = "correlation_pyramid_backward"
-        return allocate_gradients(op, grad, args[:3], _check_pyramid(op, *args), args[-1])
-
-    @staticmethod
-    def compute(outputs: Sequence[Tensor], grad: Tensor, *args: Any) -> Launch | None:
-        return run(grad, args[:3], only_needed(outputs, args[-1]), args[3:-2])
-
-
-pyramid_op, pyramid_backward_op = _Pyramid.call, _PyramidBackward.call
-
-
-def _allocate_rest(first_sum: Tensor | None, second_sum: Tensor | None, *args: Any) -> Grads:
-    first, second, coords = args[-1]
-    mask = first and first_sum is None, second and second_sum is None, coords
-    return _PyramidBackward.allocate(*args[:-1], mask)
-
-
-def _compute_onto(
-    outputs: Sequence[Tensor],
-    first_sum: Tensor | None,
-    second_sum: Tensor | None,
-    grad: Tensor,
-    *args: Any,
+def _compute_onto_sums(
+    grads: Sequence[Tensor], first_sum: Tensor | None, cells_sum: Tensor | None, *args: Any
 ) -> Launch | None:
-    add = first_sum is not None, second_sum is not None
-    first, second, coords = only_needed(outputs, args[-1])
-    grads = first_sum if add[0] else first, second_sum if add[1] else second, coords
-    return run(grad, args[:3], grads, args[3:-2], add)
+    grad, *inputs, options, mask = args
+    add = first_sum is not None, cells_sum is not None
+    first, cells, coords = only_needed(grads, mask)
+    targets = first_sum if add[0] else first, cells_sum if add[1] else cells, coords
+    return run(grad, inputs, targets, options, add)
 
 
 # The backward op after two more tensors: where one is given, that map's gradient is added to it.
-_backward_onto = replaying(_allocate_rest, _compute_onto, 6)
+_backward_onto_sums = replaying(_allocate_beside_sums, _compute_onto_sums, 6)
 
 
-def _gradients(needed: Sequence[bool], grad: Tensor, *args: Any) -> Grads:
-    """None for a map whose gradient went into its total."""
-    if (
-        torch.is_grad_enabled()
-        or torch.compiler.is_compiling()
-        or not _dispatch.is_plain((grad, *args[:3]))
-    ):
-        return only_needed(pyramid_backward_op(grad, *args, needed), needed)
-    totals = total_of(args[0]), total_of(args[1])
-    sums = [total.sum if total else None for total in totals]
-    grads = list(only_needed(_backward_onto(*sums, grad, *args, needed), needed))
-    for index, total in enumerate(totals):
-        if total:
-            if total.sum is None:
-                total.sum = grads[index]
+def _accumulate_gradients(
+    tensors: Sequence[Any], options: PyramidOptions, needed: Sequence[bool]
+) -> Grads:
+    """The backward op's results, with None for a map whose gradient went into its accumulator."""
+    _, first, cells, _ = tensors
+    accumulators = accumulator_of(first), accumulator_of(cells)
+    sums = [accumulator.sum if accumulator else None for accumulator in accumulators]
+    grads = list(only_needed(_backward_onto_sums(*sums, *tensors, options, needed), needed))
+    for index, accumulator in enumerate(accumulators):
+        if accumulator:
+            if accumulator.sum is None:
+                accumulator.sum = grads[index]
             grads[index] = None
     return tuple(grads)
 
@@ -131,6 +216,8 @@ class CorrelationPyramid:
         torch.Size([1, 324, 24, 32])
     """
 
+    _all_pairs: AllPairs | None = None  # in place of the cells, where the kernels cannot run
+
     def __init__(
         self,
         first: Tensor,
@@ -140,19 +227,16 @@ class CorrelationPyramid:
         *,
         scale: float = 1.0,
     ) -> None:
-        op = "CorrelationPyramid"
-        _checks.tensor(op, "first", first)
-        _checks.tensor(op, "second", second)
-        levels = _checks.count(op, "levels", levels)
-        radius = _checks.count(op, "radius", radius, least=0)
-        first, second = autocast_features(first, second)
-        check_maps(op, first, second)
-        size = second.shape[2], second.shape[3]
-        check_limits(op, first, size, levels, radius)
-        self._options = size, levels, radius, _checks.number(op, "scale", scale)
-        self._channels_last = is_channels_last(first)
-        self._first = collecting(first.clone(memory_format=torch.channels_last))
-        self._cells = collecting(levels_op(second, levels))
+        first, second, options = _parse(first, second, levels, radius, scale)
+        self._options = options.size, options.levels, options.radius, options.scale
+        self._channels_last = options.channels_last
+        if plain_form.is_needed(first):
+            plain_form.announce(first)
+            self._first = first
+            self._all_pairs = AllPairs(first, second, options.levels, options.scale)
+        else:
+            self._first = accumulating(channels_last_copy(first))
+            self._cells = accumulating(flattened_levels(second, options.levels))
 
     def __call__(self, coords: Tensor) -> Tensor:
         return look_up(self, coords, False, self._channels_last)
@@ -162,7 +246,10 @@ def look_up(
     pyramid: CorrelationPyramid, coords: Tensor, x_major: bool, channels_last: bool
 ) -> Tensor:
     """``x_major`` is whether dx is the slow index of the taps."""
-    _checks.tensor("CorrelationPyramid", "coords", coords)
-    return pyramid_op(
-        pyramid._first, pyramid._cells, coords, *pyramid._options, x_major, channels_last
-    )
+    checks.tensor(_NAME, "coords", coords)
+    first, options = pyramid._first, PyramidOptions(*pyramid._options, x_major, channels_last)
+    if pyramid._all_pairs is None:
+        return PYRAMID(first, pyramid._cells, coords, options)
+    volume_shape(_NAME, first, coords, options.levels, options.radius)
+    volume = pyramid._all_pairs.look_up(coords, options.radius, x_major)
+    return plain_form.in_layout(volume.to(first.dtype), channels_last)

@@ -3,9 +3,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .. import _checks
-from .._dtypes import promoted
-from ..functions._attention import LevelShapes, deform_attention, parse_levels
+from .._runtime import checks
+from .._runtime.checks import LevelShapes
+from .._runtime.dtypes import promoted
+from .._runtime.layout import unflatten
+from ..functions._attention import deform_attention, parse_levels
 from ._initialise import reset_linear
 
 
@@ -34,10 +36,10 @@ class DeformAttention(nn.Module):
     ) -> None:
         super().__init__()
         op = type(self).__name__
-        self.d_model = _checks.count(op, "d_model", d_model)
-        self.n_levels = _checks.count(op, "n_levels", n_levels)
-        self.n_heads = _checks.count(op, "n_heads", n_heads)
-        self.n_points = _checks.count(op, "n_points", n_points)
+        self.d_model = checks.count(op, "d_model", d_model)
+        self.n_levels = checks.count(op, "n_levels", n_levels)
+        self.n_heads = checks.count(op, "n_heads", n_heads)
+        self.n_points = checks.count(op, "n_points", n_points)
         if d_model % n_heads:
             raise ValueError(f"{op}: d_model must divide into {n_heads} heads, got {d_model}")
         # In the original's order, so that the same seed gives the same parameters.
@@ -96,17 +98,17 @@ class DeformAttention(nn.Module):
         if input_padding_mask is not None:
             value = value.masked_fill(input_padding_mask[..., None], 0)
         each = self.n_heads, self.n_levels, self.n_points
-        offsets = self.sampling_offsets(query).unflatten(2, (*each, 2))
+        offsets = unflatten(self.sampling_offsets(query), 2, (*each, 2))
         references = reference_points.unsqueeze(2).unsqueeze(4).to(promoted(offsets.dtype))
         if references.shape[5] == 4:
             units = references[..., 2:] / (2 * self.n_points)
         else:
             units = 1 / self._sizes(input_spatial_shapes, references).flip(1)[:, None]
         out = deform_attention(
-            value.unflatten(2, (self.n_heads, self.d_model // self.n_heads)),
+            unflatten(value, 2, (self.n_heads, self.d_model // self.n_heads)),
             input_spatial_shapes,
             torch.addcmul(references[..., :2], offsets, units),
-            self.attention_weights(query).unflatten(2, each),
+            unflatten(self.attention_weights(query), 2, each),
             softmax=True,
         )
         return self.output_proj(out)
@@ -117,7 +119,7 @@ class DeformAttention(nn.Module):
         tensor, sizes = parse_levels(op, level_shapes)
         if tensor is None:
             tensor = torch.stack([like.new_full((), size) for size in sizes]).view(-1, 2)
-        _checks.shape(op, "input_spatial_shapes", tensor, (self.n_levels, 2))
+        checks.shape(op, "input_spatial_shapes", tensor, (self.n_levels, 2))
         return tensor.to(like)
 
     def extra_repr(self) -> str:

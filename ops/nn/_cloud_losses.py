@@ -2,8 +2,8 @@ from typing import Any, Literal, TypeAlias
 
 from torch import Tensor
 
-from .. import _checks
-from .._clouds import Lengths
+from .._runtime import checks
+from .._runtime.checks import Lengths
 from ..functions._approx_emd import approx_emd
 from ..functions._emd import emd
 from ..functions._nearest import chamfer
@@ -20,10 +20,10 @@ class _Loss(OptionsModule):
 
     def __init__(self, *values: Any) -> None:
         super().__init__(*values)
-        _checks.choice(type(self).__name__, "reduction", self.reduction, _REDUCTIONS)
+        checks.choice(type(self).__name__, "reduction", self.reduction, _REDUCTIONS)
 
     def _reduce(self, costs: Tensor) -> Tensor:
-        _checks.choice(type(self).__name__, "reduction", self.reduction, _REDUCTIONS)
+        checks.choice(type(self).__name__, "reduction", self.reduction, _REDUCTIONS)
         return costs if self.reduction == "none" else getattr(costs, self.reduction)()
 
 

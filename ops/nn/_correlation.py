@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from .._checks import Size2
+from .._runtime.checks import Size2
 from ..functions._correlation import correlation, correlation_transpose
 from ._options import OptionsModule
 

@@ -1,9 +1,10 @@
 import torch
 from torch import Tensor, nn
 
-from .. import _checks
-from .._checks import Size2
-from ..functions._deform2d import count_points, deform2d_packed, parse_options
+from .._runtime import checks
+from .._runtime.checks import Size2
+from ..functions._deform2d_launch import count_points, parse_options
+from ..functions._deform2d_packed import deform2d_packed
 from ._initialise import reset_linear
 
 
@@ -48,19 +49,19 @@ class Deform2d(nn.Module):
     ) -> None:
         super().__init__()
         op = type(self).__name__
-        if _checks.count(op, "channels", channels) % _checks.count(op, "groups", groups):
+        if checks.count(op, "channels", channels) % checks.count(op, "groups", groups):
             raise ValueError(f"{op}: channels must divide into {groups} groups, got {channels}")
         kernel, steps = (
-            _checks.pair(op, *named)
+            checks.pair(op, *named)
             for named in (("kernel_size", kernel_size), ("dilation", dilation))
         )
-        _checks.size(op, "kernel_size", kernel)
-        _checks.size(op, "dilation", steps)
+        checks.size(op, "kernel_size", kernel)
+        checks.size(op, "dilation", steps)
         if any(step * (taps - 1) % 2 for taps, step in zip(kernel, steps, strict=True)):
             raise ValueError(f"{op}: kernel_size must be odd to keep the size, got {kernel_size}")
         if (
             dw_kernel_size is not None
-            and _checks.count(op, "dw_kernel_size", dw_kernel_size) % 2 == 0
+            and checks.count(op, "dw_kernel_size", dw_kernel_size) % 2 == 0
         ):
             raise ValueError(f"{op}: dw_kernel_size must be odd, got {dw_kernel_size}")
         self.channels, self.kernel_size, self.groups = channels, kernel_size, groups
@@ -120,7 +121,8 @@ class Deform2d(nn.Module):
             gate = nn.functional.linear(
                 out, self.center_feature_scale_proj_weight, self.center_feature_scale_proj_bias
             )
-            gate = gate.sigmoid().repeat_interleave(self.channels // self.groups, -1)
+            gate = gate.sigmoid()[..., None].expand(*gate.shape, self.channels // self.groups)
+            gate = gate.reshape(out.shape)
             out = out * (1 - gate) + value * gate
         return self.output_proj(out) if self.pointwise else out
 

@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor, nn
 
-from .. import _checks
-from .._dtypes import promoted
+from .._runtime import checks
+from .._runtime.dtypes import promoted
 from ..functions._correlation import correlation
 
 
@@ -66,7 +66,7 @@ class LocalCorr(nn.Module):
             y: ``[B, C, H2, W2]`` features of the other image.
             flow: ``[B, 2, H, W]``, the position ``(x, y)`` in [-1, 1] of each pixel's match.
         """
-        _checks.features("LocalCorr", "x", x, "BCHW")
+        checks.features("LocalCorr", "x", x, "BCHW")
         batch, _, height, width = x.shape
         if flow.shape != (batch, 2, height, width):
             raise ValueError(
@@ -83,4 +83,4 @@ class LocalCorr(nn.Module):
         return certainty, displacement
 
     def _correlate(self, x: Tensor, warped: Tensor) -> Tensor:
-        return correlation(x, warped, 9, scale=1 / _checks.channels("LocalCorr", "x", x))
+        return correlation(x, warped, 9, scale=1 / checks.channels("LocalCorr", "x", x))

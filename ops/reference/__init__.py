@@ -1,7 +1,9 @@
 """Each operator in plain PyTorch, with the same arguments: the definition that tests compare with.
 
-These are slow, do not check their tensors, and sum in the dtype that they are given. ``emd`` and
-``emd_match`` have none: they are defined by the optimum, which SciPy can find.
+The same code is what ONNX exports, what devices without kernels run, and where the derivatives that
+have no kernel come from. Called directly, these functions do not check their tensors, and sum in
+the dtype that they are given. ``emd`` and ``emd_match`` have none: they are defined by the optimum,
+which SciPy can find.
 """
 
 from ._approx_emd import approx_emd, approx_match

@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from .._clouds import Lengths
-from ._clouds import counted, differences
+from .._runtime.checks import Lengths
+from ._clouds import cleaned, counted, distance
 
 _TAUS = [4.0**power for power in range(7, -2, -1)] + [0.0]
 
@@ -18,25 +18,36 @@ def _scale(points: Tensor, counts: Tensor) -> Tensor:
     return torch.exp2(-1 - radius.log2().floor()).where(outside, 1)
 
 
-def _match(x: Tensor, y: Tensor, x_lengths: Lengths, y_lengths: Lengths) -> tuple[Tensor, Tensor]:
-    """The differences ``[B, N, M, D]``, which are zero for padding, and the plan."""
-    apart, pairs = differences(x, y, x_lengths, y_lengths)
+def _plan(x: Tensor, y: Tensor, x_lengths: Lengths, y_lengths: Lengths, classic: bool) -> Tensor:
+    """``classic`` rounds the masses down to whole numbers and scales nothing, like Fan's code."""
     ours, theirs = counted(x, x_lengths)[:, :, None], counted(y, y_lengths)[:, None]
-    points = torch.cat([x.detach().to(apart.dtype), y.detach().to(apart.dtype)], 1)
-    squares = (apart.detach() * _scale(points, torch.cat([ours, theirs.mT], 1))).square().sum(3)
+    x, y, bad = cleaned(x.detach(), y.detach(), x_lengths, y_lengths)
+    scale = 1 if classic else _scale(torch.cat([x, y], 1), torch.cat([ours, theirs.mT], 1))
+    squares = ((x[:, :, None] - y[:, None]) * scale).square().sum(3)
 
-    n, m = (t.sum((1, 2), keepdim=True).clamp_min(1).to(apart.dtype) for t in (ours, theirs))
-    left, room = ours * (n.maximum(m) / n), theirs * (n.maximum(m) / m)
+    n, m = (t.sum((1, 2), keepdim=True).clamp_min(1).to(x.dtype) for t in (ours, theirs))
+    rounding = "floor" if classic else None
+    left = ours * n.maximum(m).div(n, rounding_mode=rounding)
+    room = theirs * n.maximum(m).div(m, rounding_mode=rounding)
     plan = torch.zeros_like(squares)
     for tau in _TAUS:
         e = torch.exp(-tau * squares)
         u = left / (1e-9 + (e * room).sum(2, keepdim=True))
         offered = room * (u * e).sum(1, keepdim=True)
         moved = u * e * (room * (room / (offered + 1e-9)).clamp_max(1))
-        plan += moved
+        plan = plan + moved
         left, room = (left - moved.sum(2, keepdim=True)).clamp_min(0), (room - offered).clamp_min(0)
-    finite = squares.isfinite().flatten(1).all(1)[:, None, None]
-    return apart, plan.where(finite, torch.nan).where(pairs, 0)
+    return plan.masked_fill(bad[:, None, None], torch.nan).where(ours & theirs, 0)
+
+
+def cost(
+    x: Tensor, y: Tensor, x_lengths: Lengths, y_lengths: Lengths, *, squared: bool, classic: bool
+) -> Tensor:
+    plan = _plan(x, y, x_lengths, y_lengths, classic)
+    alike = counted(x, x_lengths).any(1) == counted(y, y_lengths).any(1)
+    x, y, _ = cleaned(x, y, x_lengths, y_lengths)
+    total = (plan * distance(x[:, :, None] - y[:, None], squared)).sum((1, 2))
+    return total.where(alike, torch.inf)
 
 
 def approx_emd(
@@ -48,13 +59,11 @@ def approx_emd(
     y_lengths: Lengths = None,
 ) -> Tensor:
     """The definition of :func:`matchops.approx_emd`."""
-    apart, plan = _match(x, y, x_lengths, y_lengths)
-    total = (plan * (apart.square().sum(3) if squared else apart.norm(dim=3))).sum((1, 2))
-    return total.where(counted(x, x_lengths).any(1) == counted(y, y_lengths).any(1), torch.inf)
+    return cost(x, y, x_lengths, y_lengths, squared=squared, classic=False)
 
 
 def approx_match(
     x: Tensor, y: Tensor, *, x_lengths: Lengths = None, y_lengths: Lengths = None
 ) -> Tensor:
     """The definition of :func:`matchops.approx_match`."""
-    return _match(x, y, x_lengths, y_lengths)[1]
+    return _plan(x, y, x_lengths, y_lengths, classic=False)

@@ -1,9 +1,26 @@
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from .._dtypes import promoted
-from ..functions._attention import LevelShapes
+from .._runtime import private
+from .._runtime.checks import LevelShapes
+from .._runtime.dtypes import promoted
 from ._bilinear import weighted_sum
+
+
+def levels_as_list(level_shapes: LevelShapes) -> Sequence[Any]:
+    if not isinstance(level_shapes, Tensor):
+        return level_shapes
+    if torch.jit.is_tracing():  # where tensors serve as sizes, and a list would become a constant
+        return [pair.unbind() for pair in level_shapes.unbind()]
+    shapes = level_shapes.tolist()
+    for size in chain(*shapes):
+        if isinstance(size, torch.SymInt):  # an exporter cannot branch on an empty level
+            private.assume(size > 0)
+    return shapes
 
 
 def deform_attention(
@@ -15,13 +32,13 @@ def deform_attention(
     softmax: bool = False,
 ) -> Tensor:
     """The definition of :func:`matchops.deform_attention`."""
-    shapes = level_shapes.tolist() if isinstance(level_shapes, Tensor) else level_shapes
-    weight = weight.flatten(3).softmax(3).view_as(weight) if softmax else weight
+    shapes, (batch, _, heads, depth) = levels_as_list(level_shapes), value.shape
+    weight = weight.flatten(3).softmax(3).reshape(weight.shape) if softmax else weight
     x, y = location.to(promoted(location.dtype)).unbind(5)
     origin = torch.zeros((), dtype=torch.int64, device=value.device)
     samples = [
         weighted_sum(
-            cells.unflatten(1, (height, width)),
+            cells.reshape(batch, height, width, heads, depth),
             (origin, y[:, :, :, level] * height - 0.5),
             (origin, x[:, :, :, level] * width - 0.5),
             weight[:, :, :, level],

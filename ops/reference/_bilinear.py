@@ -1,44 +1,97 @@
+"""Bilinear sampling, which every operator that interpolates goes through."""
+
+from collections.abc import Callable
 from itertools import product
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.functional import grid_sample
+
+from .._runtime.tracing import exporting_to_onnx
 
 # An integer pixel and a displacement from it. Their sum would round the fraction.
 Coordinate: TypeAlias = tuple[Tensor, Tensor]
 
-_FAR = 2.0**40
+_FAR = 2.0**30  # outside every image
 
 
-def _neighbours(coordinate: Coordinate, size: int) -> list[tuple[Tensor, Tensor]]:
-    """The two cells around a coordinate, with their shares. One outside becomes ``size``."""
-    pixel, displacement = coordinate
-    displacement = displacement.where(displacement.abs() < _FAR, _FAR)
+def _finite(displacement: Tensor) -> Tensor:
+    return displacement.where(displacement.abs() < _FAR, _FAR)
+
+
+def whole_and_fraction(displacement: Tensor) -> tuple[Tensor, Tensor]:
+    """One that is not finite lies outside every image."""
+    displacement = _finite(displacement)
     whole = displacement.detach().floor()
-    fraction, first = displacement - whole, pixel + whole.long()
-    return [
-        (cell.where((cell >= 0) & (cell < size), size), share)
-        for cell, share in ((first, 1 - fraction), (first + 1, fraction))
-    ]
+    return whole.long(), displacement - whole
 
 
-def weighted_sum(images: Tensor, y: Coordinate, x: Coordinate, weight: Tensor) -> Tensor:
-    """``[B, ..., G, D]``: the sum of samples of ``[B, H, W, G, D]`` at points ``[B, ..., G, K]``.
-
-    A point with no corner in the image adds nothing, whatever its weight.
-    """
+def pixel_reader(images: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """For ``[B, H, W, G, D]``, a function from rows and columns ``[B, ..., G, K]`` to their pixels
+    ``[B, ..., G, K, D]``, which are zero outside."""
     batch, height, width, groups, depth = images.shape
-    # Not with pad, which in torch 2.6 refuses an image without channels.
-    padded = images.new_zeros(batch, height + 1, width + 1, groups, depth)
-    padded[:, :-1, :-1] = images
-    b = torch.arange(batch, device=images.device).view(batch, *[1] * (x[1].ndim - 1))
-    g = torch.arange(groups, device=images.device)[:, None]
-    rows, columns = _neighbours(y, height), _neighbours(x, width)
-    touches = (rows[0][0].minimum(rows[1][0]) < height) & (
-        columns[0][0].minimum(columns[1][0]) < width
-    )
+    count = batch * height * width * groups
+    table = torch.cat([images.reshape(count, depth), images.new_zeros(1, depth)])
+    samples, g = (torch.arange(size, device=images.device) for size in (batch, groups))
+
+    def read(row: Tensor, column: Tensor) -> Tensor:
+        inside = ((row >= 0) & (row < height)) & ((column >= 0) & (column < width))
+        b = samples.reshape(batch, *[1] * (inside.ndim - 1))
+        index = (((b * height + row) * width + column) * groups + g[:, None]).where(inside, count)
+        return table.index_select(0, index.flatten()).reshape(*index.shape, depth)
+
+    return read
+
+
+def _by_indexing(images: Tensor, y: Coordinate, x: Coordinate, weight: Tensor | None) -> Tensor:
+    """Exact in the fractions, and differentiable to any order."""
+    (row, down), (column, right) = whole_and_fraction(y[1]), whole_and_fraction(x[1])
+    row, column, read = y[0] + row, x[0] + column, pixel_reader(images)
+    rows, columns = ((row, 1 - down), (row + 1, down)), ((column, 1 - right), (column + 1, right))
+    if weight is not None:
+        _, height, width, _, _ = images.shape
+        touches = (row >= -1) & (row < height) & (column >= -1) & (column < width)
+        weight = weight.where(touches & (height * width > 0), 0)
     first, *others = (
-        (row_share * column_share)[..., None] * padded[b, row, column, g]
+        (row_share * column_share)[..., None] * read(row, column)
         for (row, row_share), (column, column_share) in product(rows, columns)
     )
-    return (weight.where(touches, 0)[..., None] * sum(others, first)).sum(-2)
+    samples = sum(others, first)
+    return (samples if weight is None else weight[..., None] * samples).sum(-2)
+
+
+def _normalised(coordinate: Coordinate, size: int) -> Tensor:
+    """From -1 to 1 between the image's edges."""
+    pixel, displacement = coordinate
+    return (2 * pixel + 1 - size).to(displacement.dtype) / size + 2 * _finite(displacement) / size
+
+
+def _by_grid_sample(images: Tensor, y: Coordinate, x: Coordinate, weight: Tensor | None) -> Tensor:
+    """One GridSample in ONNX, with each group as a sample of its batch."""
+    batch, height, width, groups, depth = images.shape
+    grid = torch.stack(torch.broadcast_tensors(_normalised(x, width), _normalised(y, height)), -1)
+    _, *places, _, points, _ = grid.shape
+
+    def by_group(tensor: Tensor, last: int) -> Tensor:
+        rows = tensor.reshape(batch, -1, groups, points, last).transpose(1, 2)
+        return rows.reshape(batch * groups, -1, points, last)
+
+    planes = images.permute(0, 3, 4, 1, 2).reshape(batch * groups, depth, height, width)
+    samples = grid_sample(planes, by_group(grid, 2).to(planes.dtype), align_corners=False)
+    if weight is not None:
+        samples = (samples * by_group(weight, 1).reshape(batch * groups, 1, -1, points)).sum(3)
+    sums = samples.reshape(batch, groups * depth, -1).transpose(1, 2)
+    return sums.reshape(batch, *places, groups, depth)
+
+
+def weighted_sum(
+    images: Tensor, y: Coordinate, x: Coordinate, weight: Tensor | None = None
+) -> Tensor:
+    """``[B, ..., G, D]``: the sum of samples of ``[B, H, W, G, D]`` at points ``[B, ..., G, K]``.
+
+    A point with no corner in the image adds nothing. Without weights, ``K`` must be 1.
+    """
+    if exporting_to_onnx() and all(size > 0 for size in images.shape):
+        return _by_grid_sample(images, y, x, weight)
+    return _by_indexing(images, y, x, weight)

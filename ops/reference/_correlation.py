@@ -5,17 +5,22 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._checks import Size2, pair
+from .._runtime.checks import Size2, pair
+
+
+def _tap(index: int, size: int, step: int, stride: int = 1) -> slice:
+    """The pixels of a padded axis that one tap of a window meets. It counts its end from the axis's
+    end, and so serves any size of image."""
+    return slice(index * step, (index + 1 - size) * step or None, stride)
 
 
 def _shifted(op: str, image: Tensor, patch_size: Size2, patch_dilation: Size2) -> Iterator[Tensor]:
     """``image[..., y + dy, x + dx]`` for each displacement in turn, with zeros from outside."""
     ph, pw = pair(op, "patch_size", patch_size)
     dh, dw = pair(op, "patch_dilation", patch_dilation)
-    height, width = image.shape[-2:]
     padded = pad(image, ((pw - 1) // 2 * dw, pw // 2 * dw, (ph - 1) // 2 * dh, ph // 2 * dh))
     for i, j in product(range(ph), range(pw)):
-        yield padded[..., i * dh : i * dh + height, j * dw : j * dw + width]
+        yield padded[..., _tap(i, ph, dh), _tap(j, pw, dw)]
 
 
 def _box_sum(image: Tensor, dim: int, size: int, stride: int, padding: int, step: int) -> Tensor:
@@ -23,7 +28,9 @@ def _box_sum(image: Tensor, dim: int, size: int, stride: int, padding: int, step
     if (size, stride, padding) == (1, 1, 0):
         return image
     padded = pad(image, (0, 0) * (-1 - dim) + (padding, padding))
-    return padded.unfold(dim, step * (size - 1) + 1, stride)[..., ::step].sum(-1)
+    after = (slice(None),) * (-1 - dim)
+    first, *others = (padded[(..., _tap(i, size, step, stride), *after)] for i in range(size))
+    return sum(others, first)
 
 
 def correlation(

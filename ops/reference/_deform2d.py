@@ -1,10 +1,8 @@
-from itertools import product
-
 import torch
 from torch import Tensor
 
-from .._checks import Size2, pair
-from .._dtypes import promoted
+from .._runtime.checks import Size2, pair
+from .._runtime.dtypes import promoted
 from ._bilinear import Coordinate, weighted_sum
 
 
@@ -24,9 +22,11 @@ def deform2d(
     """The definition of :func:`matchops.deform2d`."""
     op = "deform2d"
     kernel, steps = pair(op, "kernel_size", kernel_size), pair(op, "dilation", dilation)
-    taps = [(j, i) for i, j in product(range(kernel[1]), range(kernel[0]))]
+    area = kernel[0] * kernel[1]
+    points = torch.arange(area - remove_center, device=offset.device)
     if remove_center:
-        del taps[len(taps) // 2]
+        points = points + (points >= area // 2).long()
+    taps = points // kernel[0], points % kernel[0]  # each one's column and row in the kernel
 
     def coordinate(axis: int) -> Coordinate:
         centre = steps[axis] * (kernel[axis] - 1) // 2
@@ -34,7 +34,7 @@ def deform2d(
         cells = torch.arange(offset.shape[1 + axis], device=offset.device)
         anchor = cells * pair(op, "stride", stride)[axis] - border + centre
         moved = offset[..., 1 - axis].to(promoted(offset.dtype))
-        grid = moved.new_tensor([tap[axis] * steps[axis] - centre for tap in taps])
+        grid = taps[1 - axis] * steps[axis] - centre
         return anchor.view(-1, *[1] * (3 - axis)), offset_scale * (grid + moved)
 
     batch, height, width, channels = value.shape

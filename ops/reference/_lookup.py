@@ -1,23 +1,76 @@
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from .._dtypes import promoted
-from ._bilinear import weighted_sum
+from .._runtime.dtypes import promoted
+from ._bilinear import pixel_reader, weighted_sum, whole_and_fraction
+
+
+def sample_taps(products: Tensor, y: Tensor, x: Tensor, taps: Tensor, x_major: bool) -> Tensor:
+    """``[B, H, W, taps ** 2]``: each pixel's own map of products, one of ``[B * H * W, H2, W2]``,
+    sampled at its position ``[B, H, W]`` plus each pair of the integers ``taps``."""
+    # Each pixel is a sample, and each tap a group of one point: [pixels, rows, columns, 1, 1].
+    fast = taps[:, None, None]
+    dy, dx = (fast, fast[:, None]) if x_major else (fast[:, None], fast)
+    at_y, at_x = (axis.reshape(products.shape[0], 1, 1, 1, 1) for axis in (y, x))
+    samples = weighted_sum(products[..., None, None], (dy, at_y), (dx, at_x))
+    return samples.reshape(*x.shape, taps.shape[0] * taps.shape[0])
+
+
+def _look_up(first: Tensor, second: Tensor, coords: Tensor, radius: int, x_major: bool) -> Tensor:
+    """``[B, H, W, taps]``, not scaled.
+
+    All taps of a window have the same fractions. So this multiplies a pixel with the whole cells
+    under its window, and then interpolates those few products instead of the features.
+    """
+    whole, fraction = whole_and_fraction(coords.to(promoted(coords.dtype)))
+    # The fraction of a tiny negative position rounds to 1, which would move the window by a cell.
+    below_one = 1 - torch.finfo(fraction.dtype).eps / 2
+    x, y = (fraction - (fraction - fraction.clamp_max(below_one)).detach()).unbind(1)
+    column, row = whole[..., None, None].unbind(1)
+    read = pixel_reader(second.permute(0, 2, 3, 1)[:, :, :, None])
+    features = first.permute(0, 2, 3, 1)[:, :, :, None, None]
+    side, steps = 2 * radius + 2, torch.arange(2 * radius + 2, device=coords.device)
+    rows = [
+        (features * read(row + (index - radius), column + (steps - radius))).sum(5)
+        for index in range(side)
+    ]
+    products = torch.cat(rows, 3).flatten(0, 2)
+    return sample_taps(products, y, x, steps[:-1], x_major)
+
+
+def look_up_levels(
+    first: Tensor,
+    levels: Sequence[Tensor],
+    coords: Tensor,
+    radius: int,
+    scale: float,
+    x_major: bool = False,
+) -> Tensor:
+    """``x_major`` is whether dx is the slow index of the taps."""
+    volumes = [
+        _look_up(first, second, coords / 2**level, radius, x_major)
+        for level, second in enumerate(levels)
+    ]
+    return (scale * torch.cat(volumes, 3)).permute(0, 3, 1, 2).to(first.dtype)
+
+
+def halvings(second: Tensor, levels: int) -> list[Tensor]:
+    """A map, and its means over 2 x 2 pixels again and again, without odd rows and columns."""
+    found = [second]
+    for _ in range(levels - 1):
+        rows = second[:, :, :-1:2] + second[:, :, 1::2]
+        second = (rows[..., :-1:2] + rows[..., 1::2]) / 4
+        found.append(second)
+    return found
 
 
 def correlation_lookup(
     first: Tensor, second: Tensor, coords: Tensor, radius: int = 4, *, scale: float = 1.0
 ) -> Tensor:
     """The definition of :func:`matchops.correlation_lookup`."""
-    # Each sample is a group of one point: [B, H, W, taps of a row, 1, 1].
-    x, y = coords.to(promoted(coords.dtype))[..., None, None, None].unbind(1)
-    images, features = second.movedim(1, 3)[:, :, :, None], first.movedim(1, 3)[:, :, :, None, None]
-    shifts = torch.arange(-radius, radius + 1, device=coords.device)[:, None, None]
-    rows = [
-        (features * weighted_sum(images, (dy, y), (shifts, x), torch.ones_like(x))).sum((4, 5))
-        for dy in shifts
-    ]
-    return (scale * torch.cat(rows, 3)).movedim(3, 1).to(first.dtype)
+    return look_up_levels(first, [second], coords, radius, scale)
 
 
 class CorrelationPyramid:
@@ -32,16 +85,8 @@ class CorrelationPyramid:
         *,
         scale: float = 1.0,
     ) -> None:
-        self._first, self._levels, self._radius, self._scale = first, [second], radius, scale
-        for _ in range(levels - 1):
-            height, width = second.shape[2] // 2, second.shape[3] // 2
-            even = second[:, :, : 2 * height, : 2 * width]
-            second = even.reshape(*even.shape[:2], height, 2, width, 2).mean((3, 5))
-            self._levels.append(second)
+        self._first, self._radius, self._scale = first, radius, scale
+        self._levels = halvings(second, levels)
 
     def __call__(self, coords: Tensor) -> Tensor:
-        volumes = [
-            correlation_lookup(self._first, second, coords / 2**i, self._radius, scale=self._scale)
-            for i, second in enumerate(self._levels)
-        ]
-        return torch.cat(volumes, 1)
+        return look_up_levels(self._first, self._levels, coords, self._radius, self._scale)

@@ -4,9 +4,14 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from .._dtypes import promoted
+from .._runtime.dtypes import promoted
 
-_FAR = 2.0**40
+_FAR = 2.0**30  # outside every image
+
+# A source with no share in a cell may outweigh all that have one. In the flow's gradient its
+# exponent exceeds the cell's largest by at most this much. The modes after "softmax" are those of
+# softsplat's drop-in, which differ in their divisor.
+_LARGEST_EXCESS = {"softmax": 0, "exp_plus_eps": 60, "exp_at_least_eps": 60, "exp_or_sum": 60}
 
 
 def _corners(flow: Tensor, nearest: bool) -> list[tuple[Tensor, Tensor]]:
@@ -37,6 +42,15 @@ def _corners(flow: Tensor, nearest: bool) -> list[tuple[Tensor, Tensor]]:
     return corners
 
 
+def _divided(sums: Tensor, total: Tensor, mode: str, eps: Tensor) -> Tensor:
+    if mode.endswith("plus_eps"):
+        total = total + eps
+    elif mode in ("mean", "exp_at_least_eps"):
+        total = total.where(~(total < eps), eps)
+    quotient = sums / total.where(total != 0, 1)
+    return quotient if mode == "mean_or_sum" else quotient.where(total != 0, 0)
+
+
 def splat(
     value: Tensor,
     flow: Tensor,
@@ -55,25 +69,29 @@ def splat(
     batch, channels, cells = values.shape
     weights = flow.new_ones(batch, 1, cells) if weight is None else weight.flatten(2).to(dtype)
 
-    # Each cell's largest weight, or for a mean its largest part, among the sources that land on it.
-    top = flow.new_full((batch, 1, cells + 1), -math.inf)
-    for cell, share in corners:
-        size = weights if mode == "softmax" else (share * weights).abs().log()
-        top = top.scatter_reduce(2, cell, size.detach().where(share > 0, -math.inf), "amax")
+    # Whether anything lands on each cell, and for exponentials the largest weight that does.
+    exponential, total = mode in _LARGEST_EXCESS, flow.new_zeros(batch, 1, cells + 1)
+    top, mass = total - math.inf, total
+    for cell, share in corners if mode != "sum" else ():
+        if exponential:
+            top = top.scatter_reduce(2, cell, weights.detach().where(share > 0, -math.inf), "amax")
+        else:
+            mass = mass.scatter_add(2, cell, (share * weights).detach().abs().where(share > 0, 0))
+    reached = top > -math.inf if exponential else mass > 0
 
-    sums, total = flow.new_zeros(batch, channels, cells + 1), torch.zeros_like(top)
+    sums = flow.new_zeros(batch, channels, cells + 1)
     for cell, share in corners:
-        its_top, part = top.gather(2, cell), weights
-        counts = cell < cells
+        counts, part = cell < cells, weights
         if mode != "sum":
-            counts = counts & ((share > 0) | (its_top > -math.inf))
-        if mode == "softmax":
+            counts = counts & ((share > 0) | reached.gather(2, cell))
+        if exponential:
             counts = counts & (weights != -math.inf)
-            part = (weights - its_top).where(counts & ~(weights > its_top), 0).exp()
+            excess = (weights - top.gather(2, cell)).where(counts, 0)
+            part = excess.masked_fill(excess > _LARGEST_EXCESS[mode], _LARGEST_EXCESS[mode]).exp()
         part = share.where(counts, 0) * part.where(counts, 0)
         sums = sums.scatter_add(2, cell.expand_as(values), part * values.where(counts, 0))
         total = total.scatter_add(2, cell, part)
     if mode != "sum":
-        divisor = total.clamp_min(eps) if mode == "mean" else total
-        sums = (sums / divisor.where(divisor != 0, 1)).where(divisor != 0, 0)
+        # Exponential totals are relative to the cell's largest weight, so eps must be too.
+        sums = _divided(sums, total, mode, eps * (-top.where(top > -math.inf, 0)).exp())
     return sums[..., :cells].reshape(value.shape).to(value.dtype)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from matchops import _native
+from matchops._runtime import native
 
 from ..helpers import DTYPES, LAYOUTS, Calls, name_of, value_and_grads
 from ..specs import each, each_spec
@@ -13,7 +13,7 @@ from ..specs import each, each_spec
 def test_mistake(spec, mistake, device):
     inputs = mistake.inputs(*spec.inputs(spec.typical, device))
     with (
-        _native.strategies() as ran,
+        native.strategies() as ran,
         pytest.raises(mistake.error, match=f"^{spec}: {mistake.message}"),
     ):
         spec.function(*inputs, **spec.typical.options | mistake.options)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.autograd import gradcheck, gradgradcheck
 
 from ..helpers import Calls, assert_all_close, assert_close, value_and_grads
 from ..specs import each_spec_that
@@ -18,7 +18,8 @@ def tiny_leaves(spec, device):
 @each_spec_that(lambda spec: spec.differentiable and spec.true_gradient)
 def test_gradcheck(spec, device):
     noise = 0 if spec.always_repeatable else 1e-13
-    assert gradcheck(spec.bound(spec.tiny), tiny_leaves(spec, device), nondet_tol=noise)
+    leaves = tiny_leaves(spec, device)
+    assert gradcheck(spec.bound(spec.tiny), leaves, nondet_tol=noise, check_batched_grad=True)
 
 
 @each_spec_that(lambda spec: spec.differentiable and not spec.twice_differentiable)
@@ -27,13 +28,17 @@ def test_a_missing_second_derivative_raises(spec, device):
     for grad in torch.autograd.grad(
         spec.bound(spec.tiny)(*leaves).sum(), leaves, create_graph=True
     ):
-        with pytest.raises(NotImplementedError, match="cannot be differentiated again"):
+        with pytest.raises(NotImplementedError, match=f"^{spec} has no second .* Use "):
             grad.square().sum().backward(retain_graph=True)
 
 
 @each_twice
 def test_gradgradcheck(spec, device):
-    assert gradgradcheck(spec.bound(spec.tiny), tiny_leaves(spec, device))
+    noise, leaves = 0 if spec.always_repeatable else 1e-12, tiny_leaves(spec, device)
+    function = spec.bound(spec.tiny)
+    assert gradgradcheck(
+        function, leaves, nondet_tol=noise, check_fwd_over_rev=True, fast_mode=True
+    )
 
 
 @each_twice
@@ -41,13 +46,14 @@ def test_third_derivatives(spec, device):
     leaves = tiny_leaves(spec, device)
 
     def derivatives(function):
-        found = [function(*leaves, **spec.tiny.options)]
+        found = [function(*leaves)]
         for _ in range(3):
             loss = sum(t.sin().sum() for t in found)
             found = torch.autograd.grad(loss, leaves, create_graph=True)
         return found
 
-    assert_all_close(derivatives(spec.function), derivatives(spec.reference))
+    expected = derivatives(spec.plain(spec.tiny, leaves))
+    assert_all_close(derivatives(spec.bound(spec.tiny)), expected, 1e-9)
 
 
 @each_spec
@@ -64,13 +70,3 @@ def test_only_needed_gradients_are_computed(spec, device):
         shape = seen.calls[0][1][index].shape if spec.composite else leaf.shape
         assert shapes == [shape] * (1 if spec.true_gradient else 2)
         assert_close(leaf.requires_grad_(False).grad, expected[index])
-
-
-@each_spec
-def test_forward_mode_and_torch_func_raise(spec, device):
-    function = spec.bound(spec.tiny)
-    first, *others = spec.inputs(spec.tiny, device)
-    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="jvp"):
-        function(forward_ad.make_dual(first, first.clone()), *others)
-    with pytest.raises(RuntimeError, match="functorch"):
-        torch.func.grad(lambda x: function(x, *others).sum())(first)

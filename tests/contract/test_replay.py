@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import matchops
-from matchops import _native, _replay
+from matchops._runtime import native, replay
 
 from ..helpers import LAYOUTS, assert_close, usual_kernels_in_filled_memory, value_and_grads
 from ..specs import each_spec
@@ -23,7 +23,7 @@ def test_second_call_is_replayed(spec, device):
     first = value_and_grads(function, spec.inputs(spec.typical, device))
     kept = [tensor.clone() for tensor in first]
     inputs = spec.inputs(spec.typical, device)
-    with patch.object(_native, "run", side_effect=AssertionError):
+    with patch.object(native, "run", side_effect=AssertionError):
         second = value_and_grads(function, inputs)
     spec.assert_same(second, long_way(function, inputs))
     assert all(map(torch.equal, first, kept))
@@ -58,9 +58,9 @@ def test_one_tensor_in_two_roles(device):
 
 def test_memory_of_signatures_is_bounded():
     first, second = torch.randn(1, 1, 2, 2), torch.randn(1, 1, 2, 2)
-    with patch.object(_replay, "_MOST_SIGNATURES", 2):
+    with patch.object(replay, "_MOST_SIGNATURES", 2):
         for scale in 0.125, 0.25, 0.375:
             matchops.correlation(first, second, 1, scale=scale)
-        with patch.object(_native, "run", wraps=_native.run) as run:
+        with patch.object(native, "run", wraps=native.run) as run:
             matchops.correlation(first, second, 1, scale=0.125)
     assert run.call_count == 1

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import matchops
-from matchops import _native
+from matchops._runtime import native
 
 from ..helpers import DTYPES, LAYOUTS, ROOT, check, name_of, value_and_grads
 from ..specs import SPECS, each, each_spec, each_spec_that
@@ -54,12 +54,12 @@ def test_matches_reference(spec, case, layout, dtype, device):
 
 @pytest.mark.parametrize(("spec", "route", "dtype"), ROUTES)
 def test_strategy(spec, route, dtype):
-    if route.needs_arch and _native.cuda_arch(0) < route.needs_arch:
+    if route.needs_arch and native.cuda_arch(0) < route.needs_arch:
         pytest.skip(f"needs code for sm_{route.needs_arch}")
-    if route.needs_shared_memory and _native.cuda_shared_memory(0) < route.needs_shared_memory:
+    if route.needs_shared_memory and native.cuda_shared_memory(0) < route.needs_shared_memory:
         pytest.skip(f"needs {route.needs_shared_memory // 1024} KB of shared memory")
     inputs = [LAYOUTS[route.layout](t) for t in spec.inputs(route.case, route.device, dtype)]
-    with _native.limits(**route.limits), _native.strategies() as ran:
+    with native.limits(**route.limits), native.strategies() as ran:
         check(spec, inputs, route.case.options)
     assert ran >= route.strategies
 
@@ -68,7 +68,7 @@ def test_strategy(spec, route, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
 @each_spec
 def test_fits_the_least_gpu(spec, dtype):
-    with _native.limits(cuda_arch=75, shared_memory=64 * 1024):
+    with native.limits(cuda_arch=75, shared_memory=64 * 1024):
         check(spec, spec.inputs(spec.typical, "cuda", dtype), spec.typical.options)
 
 

@@ -64,6 +64,7 @@ APPROX_EMD = Spec(
     tolerance=TOLERANCE | {torch.float32: 1e-3},
     true_gradient=False,
     twice_differentiable=False,
+    onnx=False,
 )
 
 APPROX_MATCH = replace(

@@ -193,6 +193,5 @@ ATTENTION = Spec(
     any_width=("value",),
     channels_first=False,
     tolerance=TOLERANCE | {torch.float32: 1e-4},
-    twice_differentiable=False,
     always_repeatable=False,
 )

@@ -45,6 +45,11 @@ def padded_with_nan(case):
     return both(case, change)
 
 
+def two_blobs(cloud):
+    """Dense enough for approx_emd to confuse neighbours, and too wide for it to scale up."""
+    return 0.02 * cloud + 0.3 * (cloud[..., :1] > 0)
+
+
 def hills(cloud):
     """A smooth surface that is not near the origin."""
     x, y = 0.3 * cloud[..., :2].movedim(2, 0)
@@ -69,7 +74,7 @@ CASES = {
     "clusters": clouds(1, 200, 200, lambda cloud: 0.1 * cloud + 100 * cloud[..., :1].sign()),
     "collapsed": clouds(2, 100, 100, torch.zeros_like, blob),
     "lattice": clouds(1, 150, 150, lambda cloud: cloud.round() / 4),
-    "identical": both(clouds(2, 80, 80, lambda cloud: 0.02 * cloud), lambda x, _: (x, x.clone())),
+    "identical": both(clouds(2, 80, 80, two_blobs), lambda x, _: (x, x.clone())),
     "ragged": padded_with_nan(
         clouds(5, 70, 90, x_lengths=[70, 0, 33, 1, 20], y_lengths=[64, 5, 90, 7, 0])
     ),

@@ -243,6 +243,5 @@ DEFORM2D = Spec(
     },
     positions=(1, 2),
     channels_first=False,
-    twice_differentiable=False,
     always_repeatable=False,
 )

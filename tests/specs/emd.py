@@ -153,5 +153,5 @@ EMD = Spec(
     clouds=True,
     casts=False,
     widens=True,
-    twice_differentiable=False,
+    onnx=False,
 )

@@ -136,7 +136,6 @@ LOOKUP = Spec(
     positions=(2,),
     any_width=("second",),
     tolerance=TOLERANCE | {torch.float32: 1e-4},
-    twice_differentiable=False,
 )
 
 PYRAMID = replace(

@@ -61,7 +61,6 @@ CHAMFER = Spec(
     clouds=True,
     casts=False,
     widens=True,
-    twice_differentiable=False,
 )
 
 NEAREST = replace(

@@ -18,6 +18,9 @@ class Case:
     options: dict = field(default_factory=dict)
     adjust: Callable = lambda *tensors: tensors  # changes its inputs from standard normal
 
+    def larger(self):
+        return replace(self, size=tuple(n + 3 for n in self.size))
+
     def with_size(self, dim, value):
         return replace(self, size=(*self.size[:dim], value, *self.size[dim + 1 :]))
 
@@ -61,7 +64,7 @@ class Route:
     case: Case
     device: str = "cuda"
     layout: str = "contiguous"
-    limits: dict = field(default_factory=dict)  # for _native.limits
+    limits: dict = field(default_factory=dict)  # for native.limits
     needs_arch: int = 0
     needs_shared_memory: int = 0
 
@@ -109,6 +112,7 @@ class Spec:
     differentiable: bool = True
     true_gradient: bool = True  # as against one that holds a matching constant
     twice_differentiable: bool = True
+    onnx: bool = True
     always_repeatable: bool = True  # on the GPU too, and outside deterministic mode
 
     def __str__(self):
@@ -121,6 +125,11 @@ class Spec:
     @property
     def reference(self):
         return self.adapt(getattr(matchops.reference, self.name))
+
+    def plain(self, case, inputs):
+        """The reference, with the options of ``case``, for these inputs or their doubles."""
+        reference = self.oracle(*inputs, **case.options) if self.oracle else self.reference
+        return lambda *tensors: reference(*tensors, **case.options)
 
     def result_dtype(self, dtype):
         return torch.promote_types(dtype, torch.float32) if self.widens else dtype

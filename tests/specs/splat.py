@@ -165,6 +165,5 @@ SPLAT = Spec(
     positions=(1, 2),
     casts=False,
     tolerance=TOLERANCE | {torch.float32: 1e-4},
-    twice_differentiable=False,
     always_repeatable=False,
 )

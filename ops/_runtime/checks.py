@@ -8,10 +8,13 @@ from typing import Any, TypeAlias, cast
 import torch
 from torch import Tensor
 
-from ._dtypes import promoted
-from ._native import DTYPES
+from .dtypes import promoted
+from .native import DTYPES
+from .tracing import is_traced_number
 
 Size2: TypeAlias = int | Sequence[int]
+Lengths: TypeAlias = Tensor | Sequence[int] | None
+LevelShapes: TypeAlias = Tensor | Sequence[Sequence[int]]
 
 MAX_SIZE = 2**30  # of a size argument, so that the product of two fits the kernels' integers
 _TENSORS = Tensor, torch.fx.Proxy
@@ -33,6 +36,8 @@ def number(op: str, name: str, value: Any) -> float:
         return cast(float, torch.sym_float(value))
     if isinstance(value, numbers.Real):
         return float(value)
+    if is_traced_number(value):
+        return cast(float, value)
     raise TypeError(f"{op}: {name} must be a number, got {type(value).__name__}")
 
 
@@ -51,6 +56,8 @@ def choice(op: str, name: str, value: Any, choices: Sequence[str]) -> None:
 
 
 def is_integer(value: Any) -> bool:
+    if is_traced_number(value):
+        return value.dtype in _INTEGERS
     return isinstance(value, (int, numbers.Integral, torch.SymInt)) and not isinstance(value, bool)
 
 

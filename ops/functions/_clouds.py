@@ -1,50 +1,54 @@
 """The arguments that the point-cloud operators share: two batches of clouds, and their lengths."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _checks, _native
-
-Lengths: TypeAlias = Tensor | Sequence[int] | None
+from .._runtime import checks, native
+from .._runtime.checks import Lengths
 
 SCHEMA = "Tensor x, Tensor y, Tensor? x_lengths, Tensor? y_lengths"
 
 _MAX_POINTS = 2**27
 
 
-def parse_lengths(op: str, name: str, value: Any) -> Tensor | None:
-    """Lengths as the ops take them."""
+def parse_lengths(op: str, name: str, value: Any, cloud: Tensor) -> Tensor | None:
+    """A cloud's lengths as the ops take them."""
     if value is None or isinstance(value, (Tensor, torch.fx.Proxy)):
         return value  # type: ignore[return-value]
     if not isinstance(value, (list, tuple)):
         kind = type(value).__name__
         raise TypeError(f"{op}: {name} must be a list of ints or a tensor, got {kind}")
+    size = cloud.shape[1] if isinstance(cloud, Tensor) and cloud.ndim == 3 else None
     for length in value:
-        if not _checks.is_integer(length):
+        if not checks.is_integer(length):
             raise TypeError(f"{op}: {name} must hold ints, got {length!r}")
         if type(length) is int and not 0 <= length <= _MAX_POINTS:
             raise ValueError(f"{op}: {name} must be from 0 to the number of points, got {length}")
+        if type(length) is int and type(size) is int and length > size:
+            raise ValueError(f"{op}: {name} must be from 0 to {size}, got {length}")
+    if any(isinstance(length, Tensor) for length in value):  # sizes under torch.jit.trace
+        return torch.stack([torch.as_tensor(length) for length in value])
     return torch.tensor(value, dtype=torch.int64, device="cpu")
 
 
 def parse(op: str, x: Tensor, y: Tensor, x_lengths: Lengths, y_lengths: Lengths) -> Sequence[Any]:
     """The arguments that SCHEMA declares."""
-    _checks.tensor(op, "x", x)
-    _checks.tensor(op, "y", y)
+    checks.tensor(op, "x", x)
+    checks.tensor(op, "y", y)
     return (
         x,
         y,
-        parse_lengths(op, "x_lengths", x_lengths),
-        parse_lengths(op, "y_lengths", y_lengths),
+        parse_lengths(op, "x_lengths", x_lengths, x),
+        parse_lengths(op, "y_lengths", y_lengths, y),
     )
 
 
 def _check_cloud(op: str, name: str, cloud: Tensor, lengths: Tensor | None) -> tuple[int, int]:
     """Return ``B`` and ``D``."""
-    _checks.features(op, name, cloud, "BND")
+    checks.features(op, name, cloud, "BND")
     batch, size, dims = cloud.shape
     if dims != 2 and dims != 3:
         advice = f". Transpose it: {name}.transpose(1, 2)" if size in (2, 3) else ""
@@ -54,7 +58,7 @@ def _check_cloud(op: str, name: str, cloud: Tensor, lengths: Tensor | None) -> t
     if type(size) is int and size > _MAX_POINTS:
         raise ValueError(f"{op}: {name} must have at most {_MAX_POINTS} points, got {size}")
     if lengths is not None:
-        _checks.integers(op, f"{name}_lengths", lengths, name, cloud, (batch,))
+        checks.integers(op, f"{name}_lengths", lengths, name, cloud, (batch,))
     return batch, dims
 
 
@@ -68,7 +72,7 @@ def check(
     if (y.dtype is torch.float64) != double:
         others = "" if double else " or another of float32, float16 and bfloat16"
         raise TypeError(f"{op}: y must be {x.dtype} like x{others}, got {y.dtype}")
-    _checks.beside(op, "y", y, "x", x)
+    checks.beside(op, "y", y, "x", x)
     if y_batch != batch or y_dims != dims:
         raise ValueError(
             f"{op}: y must have shape ({batch}, M, {dims}) like x, got {tuple(y.shape)}"
@@ -93,7 +97,7 @@ def run(
     clouds: Sequence[Any],
     others: Sequence[Tensor | None],
     options: Sequence[Any],
-) -> _native.Launch | None:
+) -> native.Launch | None:
     """Run a kernel that takes ``clouds``, other tensors, whether each of the lengths is on the
     host, and options. ``clouds`` are what SCHEMA declares, or have one ``lengths`` for both."""
     x, y, *given = clouds
@@ -102,5 +106,5 @@ def run(
     on_host = [length is not None and length.is_cpu for length in lengths]
     if not x.shape[0]:
         return None
-    launch = _native.run(kernel, x, (x, y, *lengths, *others), (*on_host, *options))
+    launch = native.run(kernel, x, (x, y, *lengths, *others), (*on_host, *options))
     return None if any(on_host) else launch  # as those are checked in every call

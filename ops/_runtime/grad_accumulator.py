@@ -1,8 +1,9 @@
 """Lets the many users of one tensor add their gradients into one buffer.
 
 Autograd would take a new tensor from each and add it, which costs memory and three passes over it.
-A tensor made by ``collecting`` instead has a total for each backward pass. Its users' kernels add
-to that and tell autograd of no gradient; once all have run, the total goes on as the gradient.
+A tensor made by ``accumulating`` instead has an accumulator for each backward pass. Its users'
+kernels add to that and tell autograd of no gradient; once all have run, the sum goes on as the
+gradient.
 """
 
 from dataclasses import dataclass
@@ -11,49 +12,52 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _dispatch, _native
+from . import native, private
 
 
 @dataclass
-class Total:
+class Accumulator:
     sum: Tensor | None = None  # until its first user puts a gradient here
 
 
-class _Collect(torch.autograd.Function):
+class _Accumulate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.matchops_totals, ctx.stream = {}, _native.stream(tensor.get_device())
+        ctx.matchops_accumulators, ctx.stream = {}, native.stream(tensor.get_device())
         return tensor.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
         """``grad`` is from the users that went the usual way."""
-        if not ctx.matchops_totals:
+        if not ctx.matchops_accumulators:
             return grad
-        total = ctx.matchops_totals.pop(torch._C._current_graph_task_id(), Total()).sum
+        total = ctx.matchops_accumulators.pop(private.backward_pass(), Accumulator()).sum
         if total is None or grad is None:
             return grad if total is None else total
         return total + grad
 
 
-def collecting(tensor: Tensor) -> Tensor:
+_accumulate = private.bare_apply(_Accumulate)
+
+
+def accumulating(tensor: Tensor) -> Tensor:
     """The same values. Nothing else may hold ``tensor``, as a change to it would go unnoticed."""
-    if not tensor.requires_grad or torch.compiler.is_compiling():
+    if not tensor.requires_grad or torch.compiler.is_compiling() or not private.backward_pass:
         return tensor
-    return _Collect.apply(tensor) if _dispatch.is_plain((tensor,)) else tensor
+    return _accumulate(tensor) if private.is_plain((tensor,)) else tensor
 
 
-def total_of(tensor: Tensor) -> Total | None:
+def accumulator_of(tensor: Tensor) -> Accumulator | None:
     """In a plain backward pass, where to add the tensor's gradient, or None to return it."""
     node: Any = tensor.grad_fn
-    totals = getattr(node, "matchops_totals", None)
+    accumulators = getattr(node, "matchops_accumulators", None)
     # Autograd orders two streams only for the gradients that it is given.
-    if totals is None or node.stream != _native.stream(tensor.get_device()):
+    if accumulators is None or node.stream != native.stream(tensor.get_device()):
         return None
-    task = torch._C._current_graph_task_id()
-    if task not in totals:
-        if task < 0 or not torch._C._will_engine_execute_node(node):
+    task = private.backward_pass()
+    if task not in accumulators:
+        if task < 0 or not private.will_execute(node):
             return None
-        totals[task] = Total()
-    return totals[task]
+        accumulators[task] = Accumulator()
+    return accumulators[task]

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch  # before _C, so that the two share torch's OpenMP runtime
 from torch import Tensor
 
+from . import private
+
 try:
-    from . import _C
+    from .. import _C
 except ImportError as error:
     raise ImportError(
         "matchops: the compiled module is missing, or was built for another Python. "
@@ -32,30 +34,22 @@ NO_CUDA = (
 _UNLIMITED = 2**31 - 1
 
 
-# What compiled graphs allocate with, in a third of torch.empty's time. A torch may lack them.
-_GUARDS = getattr(torch._C._dynamo, "guards", None)
-_EMPTY_CPU = getattr(_GUARDS, "_empty_strided_cpu", None)
-_EMPTY_CUDA = getattr(_GUARDS, "_empty_strided_cuda", None)
-
-
 def empty(index: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A tensor on a CUDA device, or on the CPU for -1. Deterministic mode need not fill it."""
-    if index < 0 and _EMPTY_CPU:
-        return _EMPTY_CPU(shape, strides, dtype)
-    if index >= 0 and _EMPTY_CUDA and index == torch._C._cuda_getDevice():
-        return _EMPTY_CUDA(shape, strides, dtype)
+    if index < 0 and private.empty_cpu:
+        return private.empty_cpu(shape, strides, dtype)
+    if index >= 0 and private.empty_cuda and index == private.current_device():
+        return private.empty_cuda(shape, strides, dtype)
     device = "cpu" if index < 0 else f"cuda:{index}"
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def stream(index: int) -> int:
     """The current one of a CUDA device, or zero for the CPU's -1."""
-    return 0 if index < 0 else torch._C._cuda_getCurrentRawStream(index)
+    return 0 if index < 0 else private.current_stream(index)
 
 
-# How kernels borrow memory. On the current GPU they need no tensor, which takes twice as long.
-_TAKE_RAW = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", None)
-_GIVE_BACK_RAW: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", None)
+# The scratch memory that kernels hold as tensors, by address.
 _borrowed: dict[int, Tensor] = {}
 
 
@@ -85,8 +79,9 @@ def start(call: _C.Call, addresses: list[int], index: int) -> None:
     """Run it on the current stream of a CUDA device, or on the CPU for -1."""
     if index < 0:
         call.run(addresses, index, 0, torch.get_num_threads(), partial(_take, index), _borrowed.pop)
-    elif _TAKE_RAW and index == torch._C._cuda_getDevice():
-        call.run(addresses, index, stream(index), 1, _TAKE_RAW, _GIVE_BACK_RAW)
+    elif private.raw_alloc and index == private.current_device():
+        queue = private.current_stream(index)
+        call.run(addresses, index, queue, 1, private.raw_alloc, private.raw_delete)
     else:
         call.run(addresses, index, stream(index), 1, partial(_take, index), _borrowed.pop)
 
@@ -107,6 +102,13 @@ def run(
     addresses = [0 if t is None else t.data_ptr() for t in tensors]
     start(launch.prepare(range(len(tensors))), addresses, like.get_device())
     return launch
+
+
+def zero(*outputs: Tensor) -> Launch | None:
+    """What an op does in place of a launch where there is nothing to sum."""
+    for output in outputs:
+        output.zero_()
+    return None
 
 
 def cuda_arch(index: int) -> int:

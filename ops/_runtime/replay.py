@@ -8,40 +8,49 @@ changes kernels and fills new tensors, takes the long way.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from . import _native
+from . import native, private
 
 _MOST_SIGNATURES = 1024  # of one operator
 
 
 def replaying(
-    allocate: Callable[..., Any], compute: Callable[..., _native.Launch | None], count: int
+    allocate: Callable[..., Any],
+    compute: Callable[..., native.Launch | None],
+    count: int,
+    every_output: bool = False,
 ) -> Callable[..., Any]:
-    """Both steps of an operator as one function, whose ``count`` tensors must be plain ones."""
+    """Both steps of an op as one function, whose first ``count`` arguments are plain tensors.
+
+    Without ``every_output``, a replay returns None for each output that the kernel does not write.
+    """
     replays: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
     def run(*args: Any) -> Any:
         parts: list[Any] = [args[count:]]
         addresses = []
-        for t in args[:count]:
-            if t is None:
-                addresses.append(0)
-                parts.append(None)
-            else:
-                addresses.append(address := t.data_ptr())
-                parts += t.dtype, t.get_device(), t.shape, t.stride(), address % 16
-        signature = () if torch._C._get_deterministic_algorithms() else tuple(parts)
         try:
-            replay = replays.get(signature)
-        except TypeError:  # an option is a list
-            replay, signature = None, ()
-        if replay:
+            for t in args[:count]:
+                if t is None:
+                    addresses.append(0)
+                    parts.append(None)
+                else:
+                    addresses.append(address := t.data_ptr())
+                    parts += t.dtype, t.get_device(), t.shape, t.stride(), address % 16
+        except RuntimeError:  # a sparse tensor has no address, which the checks say better
+            allocate(*args)
+            raise
+        signature = () if private.deterministic() else tuple(parts)
+        if replay := replays.get(signature):
             return replay(addresses)
         outputs = allocate(*args)
         launch = compute(outputs, *args)
-        if signature and launch and (replay := _record(launch, args[:count], outputs)):
+        if (
+            signature
+            and launch
+            and (replay := _record(launch, args[:count], outputs, every_output))
+        ):
             if len(replays) >= _MOST_SIGNATURES:
                 replays.clear()
             replays[signature] = replay
@@ -51,7 +60,10 @@ def replaying(
 
 
 def _record(
-    launch: _native.Launch, inputs: Sequence[Any], results: Tensor | Sequence[Tensor]
+    launch: native.Launch,
+    inputs: Sequence[Any],
+    results: Tensor | Sequence[Tensor],
+    every_output: bool,
 ) -> Callable[[list[int]], Any] | None:
     """A function from the inputs' addresses to the outputs. None if the launch took a copy, or if
     one tensor came twice, so that its roles cannot be told apart."""
@@ -63,8 +75,11 @@ def _record(
     if len(places) < sum(t is not None for t in everything) or not used <= places.keys():
         return None
     call = launch.prepare(places.get(id(t), -1) for t in launch.tensors)
-    layouts = [(tuple(t.shape), t.stride(), t.dtype) if id(t) in used else None for t in outputs]
-    index, empty, start = outputs[0].get_device(), _native.empty, _native.start
+    layouts = [
+        (tuple(t.shape), t.stride(), t.dtype) if every_output or id(t) in used else None
+        for t in outputs
+    ]
+    index, empty, start = outputs[0].get_device(), native.empty, native.start
 
     if single and layouts[0]:
         shape, strides, dtype = layouts[0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 
@@ -31,6 +32,18 @@ def empty_in_layout(features: Tensor, shape: Sequence[int], channels_last: bool)
 def empty_in_layout_of(features: Tensor, shape: Sequence[int]) -> Tensor:
     """The same, channels-last if they are."""
     return empty_in_layout(features, shape, is_channels_last(features))
+
+
+def channels_last_copy(features: Tensor) -> Tensor:
+    """A copy of ``[B, C, ...]``. ``clone`` takes no such memory format under ``vmap``."""
+    last = features.ndim - 1
+    pixels = features.permute(0, *range(2, last + 1), 1)
+    return pixels.clone(memory_format=torch.contiguous_format).permute(0, last, *range(1, last))
+
+
+def unflatten(tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """``Tensor.unflatten``, which the TorchScript ONNX exporter ties to the sizes that it saw."""
+    return tensor.reshape(*tensor.shape[:dim], *sizes, *tensor.shape[dim + 1 :])
 
 
 def evenly_spaced(shape: Sequence[int], strides: Sequence[int], step: int | None) -> bool:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from . import _checks
-from ._checks import MAX_SIZE
+from . import checks
+from .checks import MAX_SIZE
 
 
 def output_size(
@@ -25,10 +25,10 @@ def output_size(
     except ValueError:
         valid = False
     if not valid:  # find the culprit, which is too slow for every call
-        _checks.size(op, "kernel_size", kernel_size)
-        _checks.size(op, "stride", stride)
-        _checks.size(op, "dilation", dilation)
-        _checks.size(op, "padding", padding, least=-MAX_SIZE)
+        checks.size(op, "kernel_size", kernel_size)
+        checks.size(op, "stride", stride)
+        checks.size(op, "dilation", dilation)
+        checks.size(op, "padding", padding, least=-MAX_SIZE)
     rows, columns = height + 2 * pad_h - dh * (kh - 1), width + 2 * pad_w - dw * (kw - 1)
     if rows < 1 or columns < 1:
         if (rows < 1 and height > 0) or (columns < 1 and width > 0):

@@ -1,0 +1,1 @@
+"""What the operators share: registration with torch, derivatives, checks and the bridge to _C."""
