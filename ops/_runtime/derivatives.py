@@ -10,14 +10,14 @@ A backward op returns ``J(x)ᵀ grad``. Its product with ``u`` is that of ``grad
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from . import checks, dtypes, plain_form
-from .function import Grads, OpFunction, OwnApply, Tensors, fold_into_batch, mark_constant, save
+from .function import Grads, OpFunction, Tensors, fold_into_batch, mark_constant, save, subclass
 from .layout import empty_in_layout, is_channels_last
 from .native import Launch
 from .operator import Op
@@ -118,7 +118,7 @@ class BackwardOp(Op):
         saved: int = 0,
     ) -> None:
         self.of, self.leading = of, 1 + saved
-        function = OwnApply(schema.partition("(")[0], (_BackwardFunction,), {})
+        function = subclass(_BackwardFunction, schema.partition("(")[0])
         unbatched = {self.leading + p: name for p, name in of.unbatched.items()} if of else None
         super().__init__(
             schema, options, allocate, compute, self._plain, function, unbatched=unbatched
@@ -174,7 +174,7 @@ def _value_and_gradients(
 class _BackwardFunction(OpFunction):
     """Saved outputs get no derivative, as those for the inputs are total derivatives."""
 
-    op: Any
+    op: ClassVar[BackwardOp]
 
     @classmethod
     def forward(cls, *inputs: Any) -> Grads:
@@ -206,6 +206,9 @@ class _BackwardFunction(OpFunction):
             if all(given is None for given in direction):
                 return of_grad
             of_inputs = cls.op.second_order(tensors, direction, options, mask)[1]
-            return tuple(b if a is None else a + b for a, b in zip(of_grad, of_inputs, strict=True))
+            return tuple(
+                b if a is None or b is None else a + b
+                for a, b in zip(of_grad, of_inputs, strict=True)
+            )
 
     vmap = classmethod(fold_into_batch)

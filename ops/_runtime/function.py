@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionMeta
 
 from . import dtypes, private
 
@@ -16,7 +17,7 @@ Tensors: TypeAlias = Sequence[Tensor | None]
 Grads: TypeAlias = tuple[Tensor | None, ...]
 
 
-class OwnApply(type(torch.autograd.Function)):  # type: ignore[misc]
+class OwnApply(FunctionMeta):
     """The metaclass of a Function that overrides ``apply``. Given torch's own metaclass,
     torch.compile would skip the override and trace ``forward`` and ``backward``."""
 
@@ -38,11 +39,15 @@ class OpFunction(torch.autograd.Function, metaclass=OwnApply):
             cls.run = classmethod(apply_as_torch_does)  # type: ignore[assignment]
 
 
+def subclass(function: type[OpFunction], name: str, **members: Any) -> type[OpFunction]:
+    return cast(type[OpFunction], OwnApply(name, (function,), members))
+
+
 @cache
 def _with_torchs_apply(function: type[OpFunction]) -> Any:
     """A subclass for ``torch.func``, which calls ``apply`` with the arguments of ``forward``."""
-    members = {"apply": vars(torch.autograd.Function)["apply"], "run": staticmethod(function.run)}
-    return OwnApply(function.__name__, (function,), members)
+    apply = vars(torch.autograd.Function)["apply"]
+    return subclass(function, function.__name__, apply=apply, run=staticmethod(function.run))
 
 
 def apply_as_torch_does(function: type[OpFunction], *inputs: Any) -> Any:

@@ -42,10 +42,9 @@ _accumulate = private.bare_apply(_Accumulate)
 
 
 def accumulating(tensor: Tensor) -> Tensor:
-    """The same values. Nothing else may hold ``tensor``, as a change to it would go unnoticed."""
-    if not tensor.requires_grad or torch.compiler.is_compiling() or not private.backward_pass:
-        return tensor
-    return _accumulate(tensor) if private.is_plain((tensor,)) else tensor
+    """The same values. The tensor must be a plain one that nothing else holds, as a change to it
+    would go unnoticed."""
+    return _accumulate(tensor) if tensor.requires_grad and private.backward_pass else tensor
 
 
 def accumulator_of(tensor: Tensor) -> Accumulator | None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch  # before _C, so that the two share torch's OpenMP runtime
 from torch import Tensor
@@ -33,13 +33,10 @@ NO_CUDA = (
 
 _UNLIMITED = 2**31 - 1
 
+Layout: TypeAlias = tuple[Sequence[int], Sequence[int], torch.dtype]  # shape, strides and dtype
 
-def empty(index: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A tensor on a CUDA device, or on the CPU for -1. Deterministic mode need not fill it."""
-    if index < 0 and private.empty_cpu:
-        return private.empty_cpu(shape, strides, dtype)
-    if index >= 0 and private.empty_cuda and index == private.current_device():
-        return private.empty_cuda(shape, strides, dtype)
+
+def _empty(index: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
     device = "cpu" if index < 0 else f"cuda:{index}"
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
@@ -53,8 +50,8 @@ def stream(index: int) -> int:
 _borrowed: dict[int, Tensor] = {}
 
 
-def _take(index: int, size: int, stream: int) -> int:
-    block = empty(index, (size,), (1,), torch.uint8)
+def _take(empty: Callable[..., Tensor], size: int, stream: int) -> int:
+    block = empty((size,), (1,), torch.uint8)
     _borrowed[address := block.data_ptr()] = block
     return address
 
@@ -75,15 +72,43 @@ class Launch(NamedTuple):
         return self.function(*slots, *self.options)
 
 
-def start(call: _C.Call, addresses: list[int], index: int) -> None:
-    """Run it on the current stream of a CUDA device, or on the CPU for -1."""
-    if index < 0:
-        call.run(addresses, index, 0, torch.get_num_threads(), partial(_take, index), _borrowed.pop)
-    elif private.raw_alloc and index == private.current_device():
-        queue = private.current_stream(index)
-        call.run(addresses, index, queue, 1, private.raw_alloc, private.raw_delete)
-    else:
-        call.run(addresses, index, stream(index), 1, partial(_take, index), _borrowed.pop)
+class _Memory(NamedTuple):
+    """The fastest ways to get memory on a CUDA device, or on the CPU for the index -1."""
+
+    empty: Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]
+    take: Callable[[int, int], int]  # a kernel's scratch memory: from bytes and stream, an address
+    give_back: Callable[[int], object]
+
+    @staticmethod
+    def of(index: int, is_current: bool) -> "_Memory":
+        fast = private.empty_cpu if index < 0 else is_current and private.empty_cuda
+        empty = fast or partial(_empty, index)
+        if index >= 0 and is_current and private.raw_alloc:
+            return _Memory(empty, private.raw_alloc, private.raw_delete)
+        return _Memory(empty, partial(_take, empty), _borrowed.pop)
+
+
+def launcher(
+    call: _C.Call, index: int, layouts: Sequence[Layout | None] = ()
+) -> Callable[[list[int]], list[Tensor | None]]:
+    """A function that allocates outputs in these layouts, and runs the call on the current stream
+    with the addresses that it is given and then the outputs'."""
+    as_current, as_other = _Memory.of(index, True), _Memory.of(index, False)
+    run, current_device, current_stream = call.run, private.current_device, private.current_stream
+
+    def launch(addresses: list[int]) -> list[Tensor | None]:
+        empty, take, give_back = as_current if index < 0 or index == current_device() else as_other
+        outputs: list[Tensor | None] = []
+        for layout in layouts:
+            outputs.append(out := empty(*layout) if layout else None)
+            addresses.append(0 if out is None else out.data_ptr())
+        if index < 0:
+            run(addresses, index, 0, torch.get_num_threads(), take, give_back)
+        else:
+            run(addresses, index, current_stream(index), 1, take, give_back)
+        return outputs
+
+    return launch
 
 
 def run(
@@ -100,7 +125,7 @@ def run(
         raise ValueError(f"{kernel}: tensors must be on the CPU or on CUDA, got {like.device}")
     launch = Launch(getattr(_C, kernel), tensors, options)
     addresses = [0 if t is None else t.data_ptr() for t in tensors]
-    start(launch.prepare(range(len(tensors))), addresses, like.get_device())
+    launcher(launch.prepare(range(len(tensors))), like.get_device())(addresses)
     return launch
 
 

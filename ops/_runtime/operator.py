@@ -9,7 +9,7 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from . import dtypes, plain_form, private, tracing
-from .function import ConstantFunction, OpFunction, OwnApply, Tensors, apply_as_torch_does, recorder
+from .function import ConstantFunction, OpFunction, Tensors, apply_as_torch_does, recorder, subclass
 from .native import Launch
 from .replay import replaying
 
@@ -61,7 +61,7 @@ class Op:
         self.autocast, self.linear = autocast, linear
         self.unbatched, self.no_onnx = unbatched or {}, no_onnx
 
-        self.function = function or OwnApply(self.name, (ConstantFunction,), {})
+        self.function = function or subclass(ConstantFunction, self.name)
         self.function.op, self.function.run = self, staticmethod(self.__call__)
         self._record = function and recorder(function)
         self._replay = replaying(allocate, compute, self.count)
@@ -81,7 +81,7 @@ class Op:
         where only autograd and autocast are active, this does their work itself. An output that
         the options do not ask for may then be None, in place of an empty tensor."""
         tensors = args[: self.count]
-        if is_compiling() or not private.is_plain(tensors):
+        if is_dynamo_compiling() or not private.is_plain(tensors):
             return self._dispatch(args)
         if self.autocast and private.any_autocast():
             args = dtypes.autocast(args, self.autocast)
@@ -91,7 +91,7 @@ class Op:
 
     def forward(self, *args: Any) -> Any:
         """The call for a Function's ``forward``, where autograd is off."""
-        if is_compiling() or not private.is_plain(args[: self.count]):
+        if is_dynamo_compiling() or not private.is_plain(args[: self.count]):
             return self.overload(*self._flat(args))
         return self._replay(*args)
 
@@ -101,7 +101,7 @@ class Op:
             tensors = args[: self.count]
             if tracing.exporting_to_onnx():
                 return plain_form.run(self, args)
-            if torch.jit.is_tracing():
+            if tracing.jit_tracing():
                 return tracing.call_traced(self.name, tensors, flat[self.count :])
             symbolic = is_compiling() or any(isinstance(t, torch.fx.Proxy) for t in flat)
             if not (private.TRANSFORMS_KEY or symbolic):

@@ -43,7 +43,8 @@ def replaying(
             raise
         signature = () if private.deterministic() else tuple(parts)
         if replay := replays.get(signature):
-            return replay(addresses)
+            outputs = replay(addresses)
+            return outputs[0] if len(outputs) == 1 else tuple(outputs)
         outputs = allocate(*args)
         launch = compute(outputs, *args)
         if (
@@ -67,7 +68,6 @@ def _record(
 ) -> Callable[[list[int]], Any] | None:
     """A function from the inputs' addresses to the outputs. None if the launch took a copy, or if
     one tensor came twice, so that its roles cannot be told apart."""
-    single = isinstance(results, Tensor)
     outputs = [results] if isinstance(results, Tensor) else results
     everything = [*inputs, *outputs]
     places = {id(t): place for place, t in enumerate(everything) if t is not None}
@@ -79,30 +79,4 @@ def _record(
         (tuple(t.shape), t.stride(), t.dtype) if every_output or id(t) in used else None
         for t in outputs
     ]
-    index, empty, start = outputs[0].get_device(), native.empty, native.start
-
-    if single and layouts[0]:
-        shape, strides, dtype = layouts[0]
-
-        def replay_single(addresses: list[int]) -> Tensor:
-            out = empty(index, shape, strides, dtype)
-            addresses.append(out.data_ptr())
-            start(call, addresses, index)
-            return out
-
-        return replay_single
-
-    def replay(addresses: list[int]) -> Any:
-        made: list[Tensor | None] = []
-        for layout in layouts:
-            if layout:
-                out = empty(index, *layout)
-                made.append(out)
-                addresses.append(out.data_ptr())
-            else:
-                made.append(None)
-                addresses.append(0)
-        start(call, addresses, index)
-        return made[0] if single else tuple(made)
-
-    return replay
+    return native.launcher(call, outputs[0].get_device(), layouts)

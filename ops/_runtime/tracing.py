@@ -26,12 +26,13 @@ def exporting_to_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
+def jit_tracing() -> bool:
+    return torch.jit.is_tracing()  # type: ignore[attr-defined]
+
+
 def is_traced_number(value: Any) -> bool:
     return (
-        isinstance(value, Tensor)
-        and torch.jit.is_tracing()
-        and value.ndim == 0
-        and not value.requires_grad
+        isinstance(value, Tensor) and jit_tracing() and value.ndim == 0 and not value.requires_grad
     )
 
 

@@ -15,6 +15,7 @@ from .._runtime.dtypes import promoted, widened
 from .._runtime.function import Grads, OpFunction, Tensors, fold_into_batch, mark_constant, save
 from .._runtime.native import Launch
 from .._runtime.operator import NoOptions, Op
+from .._runtime.tracing import jit_tracing
 from ..reference._approx_emd import cost
 from . import _clouds
 from ._cloud_gradient import cloud_gradient
@@ -105,7 +106,7 @@ def _parse(
 ) -> Sequence[Any]:
     clouds = _clouds.parse("approx_emd", x, y, x_lengths, y_lengths)
     # torch.jit.trace runs a second time without gradients, and expects the same arguments.
-    recording = torch.is_grad_enabled() and not torch.jit.is_tracing()
+    recording = torch.is_grad_enabled() and not jit_tracing()
     mask = recording and x.requires_grad, recording and y.requires_grad
     return *clouds, Options(checks.flag("approx_emd", "squared", squared), mask, classic)
 

@@ -55,7 +55,7 @@ class CorrelationPyramidFunction(OpFunction):
         if (
             grad is None
             or torch.is_grad_enabled()
-            or torch.compiler.is_compiling()
+            or torch.compiler.is_dynamo_compiling()
             or not private.is_plain(tensors)
         ):
             return *PYRAMID_BACKWARD.gradients(*tensors, ctx.options, needed), None
@@ -230,13 +230,16 @@ class CorrelationPyramid:
         first, second, options = _parse(first, second, levels, radius, scale)
         self._options = options.size, options.levels, options.radius, options.scale
         self._channels_last = options.channels_last
-        if plain_form.is_needed(first):
+        if not torch.compiler.is_dynamo_compiling() and private.is_plain((first, second)):
+            self._first = accumulating(first.clone(memory_format=torch.channels_last))
+            self._cells = accumulating(flattened_levels(second, options.levels))
+        elif plain_form.is_needed(first):
             plain_form.announce(first)
             self._first = first
             self._all_pairs = AllPairs(first, second, options.levels, options.scale)
         else:
-            self._first = accumulating(channels_last_copy(first))
-            self._cells = accumulating(flattened_levels(second, options.levels))
+            self._first = channels_last_copy(first)
+            self._cells = flattened_levels(second, options.levels)
 
     def __call__(self, coords: Tensor) -> Tensor:
         return look_up(self, coords, False, self._channels_last)

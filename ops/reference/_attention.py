@@ -8,13 +8,14 @@ from torch import Tensor
 from .._runtime import private
 from .._runtime.checks import LevelShapes
 from .._runtime.dtypes import promoted
+from .._runtime.tracing import jit_tracing
 from ._bilinear import weighted_sum
 
 
 def levels_as_list(level_shapes: LevelShapes) -> Sequence[Any]:
     if not isinstance(level_shapes, Tensor):
         return level_shapes
-    if torch.jit.is_tracing():  # where tensors serve as sizes, and a list would become a constant
+    if jit_tracing():  # where tensors serve as sizes, and a list would become a constant
         return [pair.unbind() for pair in level_shapes.unbind()]
     shapes = level_shapes.tolist()
     for size in chain(*shapes):

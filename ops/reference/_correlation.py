@@ -28,8 +28,8 @@ def _box_sum(image: Tensor, dim: int, size: int, stride: int, padding: int, step
     if (size, stride, padding) == (1, 1, 0):
         return image
     padded = pad(image, (0, 0) * (-1 - dim) + (padding, padding))
-    after = (slice(None),) * (-1 - dim)
-    first, *others = (padded[(..., _tap(i, size, step, stride), *after)] for i in range(size))
+    taps = (_tap(index, size, step, stride) for index in range(size))
+    first, *others = (padded[..., tap] if dim == -1 else padded[..., tap, :] for tap in taps)
     return sum(others, first)
 
 
