@@ -104,7 +104,7 @@ class Op:
             if tracing.jit_tracing():
                 return tracing.call_traced(self.name, tensors, flat[self.count :])
             symbolic = is_compiling() or any(isinstance(t, torch.fx.Proxy) for t in flat)
-            if not (private.TRANSFORMS_KEY or symbolic):
+            if not (private.TRANSFORMS_KEY or symbolic or torch.is_inference_mode_enabled()):
                 return self._transform(args)
         return self.overload(*flat)
 

@@ -48,9 +48,6 @@ raw_alloc = raw_delete and _find("_C._cuda_cudaCachingAllocator_raw_alloc")
 will_execute = _find("_C._will_engine_execute_node")
 backward_pass = will_execute and _find("_C._current_graph_task_id")
 
-# Tells an exporter a fact about sizes that it has read from a tensor.
-assume = _find("_check", lambda _: None)
-
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Its ``apply``, without the Python wrapper that serves ``torch.func``."""

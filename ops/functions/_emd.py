@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime import checks
+from .._runtime import checks, plain_form
 from .._runtime.checks import Lengths
 from .._runtime.derivatives import forward_mode
 from .._runtime.function import Grads, OpFunction, fold_into_batch, save
 from .._runtime.native import Launch
 from .._runtime.operator import Op
-from .._runtime.plain_form import has_kernels
 from ..reference._nearest import matched_distances
 from . import _clouds, _matches
 from ._matches import MATCH_GRADIENT, MatchOptions
@@ -124,7 +123,7 @@ def _compute_match(
     match: Tensor, x: Tensor, y: Tensor, lengths: Tensor | None, options: Options
 ) -> Launch | None:
     """The auction has no plain form, so the CPU runs it for a device without kernels."""
-    if has_kernels(x):
+    if plain_form.has_kernels(x):
         return _clouds.run("emd_match", "emd", (x, y, lengths), (None, match), options)
     clouds = [None if tensor is None else tensor.cpu() for tensor in (x, y, lengths)]
     found = torch.empty(match.shape, dtype=match.dtype, device="cpu")

@@ -1,11 +1,9 @@
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime import private
 from .._runtime.checks import LevelShapes
 from .._runtime.dtypes import promoted
 from .._runtime.tracing import jit_tracing
@@ -17,11 +15,7 @@ def levels_as_list(level_shapes: LevelShapes) -> Sequence[Any]:
         return level_shapes
     if jit_tracing():  # where tensors serve as sizes, and a list would become a constant
         return [pair.unbind() for pair in level_shapes.unbind()]
-    shapes = level_shapes.tolist()
-    for size in chain(*shapes):
-        if isinstance(size, torch.SymInt):  # an exporter cannot branch on an empty level
-            private.assume(size > 0)
-    return shapes
+    return level_shapes.tolist()
 
 
 def deform_attention(

@@ -85,6 +85,11 @@ def _by_grid_sample(images: Tensor, y: Coordinate, x: Coordinate, weight: Tensor
     return sums.reshape(batch, *places, groups, depth)
 
 
+def _is_zero(size: int) -> bool:
+    """GridSample takes no empty image. A symbol may stand for data, which cannot be branched on."""
+    return not isinstance(size, torch.SymInt) and bool(size == 0)
+
+
 def weighted_sum(
     images: Tensor, y: Coordinate, x: Coordinate, weight: Tensor | None = None
 ) -> Tensor:
@@ -92,6 +97,6 @@ def weighted_sum(
 
     A point with no corner in the image adds nothing. Without weights, ``K`` must be 1.
     """
-    if exporting_to_onnx() and all(size > 0 for size in images.shape):
+    if exporting_to_onnx() and not any(map(_is_zero, images.shape)):
         return _by_grid_sample(images, y, x, weight)
     return _by_indexing(images, y, x, weight)

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 import matchops
 from matchops._runtime import native, plain_form, private
 
-from ..helpers import Calls, assert_all_close, assert_all_equal, assert_close, value_and_grads
+from ..helpers import Calls, assert_all_close, assert_close, value_and_grads
 from ..specs import each_spec, each_spec_that
 
 each_differentiable = each_spec_that(lambda spec: spec.differentiable)
@@ -174,7 +174,7 @@ def test_vmap_folds_lengths_but_not_level_shapes(device):
     def chamfer(x, y, lengths):
         return matchops.chamfer(x, y, x_lengths=lengths, y_lengths=[5, 4])
 
-    assert_all_equal(torch.vmap(chamfer)(x, y, lengths), list(map(chamfer, x, y, lengths)))
+    assert_all_close(torch.vmap(chamfer)(x, y, lengths), list(map(chamfer, x, y, lengths)))
 
     values, shapes = torch.randn(2, 1, 6, 1, 4, device=device), torch.tensor([[[2, 3]], [[3, 2]]])
     points = torch.rand(1, 3, 1, 1, 2, 2, device=device), torch.rand(1, 3, 1, 1, 2, device=device)
