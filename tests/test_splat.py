@@ -128,7 +128,8 @@ def test_gradients_of_a_half_depth_map(mode, dtype, device):
     y, x = torch.meshgrid(torch.arange(256.0), torch.arange(256.0), indexing="ij")
     depth, weight = 10 + y / 100 + (x / 40).sin(), 1 + (x / 30 + y / 50).cos() / 2
     flow = torch.stack([3 * (y / 25).sin() + 0.3, 2 * (x / 35).cos() + 0.1])
-    inputs = depth[None, None].to(dtype), flow[None], weight[None, None]
+    # The weight has the value's dtype and the flow float32, and each gradient its own tolerance.
+    inputs = depth[None, None].to(dtype), flow[None], weight[None, None].to(dtype)
     check(SPLAT, [tensor.to(device) for tensor in inputs], {"mode": mode})
 
 

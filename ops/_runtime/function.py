@@ -54,13 +54,14 @@ def apply_as_torch_does(function: type[OpFunction], *inputs: Any) -> Any:
     return _with_torchs_apply(function).apply(*dtypes.autocast(inputs, function.op.autocast))
 
 
-def recorder(function: type[OpFunction]) -> Callable[..., Any]:
-    """An ``apply`` with the Function's derivatives and any forward pass. In place of the last input
-    it takes ``(run, inputs)``, and it records ``run(*inputs)`` in the autograd graph."""
+def recorder(function: type[OpFunction], run: Callable[..., Any]) -> Callable[..., Any]:
+    """An ``apply`` that records ``run`` in the autograd graph, with the Function's derivatives.
+
+    It calls ``setup_context`` itself, as torch takes 10 µs longer for a Function that has one.
+    """
     setup_context = function.setup_context
 
-    def forward(ctx: Any, *args: Any) -> Any:
-        run, inputs = args[-1]
+    def forward(ctx: Any, *inputs: Any) -> Any:
         output = run(*inputs)
         setup_context(ctx, inputs, output)
         return output
@@ -74,7 +75,8 @@ def save(ctx: Any, *tensors: Tensor | None) -> None:
     """Save tensors for ``backward`` and ``jvp``, which then get None in place of zeros."""
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*tensors)
-    ctx.save_for_forward(*tensors)
+    if not private.forward_mode_is_off():
+        ctx.save_for_forward(*tensors)
 
 
 def mark_constant(ctx: Any, *outputs: Tensor | None) -> None:

@@ -90,23 +90,29 @@ class _Memory(NamedTuple):
 
 def launcher(
     call: _C.Call, index: int, layouts: Sequence[Layout | None] = ()
-) -> Callable[[list[int]], list[Tensor | None]]:
-    """A function that allocates outputs in these layouts, and runs the call on the current stream
-    with the addresses that it is given and then the outputs'."""
+) -> Callable[[list[int]], Any]:
+    """A function that allocates outputs in these layouts, runs the call on the current stream with
+    the addresses that it is given and then the outputs', and returns one output or their tuple."""
     as_current, as_other = _Memory.of(index, True), _Memory.of(index, False)
+    single = len(layouts) == 1 and layouts[0]
     run, current_device, current_stream = call.run, private.current_device, private.current_stream
 
-    def launch(addresses: list[int]) -> list[Tensor | None]:
+    def launch(addresses: list[int]) -> Any:
         empty, take, give_back = as_current if index < 0 or index == current_device() else as_other
-        outputs: list[Tensor | None] = []
-        for layout in layouts:
-            outputs.append(out := empty(*layout) if layout else None)
-            addresses.append(0 if out is None else out.data_ptr())
+        if single:
+            result: Any = empty(*single)
+            addresses.append(result.data_ptr())
+        else:
+            result = ()
+            for layout in layouts:
+                out = empty(*layout) if layout else None
+                result += (out,)
+                addresses.append(0 if out is None else out.data_ptr())
         if index < 0:
             run(addresses, index, 0, torch.get_num_threads(), take, give_back)
         else:
             run(addresses, index, current_stream(index), 1, take, give_back)
-        return outputs
+        return result
 
     return launch
 

@@ -1,6 +1,7 @@
 """Registers an op with torch, and chooses the way that each call of it takes."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,9 @@ from .native import Launch
 from .replay import replaying
 
 _LIBRARY = torch.library.Library("matchops", "DEF")
+# The rest of the dispatch that the autograd kernel is recording. A Function's inputs have no place
+# for it, and calling the op anew would show it to the profiler twice.
+_below_autograd: ContextVar[Callable[[], Any]] = ContextVar("below_autograd")
 
 
 class NoOptions(NamedTuple):
@@ -63,9 +67,10 @@ class Op:
 
         self.function = function or subclass(ConstantFunction, self.name)
         self.function.op, self.function.run = self, staticmethod(self.__call__)
-        self._record = function and recorder(function)
         self._replay = replaying(allocate, compute, self.count)
         self._replay_in_full = replaying(allocate, compute, self.count, every_output=True)
+        self._record_replay = function and recorder(function, self._replay)
+        self._record_below = function and recorder(function, lambda *_: _below_autograd.get()())
 
         torch.library.register_fake(self.overload, self._fake_kernel, lib=_LIBRARY)
         _LIBRARY.impl(self.name, self._device_kernel, "CompositeExplicitAutograd")
@@ -85,8 +90,8 @@ class Op:
             return self._dispatch(args)
         if self.autocast and private.any_autocast():
             args = dtypes.autocast(args, self.autocast)
-        if self._record and _needs_grad(tensors):
-            return self._record(*args[:-1], (self._replay, args))
+        if self._record_replay and _needs_grad(tensors):
+            return self._record_replay(*args)
         return self._replay(*args)
 
     def forward(self, *args: Any) -> Any:
@@ -139,10 +144,13 @@ class Op:
         if plain_form.stands_in(self, flat[0]):
             return plain_form.run(self, self._grouped(flat))
         tensors = flat[: self.count]
-        if self._record and (_needs_grad(tensors) or _has_tangent(tensors)):
-            args = self._grouped(flat)
-            return self._record(*args[:-1], (lambda *_: self._redispatch(keys, flat), args))
-        return self._redispatch(keys, flat)
+        if not (self._record_below and (_needs_grad(tensors) or _has_tangent(tensors))):
+            return self._redispatch(keys, flat)
+        token = _below_autograd.set(lambda: self._redispatch(keys, flat))
+        try:
+            return self._record_below(*self._grouped(flat))
+        finally:
+            _below_autograd.reset(token)
 
     def _fake_kernel(self, *flat: Any) -> Any:
         return self.allocate(*self._grouped(flat))

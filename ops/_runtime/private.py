@@ -61,6 +61,7 @@ _key_set = _find("_C.DispatchKeySet")
 _bits_of = _find("_C.DispatchKeySet.raw_repr")
 _keys_of = _find("_C._dispatch_keys")
 _thread_keys = _find("_C._dispatch_tls_local_include_set")
+_transforming = _find("_C._are_functorch_transforms_active", lambda: True)
 # A key set has one bit for each device and one for each layer, so AutogradCUDA stands for the
 # device CUDA and for autograd on any device. A ROCm build calls its GPUs CUDA too.
 _PLAIN_KEYS = [
@@ -94,6 +95,11 @@ def is_plain(tensors: Sequence[Tensor | None]) -> bool:
         if tensor is not None:
             bits |= _bits_of(_keys_of(tensor))
     return not bits & _OTHER_KEYS
+
+
+def forward_mode_is_off() -> bool:
+    """Whether it is certain that no ``jvp`` will be called."""
+    return _SEES_KEYS and forward_ad._current_level < 0 and not _transforming()
 
 
 _top_transform = _find("_functorch.pyfunctorch.retrieve_current_functorch_interpreter")

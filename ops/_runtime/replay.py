@@ -43,8 +43,7 @@ def replaying(
             raise
         signature = () if private.deterministic() else tuple(parts)
         if replay := replays.get(signature):
-            outputs = replay(addresses)
-            return outputs[0] if len(outputs) == 1 else tuple(outputs)
+            return replay(addresses)
         outputs = allocate(*args)
         launch = compute(outputs, *args)
         if (

@@ -34,7 +34,8 @@ def test_a_missing_second_derivative_raises(spec, device):
 
 @each_twice
 def test_gradgradcheck(spec, device):
-    noise, leaves = 0 if spec.always_repeatable else 1e-12, tiny_leaves(spec, device)
+    # On a GPU the plain form's backward pass adds with atomics.
+    noise, leaves = 0 if device == "cpu" else 1e-12, tiny_leaves(spec, device)
     function = spec.bound(spec.tiny)
     assert gradgradcheck(
         function, leaves, nondet_tol=noise, check_fwd_over_rev=True, fast_mode=True
