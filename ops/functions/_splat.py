@@ -17,7 +17,7 @@ from .._runtime.native import Launch
 from .._runtime.operator import Op
 
 _PUBLIC_MODES = "sum", "mean", "softmax"
-# In the order of Mode in kernels/splat/params.h. The last five are for softsplat's drop-in.
+# In the order of Mode in kernels/sampling/splat/params.h. The last five are softsplat's.
 _MODES = (
     *_PUBLIC_MODES,
     *("mean_plus_eps", "mean_or_sum", "exp_plus_eps", "exp_at_least_eps", "exp_or_sum"),

@@ -1,0 +1,124 @@
+// The matches that end at a point are summed in 64-bit fixed point, whose atomics give the same
+// bits in any order. The unit is set by a cloud's largest term, of which 16,384 points keep 46
+// bits. Terms are even, which leaves a sum's lowest bit to say that one was not finite.
+//
+// That takes three steps. A small cloud has one block for them all. A large one has several, and a
+// launch for each step.
+#include "clouds/match_gradient/params.h"
+#include "common/launch.cuh"
+#include "common/reduce.cuh"
+
+namespace matchops::match_gradient {
+namespace {
+
+constexpr int kMostThreads = 1024, kMostParts = 32;
+
+enum Step { kMeasure = 1, kAdd = 2, kWrite = 4 };
+
+template <class W>
+struct Args {
+  Problem p;
+  unsigned long long* sums[2];  // [B, 3, size], for a cloud that has matches ending at it
+  W* largest;                   // of each block's terms
+  int bits;                     // of the largest term
+  Divisor parts;
+  int steps;
+};
+
+template <class W>
+__global__ void __launch_bounds__(kMostThreads)
+    scatter_kernel(const __grid_constant__ Args<W> args) {
+  __shared__ W room[kMostThreads / 32];
+  const Problem& p = args.p;
+  int cloud = blockIdx.x;
+  const int first = args.parts.peel(cloud) * blockDim.x + threadIdx.x,
+            step = args.parts.value * blockDim.x;
+  const int sample = cloud / 2, way = cloud % 2, size = p.side[way].size;
+  ptx::await_previous_kernel();
+  if (!p.result[way]) return;
+  if (!args.sums[way]) {
+    for (int i = first; i < size && args.steps & kWrite; i += step) p.write<W>(sample, way, i, {});
+    return;
+  }
+
+  unsigned long long* sums = args.sums[way] + int64_t{3} * sample * size;
+  const auto larger = [](W a, W b) { return fmax(a, b); };
+  W largest = p.state(sample) == State::spoiled ? INFINITY : 0;
+  if (args.steps & kMeasure) {
+    for (int i = first; i < 3 * size; i += step) sums[i] = 0;
+#pragma unroll 2
+    for (int i = first; i < p.side[!way].size; i += step) {
+      const auto [slope, other] = p.term<W>(sample, !way, i);
+      if (other < 0 && isnan(slope.x)) largest = INFINITY;
+      for (const W part : {slope.x, slope.y, slope.z})
+        largest = isfinite(part) ? fmax(largest, fabs(part)) : largest;
+    }
+    largest = block_reduce(largest, room, larger);
+    if (threadIdx.x == 0) args.largest[blockIdx.x] = largest;
+  } else {
+    largest = warp_reduce(
+        args.largest[cloud * args.parts.value + threadIdx.x % 32 % args.parts.value], larger);
+  }
+  const bool spoiled = isinf(largest);
+  int exponent = 0;
+  if (!spoiled) frexp(largest, &exponent);
+  const int shift = args.bits - exponent;
+
+  if (args.steps & kAdd && !spoiled) {
+#pragma unroll 2
+    for (int i = first; i < p.side[!way].size; i += step) {
+      const auto [slope, other] = p.term<W>(sample, !way, i);
+      const W parts[3] = {slope.x, slope.y, slope.z};
+#pragma unroll
+      for (int axis = 0; axis < 3; ++axis) {
+        if (!isfinite(parts[axis])) {
+          atomicOr(sums + axis * size + other, 1ull);
+        } else if (const unsigned long long units = 2 * llrint(ldexp(parts[axis], shift - 1))) {
+          atomicAdd(sums + axis * size + other, units);
+        }
+      }
+    }
+    __syncthreads();
+  }
+#pragma unroll 2
+  for (int i = first; i < size && args.steps & kWrite; i += step) {
+    const auto sum = [&](int axis) {
+      const long long units = __ldcg(sums + axis * size + i);
+      return spoiled || units & 1 ? W(NAN) : ldexp(W(units), -shift);
+    };
+    p.write<W>(sample, way, i, {sum(0), sum(1), sum(2)});
+  }
+}
+
+template <class W>
+void run(const Context& context, const Problem& p) {
+  const int most = std::max({p.side[0].size, p.side[1].size, 32});
+  const int parts =
+      most > 2 * kMostThreads ? std::min(ceil_div(most, kMostThreads), kMostParts) : 1;
+  const cuda::Grid grid{2 * p.batch * parts, std::min(round_up(most, 32), kMostThreads)};
+  const auto words = [&](int way) {
+    return p.result[way] && p.has_matches(!way) ? 3 * p.batch * p.side[way].size : 0;
+  };
+  auto* memory = static_cast<unsigned long long*>(
+      context.scratch((words(0) + words(1) + grid.blocks) * sizeof(int64_t)));
+  Args<W> args{p,
+               {words(0) ? memory : nullptr, words(1) ? memory + words(0) : nullptr},
+               reinterpret_cast<W*>(memory + words(0) + words(1)),
+               62 - ceil_log2(most),
+               Divisor(parts),
+               kMeasure | kAdd | kWrite};
+  if (parts == 1)
+    return cuda::launch(context, "match_gradient.at_once", scatter_kernel<W>, grid, args);
+  for (const Step step : {kMeasure, kAdd, kWrite}) {
+    args.steps = step;
+    cuda::launch(context, "match_gradient.in_steps", scatter_kernel<W>, grid, args);
+  }
+}
+
+}  // namespace
+
+void run_on_cuda(const Context& context, const Problem& p) {
+  p.dispatch([&](auto type) { run<decltype(type)>(context, p); });
+}
+
+}  // namespace matchops::match_gradient

@@ -1,0 +1,184 @@
+// Nearest points on the GPU. A warp has a tile, starts with the other cloud's closest one, and then
+// visits only those whose boxes are as near to one of its points as what that has found.
+//
+// Distances come from differences of coordinates, so it does not matter where the clouds lie.
+#include "clouds/nearest/tiles.cuh"
+
+namespace matchops::nearest {
+namespace {
+
+constexpr int kWarps = 4, kRun = 8;
+
+template <class W>
+struct Args : Tiles<W> {
+  Divisor blocks;  // of a sample
+};
+
+// Ties go to the lowest index.
+template <class W>
+struct Found {
+  W square = INFINITY;
+  int index = INT_MAX;
+
+  __device__ __forceinline__ void consider(W other_square, int other) {
+    if (other_square < square || (other_square == square && other < index))
+      square = other_square, index = other;
+  }
+};
+
+// Of numbers that are not negative, whose bits are in the same order.
+template <class W>
+__device__ __forceinline__ W warp_max(W value) {
+  using Bits = std::conditional_t<sizeof(W) == 4, int, int64_t>;
+  return bit_cast<W>(-warp_min(-bit_cast<Bits>(value)));
+}
+
+template <class W>
+__device__ __forceinline__ Found<W> search(const Point<W>& mine, const Box<W>& around,
+                                           const Entry<W>* entries, const Box<W>* boxes, int tiles,
+                                           Entry<W>* stage) {
+  // A gap and a distance may be rounded differently.
+  constexpr W kSafely = 1 - 0x1p-20;
+  const int lane = threadIdx.x % 32;
+  Found<W> found;
+  // Most visits find nothing, so the indices are a second step.
+  const auto visit = [&](const Entry<W>& loaded) {
+    __syncwarp();
+    stage[lane] = loaded;
+    __syncwarp();
+#pragma unroll
+    for (int first = 0; first < kTile; first += kRun) {
+      W squares[kRun], least[2] = {INFINITY, INFINITY};
+      int indices[kRun], index[2] = {INT_MAX, INT_MAX};
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        const Entry<W> other = stage[first + i];
+        const Point<W> apart = mine - other.at;
+        squares[i] = apart.dot(apart), indices[i] = other.index;
+        least[i % 2] = fmin(least[i % 2], squares[i]);
+      }
+      const W square = fmin(least[0], least[1]);
+      if (!__any_sync(~0u, square <= found.square)) continue;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        if (squares[i] == square) index[i % 2] = min(index[i % 2], indices[i]);
+      }
+      found.consider(square, min(index[0], index[1]));
+    }
+  };
+
+  const auto middle = [](const Box<W>& box) { return box.low - (box.low - box.high) * W(0.5); };
+  Found<W> closest;
+  for (int tile = lane; tile < tiles; tile += 32) {
+    const Point<W> apart = middle(around) - middle(boxes[tile]);
+    closest.consider(apart.dot(apart), tile);
+  }
+  const int start = warp_min(closest.square == warp_min(closest.square) ? closest.index : INT_MAX);
+
+  // The start's neighbours along the curve come first, as they are likely to be close too.
+  W farthest = INFINITY;
+#pragma unroll 1
+  for (int step = 0; step < tiles; step += 32) {
+    const int k = step + lane, ahead = k % 2 ? tiles - (k + 1) / 2 : k / 2;
+    const int tile = k >= tiles ? 0 : start + ahead - (start + ahead >= tiles) * tiles;
+    const Box<W> box = boxes[tile];
+    const W gap = k < tiles ? kSafely * box.gap(around) : NAN;
+    unsigned left = __ballot_sync(~0u, gap <= farthest);
+    // The next tile that a point may need is loaded while the one before it is visited.
+    const auto fetch = [&](Entry<W>& to) {
+#pragma unroll 1
+      while (left) {
+        const int owner = __ffs(left) - 1;
+        const auto its = [&](auto number) { return __shfl_sync(~0u, number, owner); };
+        const Box<W> other{{its(box.low.x), its(box.low.y), its(box.low.z)},
+                           {its(box.high.x), its(box.high.y), its(box.high.z)}};
+        left &= left - 1;
+        if (!__any_sync(~0u, kSafely * other.gap(Box<W>::of(mine)) <= found.square)) continue;
+        to = entries[its(tile) * kTile + lane];
+        return true;
+      }
+      return false;
+    };
+    Entry<W> next;
+#pragma unroll 1
+    for (bool more = fetch(next); more;) {
+      const Entry<W> loaded = next;
+      more = fetch(next);
+      visit(loaded);
+      farthest = warp_max(found.square);
+      left &= __ballot_sync(~0u, gap <= farthest);
+    }
+  }
+  return found;
+}
+
+template <class W>
+__global__ void __launch_bounds__(32 * kWarps) search_kernel(const __grid_constant__ Args<W> args) {
+  __shared__ Entry<W> stage[kWarps][kTile];
+  __shared__ double room[kWarps];
+  const Problem& p = args.p;
+  const int lane = threadIdx.x % 32, warp = ptx::warp_index();
+  int sample = blockIdx.x;
+  const int index = args.blocks.peel(sample) * kWarps + warp;
+  const int way = index >= args.count[0], tile = index - way * args.count[0];
+  ptx::await_previous_kernel();
+  Progress& progress = args.progress[sample];
+  const State state = p.state(sample, progress.usable[0] && progress.usable[1]);
+  const int length = state == State::fine ? p.side[way].length(sample) : 0;
+  const int place = tile * kTile + lane;
+  if (way < p.ways && place >= length && place < p.side[way].size)
+    p.write_none<W>(sample, way, place, state);
+  if (way < p.ways && tile * kTile < length) {
+    const int64_t ours = args.first(sample, way), theirs = args.first(sample, !way);
+    const Entry<W> mine = args.entries[ours * kTile + min(place, length - 1)];
+    const Found<W> found =
+        search(mine.at, args.boxes[ours + tile], args.entries + theirs * kTile, args.boxes + theirs,
+               ceil_div(p.side[!way].length(sample), kTile), stage[warp]);
+    if (place < length) p.write(sample, way, mine.index, found.square, found.index);
+  }
+  if (!p.cost) return;
+
+  // A sample's last block sums its distances in the order of the points.
+  __threadfence();
+  __syncthreads();
+  if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(&progress.done, 1) == args.blocks.value - 1))
+    return;
+  __threadfence();
+  const W cost = p.chamfer<W>(sample, state, [&](int summed) {
+    const W* distances = static_cast<W*>(p.distance) + p.place(sample, summed, 0);
+    double sum = 0;
+#pragma unroll 16
+    for (int i = threadIdx.x; i < p.side[summed].size; i += 32 * kWarps)
+      sum += __ldcg(distances + i);
+    return block_sum(sum, room);
+  });
+  if (threadIdx.x == 0) static_cast<W*>(p.cost)[sample] = cost;
+}
+
+template <class W>
+void run(const Context& context, const Problem& p) {
+  Args<W> args{{p, {ceil_div(p.side[0].size, kTile), ceil_div(p.side[1].size, kTile)}}};
+  const int64_t tiles = p.batch * (args.count[0] + args.count[1]), places = tiles * kTile;
+  const int64_t distances = p.cost ? places : 0;
+  args.entries = static_cast<Entry<W>*>(
+      context.scratch(places * (sizeof(Entry<W>) + sizeof(int)) + tiles * sizeof(Box<W>) +
+                      distances * sizeof(W) + p.batch * sizeof(Progress)));
+  args.boxes = reinterpret_cast<Box<W>*>(args.entries + places);
+  W* after = reinterpret_cast<W*>(args.boxes + tiles);
+  if (p.cost) args.p.distance = after;
+  args.keys = reinterpret_cast<int*>(after + distances);
+  args.progress = reinterpret_cast<Progress*>(args.keys + places);
+  args.blocks =
+      Divisor(std::max(1, ceil_div(args.count[0] + (p.ways - 1) * args.count[1], kWarps)));
+  sort_into_tiles<W>(context, args);
+  cuda::launch(context, "nearest.search", search_kernel<W>,
+               {p.batch * args.blocks.value, 32 * kWarps}, args);
+}
+
+}  // namespace
+
+void run_on_cuda(const Context& context, const Problem& p) {
+  p.dispatch([&](auto type) { run<decltype(type)>(context, p); });
+}
+
+}  // namespace matchops::nearest

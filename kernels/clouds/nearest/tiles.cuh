@@ -1,0 +1,41 @@
+// Both clouds in compact tiles of 32 points, each with its box, in scratch memory.
+#pragma once
+
+#include "clouds/nearest/params.h"
+#include "clouds/shared/block.cuh"
+#include "common/launch.cuh"
+#include "common/reduce.cuh"
+
+namespace matchops::nearest {
+
+constexpr int kTile = 32;
+
+template <class W>
+struct alignas(16) Entry {
+  Point<W> at;  // infinitely far, past a cloud's length
+  int index;
+};
+
+struct Progress {
+  int usable[2];
+  int done;  // blocks of the search
+};
+
+template <class W>
+struct Tiles {
+  Problem p;
+  int count[2];  // of a cloud
+  Entry<W>* entries;
+  Box<W>* boxes;
+  int* keys;  // for the sort
+  Progress* progress;
+
+  MATCHOPS_INLINE int64_t first(int64_t sample, int side) const {
+    return sample * (count[0] + count[1]) + side * count[0];
+  }
+};
+
+template <class W>
+void sort_into_tiles(const Context& context, const Tiles<W>& tiles);
+
+}  // namespace matchops::nearest

@@ -1,0 +1,18 @@
+// The CUDA strategies of correlation. All but the box sum take single-tap problems.
+#pragma once
+
+#include "matching/correlation/params.h"
+
+namespace matchops::correlation {
+
+// Tensor cores. These return false, having done nothing, if the problem or device does not suit.
+bool banded_forward(const Context& context, const Problem& problem);
+bool banded_backward(const Context& context, const Problem& problem);
+
+// Any problem on any device.
+void general_forward(const Context& context, const Problem& problem);
+void general_backward(const Context& context, const Problem& problem);
+
+void box_sum(const Context& context, const Box& box);
+
+}  // namespace matchops::correlation

@@ -1,0 +1,116 @@
+// Correlation around given coordinates, in one map or in each level of a pyramid.
+//
+// All taps of a pixel share one fraction. So its (2r + 1)^2 results are interpolated from its dot
+// products with a window of (2r + 2)^2 cells, and its gradients are sums over that window, weighted
+// by the results' gradients spread back over it.
+#pragma once
+
+#include "common/bilinear.h"
+#include "common/context.h"
+#include "matching/lookup/levels.h"
+
+namespace matchops::lookup {
+
+// Cells [top, bottom) x [left, right).
+struct Box {
+  int top, bottom, left, right;
+
+  MATCHOPS_INLINE int width() const { return right - left; }
+  MATCHOPS_INLINE int count() const { return (bottom - top) * width(); }
+
+  // Around the windows whose first cells are from (top, left) to (last_y, last_x).
+  static MATCHOPS_INLINE Box around(int top, int left, int last_y, int last_x, int side,
+                                    const Level& level) {
+    const auto least = [](int a, int b) { return a < b ? a : b; };
+    return {-least(-top, 0), least(last_y + side, level.height), -least(-left, 0),
+            least(last_x + side, level.width)};
+  }
+};
+
+// ops/functions/_lookup.py keeps all counts within a sample under 2^30.
+struct Problem : Levels {
+  int64_t batch;
+  int channels, height, width;
+  int radius;
+  bool x_major;  // whether dx is the slow index of the taps
+  double scale;
+
+  // `second` and its gradient have one row, of the levels' cells one after another.
+  Map first, second, coords;
+  Map volume;                                // the result, or in backward its gradient
+  Map grad_first, grad_second, grad_coords;  // any may be null
+  bool add_first, add_second;                // whether those two hold sums already
+
+  MATCHOPS_INLINE int pixels() const { return height * width; }
+  MATCHOPS_INLINE int across() const { return 2 * radius + 1; }  // taps
+  MATCHOPS_INLINE int side() const { return 2 * radius + 2; }    // of a window
+  MATCHOPS_INLINE int taps() const { return across() * across(); }
+  bool backward() const { return grad_first.data || grad_second.data || grad_coords.data; }
+
+  // Pixels whose windows begin at most so far from that of one of them are multiplied together.
+  MATCHOPS_INLINE int reach() const { return radius + 7; }
+
+  // The channel of the volume.
+  MATCHOPS_INLINE int tap(int l, int i, int j) const {
+    return l * taps() + (x_major ? j * across() + i : i * across() + j);
+  }
+
+  // The first cell of a pixel's window in level l, and the fraction of all its taps.
+  template <class W>
+  MATCHOPS_INLINE Position<W> window(int64_t sample, int l, int y, int x) const {
+    W at[2];
+    dispatch_narrower<W>(coords.dtype, [&](auto type) {
+      for (int i = 0; i < 2; ++i) at[i] = widen(*coords.at<decltype(type)>(sample, i, y, x));
+    });
+    const W shrink = bit_cast<float>((127 - l) << 23);
+    return {coordinate(-radius, at[1] * shrink), coordinate(-radius, at[0] * shrink)};
+  }
+
+  // Whether a window has a cell in its level.
+  template <class W>
+  MATCHOPS_INLINE bool touches(const Position<W>& window, int l) const {
+    return (level[l].height > 0) & inside(window.y.cell + across(), level[l].height + across()) &
+           inside(window.x.cell + across(), level[l].width + across());
+  }
+
+  // The weight of cell (i, j) of a pixel's window in backward, without the scale.
+  template <class T>
+  MATCHOPS_INLINE Wide<T> spread(int64_t sample, int l, int y, int x,
+                                 const Position<Wide<T>>& window, int i, int j) const {
+    Wide<T> shares[4], sum = 0;
+    window.share(1, shares);
+    for (int corner = 0; corner < 4; ++corner) {
+      const int row = i - corner / 2, column = j - corner % 2;
+      if (inside(row, across()) && inside(column, across())) {
+        sum += shares[corner] * widen(*volume.at<T>(sample, tap(l, row, column), y, x));
+      }
+    }
+    return sum;
+  }
+
+  // Takes the sums over all levels of 2^-l * gradient * slope, without the scale.
+  template <class W>
+  MATCHOPS_INLINE void write_coords_gradient(int64_t sample, int y, int x, W by_y, W by_x) const {
+    dispatch_narrower<W>(grad_coords.dtype, [&](auto type) {
+      using P = decltype(type);
+      *grad_coords.at<P>(sample, 0, y, x) = narrow<P>(W(scale) * by_x);
+      *grad_coords.at<P>(sample, 1, y, x) = narrow<P>(W(scale) * by_y);
+    });
+  }
+
+  Problem samples(int64_t begin, int64_t count) const {
+    Problem part = *this;
+    part.batch = count;
+    for (Map* map : {&part.first, &part.second, &part.coords, &part.volume, &part.grad_first,
+                     &part.grad_second, &part.grad_coords}) {
+      *map = map->advanced(begin * map->batch);
+    }
+    return part;
+  }
+};
+
+// These compute the gradients that are wanted, or if none is the volume.
+void run_on_cpu(const Context& context, const Problem& problem);
+void run_on_cuda(const Context& context, const Problem& problem);
+
+}  // namespace matchops::lookup

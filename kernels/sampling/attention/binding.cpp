@@ -1,0 +1,55 @@
+#include <pybind11/stl.h>
+
+#include "common/binding.h"
+#include "sampling/attention/params.h"
+
+namespace matchops::attention {
+namespace {
+
+// From [B, Q, M, L, P, 2] and [B, Q, M, L, P].
+sampling::Points points_of(const Tensor& location, const Tensor& weight) {
+  // The stride of a dimension of size 1 means nothing.
+  const auto query = [](const Tensor& t) {
+    return int(t.size[1] > 1 ? t.stride[1] : t.size[0] > 1 ? t.stride[0] : 0);
+  };
+  const auto head = [](const Tensor& t) { return int(t.size[2] > 1 ? t.stride[2] : 0); };
+  return {location.data,   weight.data,    location.dtype, weight.dtype,
+          query(location), head(location), query(weight),  head(weight)};
+}
+
+// The levels' shapes are in `shapes`, on a GPU, or else in `sizes`.
+void run(const Context& context, Tensor out, Tensor value, Tensor location, Tensor weight,
+         Tensor shapes, Tensor grad_value, Tensor grad_location, Tensor grad_weight,
+         std::vector<int64_t> sizes, bool softmax, bool deterministic) {
+  Problem p{};
+  p.batch = value.size[0];
+  p.cells = int(value.size[1]);
+  p.groups = int(value.size[2]);
+  p.channels = int(value.size[3]);
+  p.queries = int(weight.size[1]);
+  p.shapes.count = int(weight.size[3]);
+  p.shapes.unchecked = static_cast<const int64_t*>(shapes.data);
+  p.level_points = Divisor(weight.size[4]);
+  p.points = p.shapes.count * p.level_points.value;
+  p.softmax = softmax;
+  p.dtype = value.dtype;
+  p.value = value.data;
+  p.out = out.data;
+  p.in = points_of(location, weight);
+  p.grad_value = grad_value.data;
+  p.grad = points_of(grad_location, grad_weight);
+  p.deterministic = deterministic;
+#ifdef MATCHOPS_WITH_CUDA
+  if (context.on_cuda()) return run_on_cuda(context, p, sizes);
+#endif
+  std::vector<Level> levels;
+  p.shapes.unchecked = sizes.data();
+  p.shapes.for_each(p.cells, [&](int, const Level& level) { levels.push_back(level); });
+  p.levels = levels.data();
+  run_on_cpu(context, p);
+}
+
+MATCHOPS_BINDINGS(module) { bind(module, "attention", run); }
+
+}  // namespace
+}  // namespace matchops::attention

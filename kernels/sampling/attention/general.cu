@@ -1,0 +1,16 @@
+#include "sampling/attention/params.h"
+#include "sampling/shared/general.cuh"
+
+namespace matchops::attention {
+
+void general_forward(const Context& context, const Problem& p) {
+  sampling::run_general(context, p, "attention.general_forward.vectors",
+                        "attention.general_forward.scalars");
+}
+
+void general_point_gradients(const Context& context, const Problem& p) {
+  sampling::run_general(context, p, "attention.general_backward.vectors",
+                        "attention.general_backward.scalars");
+}
+
+}  // namespace matchops::attention

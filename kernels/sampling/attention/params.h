@@ -1,0 +1,106 @@
+// Multi-scale deformable attention: deformable sampling in which a group is a head, and point k is
+// in level k / P, at a fraction of that level's size.
+#pragma once
+
+#include <vector>
+
+#include "sampling/shared/problem.h"
+
+namespace matchops::attention {
+
+using sampling::Level;
+
+constexpr int kMaxSide = 1 << 22;  // of a level; ops/functions/_attention.py has the same
+
+// location * size - 0.5. Rounding that would lose the fraction's last bits, and might move it into
+// another cell.
+template <class W>
+MATCHOPS_INLINE Coordinate<W> scaled(W location, int size) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(W) == 4) {
+    const float near = fminf(fmaxf(location, -4), 4);
+    const float whole = floorf(__fmaf_rd(near, size, -0.5f));
+    return {int(whole), fmaf(near, size, -0.5f - whole)};
+  }
+#endif
+  const Coordinate<double> exact = coordinate(0, double(location) * size - 0.5);
+  return {exact.cell, W(exact.fraction)};
+}
+
+// The levels, or their (height, width) as they were given.
+struct Shapes {
+  static constexpr int kMostInline = 8;
+
+  int count;
+  const int64_t* unchecked;  // on the device, or null for the next
+  Level checked[kMostInline];
+
+  // Calls body(index, level) for each, and returns whether they are valid for so many cells.
+  template <class Body>
+  MATCHOPS_INLINE bool for_each(int cells, Body&& body) const {
+    if (!unchecked) {
+      for (int l = 0; l < count; ++l) body(l, checked[l]);
+      return true;
+    }
+    int64_t first = 0;
+    bool valid = true;
+    for (int l = 0; l < count; ++l) {
+      const int64_t height = unchecked[2 * l], width = unchecked[2 * l + 1];
+      valid &= uint64_t(height) <= kMaxSide && uint64_t(width) <= kMaxSide;
+      const int64_t area = valid ? int64_t{int(height)} * int(width) : 0;
+      body(l, Level{area ? int(height) : 0, area ? int(width) : 0, int(first)});
+      first += area;
+    }
+    return valid && first == cells;
+  }
+
+  // An empty one if they are not valid.
+  MATCHOPS_INLINE Level find(int cells, int index) const {
+    if (!unchecked) return checked[index];
+    Level found{};
+    const bool valid = for_each(cells, [&](int l, const Level& level) {
+      if (l == index) found = level;
+    });
+    return valid ? found : Level{};
+  }
+};
+
+struct Problem : sampling::Problem {
+  Divisor level_points;  // P
+  Shapes shapes;
+  const Level* levels;  // what shapes.find gives, or null
+
+  struct Anchor {};
+
+  MATCHOPS_INLINE Anchor anchor(int) const { return {}; }
+
+  template <class W>
+  MATCHOPS_INLINE sampling::Sample<W> locate(Anchor, int k, W x, W y) const {
+    const int l = level_points.divide(k);
+    const Level level = levels ? levels[l] : shapes.find(cells, l);
+    return {
+        {scaled(y, level.height), scaled(x, level.width)}, level, W(level.height), W(level.width)};
+  }
+};
+
+// These compute the gradients that are wanted, or if none is the output. `sizes` has the shapes if
+// the host knows them.
+void run_on_cpu(const Context& context, const Problem& problem);
+void run_on_cuda(const Context& context, Problem problem, const std::vector<int64_t>& sizes);
+
+// CUDA, for most problems. In backward it computes the points' gradients, and fills in `softmax`
+// unless that is null.
+bool suits_records(const Context& context, const Problem& problem);
+void through_records(const Context& context, const Problem& problem, void* softmax = nullptr);
+
+// CUDA, for all of backward in most encoders, where the order of the sums may change.
+bool suits_regions(const Context& context, const Problem& problem);
+void through_regions(const Context& context, Problem problem);
+
+// CUDA, for any problem on any device. `bins` is as scatter::make_table takes it, and `softmax` as
+// sampling::find_softmax leaves it.
+void general_forward(const Context& context, const Problem& problem);
+void general_point_gradients(const Context& context, const Problem& problem);
+void value_gradient(const Context& context, const Problem& problem, int bins, const void* softmax);
+
+}  // namespace matchops::attention

@@ -1,0 +1,296 @@
+// The output and the points' gradients, with each position computed once. See site.cuh.
+//
+// Why not a window in shared memory, as in deform2d: it is refilled for each level, and so is at
+// best as fast. Points that miss it make it much slower, and a decoder's all would.
+#include "sampling/attention/site.cuh"
+#include "sampling/shared/general.cuh"
+
+namespace matchops::attention {
+namespace {
+
+// A record of forward in half the bytes.
+struct Short {
+  uint32_t first;  // cell * 4, + 1 if the right corners are other cells, + 2 if the lower ones are
+  float right;     // the right corners' part of each row's share
+  float top, bottom;
+
+  static __device__ __forceinline__ Short of(const Vector<int, 4>& cells, const Position<float>& at,
+                                             const Vector<float, 4>& shares) {
+    const uint32_t first = cells.value[0], across = cells.value[1] - first;
+    return {4 * first + across + 2 * (cells.value[2] != first), across ? at.x.fraction : 0,
+            shares.value[0] + shares.value[1], shares.value[2] + shares.value[3]};
+  }
+
+  __device__ __forceinline__ Vector<int, 4> cells(int width) const {
+    const int upper = first / 4, lower = first & 2 ? upper + width : upper, across = first & 1;
+    return {upper, upper + across, lower, lower + across};
+  }
+
+  __device__ __forceinline__ Vector<float, 4> shares() const {
+    return {top - right * top, right * top, bottom - right * bottom, right * bottom};
+  }
+};
+
+template <class T, int kPoints>
+using ForwardSite = Site<T, kPoints, Site<T, kPoints>::kSparesL1>;
+
+template <class T, int kPoints>
+__global__ void __launch_bounds__(kMostThreads, kResident)
+    forward_kernel(const __grid_constant__ Args args) {
+  using S = ForwardSite<T, kPoints>;
+  constexpr int kVectors = S::kVectors;
+  const Problem& p = args.p;
+  S::for_each(args, [&](S& site) {
+#pragma unroll 1
+    for (int chunk = 0; chunk * kChunk < p.channels; ++chunk) {
+      const T* value[kVectors];
+      float sums[kVectors][S::kVector];
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        value[v] = site.value(site.channel(chunk, v));
+        for (float& sum : sums[v]) sum = site.common.valid ? 0 : NAN;
+      }
+      site.for_each_round([&](int round, const Level& level) {
+        const Position<float> at = site.position(level);
+        const typename S::Cells cells(at, level);
+        Vector<float, 4> shares;
+        at.share(site.weight[0], shares.value);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) shares.value[i] = cells.has[i] ? shares.value[i] : 0;
+        if constexpr (S::kSparesL1) {
+          site.numbers_of(site.lane) = bit_cast<Vector<float, 4>>(Short::of(cells.of, at, shares));
+        } else {
+          site.cells_of(site.lane) = cells.of;
+          site.numbers_of(site.lane) = shares;
+        }
+        Vector<int, kLanes> widths{};
+        if constexpr (S::kSparesL1) widths = site.common.widths[round];
+        const auto read = [&](int owner) {
+          shares = site.numbers_of(owner);
+          if constexpr (!S::kSparesL1) return site.cells_of(owner);
+          const Short record = bit_cast<Short>(shares);
+          shares = record.shares();
+          return record.cells(widths.value[owner]);
+        };
+        site.for_each_step(value, read, [&](int, int v, const auto& corners) {
+          corners.add_to(sums[v], shares.value);
+        });
+      });
+      T* out = p.out_at<T>(site.in_batch(), site.head);
+      float poison = 0;
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        const int channel = site.channel(chunk, v);
+        if (site.there && channel < p.channels) store_global(out + channel, narrow<T>(sums[v]));
+        for (const float sum : sums[v]) poison += 0 * sum;
+      }
+      // A share of zero has passed on any NaN or infinity in the cell that stood in for a corner.
+#pragma unroll 1
+      for (int v = 0; poison != 0 && site.there && site.common.valid && v < kVectors; ++v) {
+        if (site.channel(chunk, v) >= p.channels) continue;
+        sampling::general::sum<S::kVector>(
+            p, sampling::Site<Problem, T>(p, site.sample, site.query, site.head),
+            site.channel(chunk, v));
+      }
+    }
+  });
+}
+
+// The dot products of a point's corners with the output's gradient, over a site's lanes.
+template <class T>
+class Dots {
+ public:
+  using Grad = Packed<T, 8>;
+
+  // The warp's sites are the rows of the corners and the columns of the gradients, so each one's
+  // products are on the diagonals.
+  __device__ __forceinline__ void add(const Corners<T, 8>& corners, const Grad& grad, int mine) {
+    float sums[2][4] = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t* upper = corners.of[i % 2 * 2].words.value + i / 2 * 2;
+      const uint32_t* lower = corners.of[i % 2 * 2 + 1].words.value + i / 2 * 2;
+      ptx::mma<T>(sums[i % 2], {upper[0], lower[0], upper[1], lower[1]},
+                  grad.words.value[i / 2 * 2], grad.words.value[i / 2 * 2 + 1]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      sums_.value[i] = mine & kLanes ? sums[i / 2][i % 2 * 2 + 1] : sums[i / 2][i % 2 * 2];
+  }
+
+  __device__ __forceinline__ void publish(Vector<float, 4>& to, int mine) const {
+    if (mine % kLanes == mine / (2 * kLanes))
+      ptx::store_shared_words(&to, bit_cast<Vector<uint32_t, 4>>(sums_).value);
+  }
+
+ private:
+  Vector<float, 4> sums_;
+};
+
+template <>
+class Dots<float> {
+ public:
+  using Grad = Packed<float, 4>;
+
+  __device__ __forceinline__ void add(const Corners<float, 4>& corners, const Grad& grad, int) {
+    corners.add_dots(sums_, grad);
+  }
+
+  // Each exchange halves what a lane holds.
+  __device__ __forceinline__ void publish(Vector<float, 4>& to, int mine) const {
+    const auto exchange = [&](float a, float b, int other) {
+      const bool second = mine & other;
+      return (second ? b : a) + __shfl_xor_sync(~0u, second ? a : b, other);
+    };
+    to.value[mine % kLanes] =
+        exchange(exchange(sums_[0], sums_[1], 1), exchange(sums_[2], sums_[3], 1), 2);
+  }
+
+ private:
+  float sums_[4] = {};
+};
+
+// This lane's part of a chunk of channels in backward.
+template <class T, class S>
+struct Chunk {
+  const T* value[S::kVectors];
+  typename Dots<T>::Grad grad[S::kVectors] = {};
+
+  __device__ __forceinline__ Chunk(const S& site, int chunk) {
+    const T* out = site.p.template out_at<T>(site.in_batch(), site.head);
+#pragma unroll
+    for (int v = 0; v < S::kVectors; ++v) {
+      const int channel = site.channel(chunk, v);
+      value[v] = site.value(channel);
+      if (channel < site.p.channels) grad[v] = grad[v].load(out + channel);
+    }
+  }
+
+  // For the points whose cells have been published. Those of corners that are outside mean nothing.
+  __device__ __forceinline__ Vector<float, 4> dots(const S& site, int in_warp) const {
+    Dots<T> dots;
+    const auto read = [&](int owner) { return site.cells_of(owner); };
+    site.for_each_step(value, read, [&](int owner, int v, const auto& corners) {
+      if (v == 0) dots = {};
+      dots.add(corners, grad[v], in_warp);
+      if (v == S::kVectors - 1) dots.publish(site.numbers_of(owner), in_warp);
+    });
+    return site.numbers_of(site.lane);
+  }
+};
+
+// Writes numbers(round) for each of this lane's points, to the site's gradients of either dtype.
+template <class T, class S, class To, class Numbers>
+__device__ __forceinline__ void write(const S& site, DType dtype, To&& to, Numbers&& numbers) {
+  constexpr int kCount = sizeof(numbers(0)) / sizeof(float);
+  dispatch_same_or_wide<T>(dtype, [&](auto type) {
+    auto* first = to(type) + kCount * site.lane;
+#pragma unroll
+    for (int round = 0; round < S::kRounds; ++round) {
+      if (site.there && site.point(round) < site.p.points) {
+        store_global(first + kCount * kLanes * round, narrow<decltype(type)>(numbers(round).value));
+      }
+    }
+  });
+}
+
+template <class T, int kPoints, bool kOneChunk>
+__global__ void __launch_bounds__(kMostThreads, kResident)
+    backward_kernel(const __grid_constant__ Args args) {
+  using S = Site<T, kPoints>;
+  const Problem& p = args.p;
+  S::for_each(args, [&](S& site) {
+    if (args.softmax && site.there && site.lane == 0) {
+      args.softmax[(int64_t{site.sample} * p.groups + site.head) * p.queries + site.query] =
+          site.softmax;
+    }
+    const Chunk<T, S> first(site, 0);
+    const int in_warp = ptx::pinned(int(threadIdx.x % 32));
+    float mean = 0;
+    // A point's gradients take the place of its location.
+    site.for_each_round([&](int, const Level& level) {
+      const Position<float> at = site.position(level);
+      const typename S::Cells cells(at, level);
+      site.cells_of(site.lane) = cells.of;
+      Vector<float, 4> dots = first.dots(site, in_warp);
+#pragma unroll 1
+      for (int chunk = 1; !kOneChunk && chunk * kChunk < p.channels; ++chunk) {
+        const Vector<float, 4> more = Chunk<T, S>(site, chunk).dots(site, in_warp);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) dots.value[i] += more.value[i];
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) dots.value[i] = cells.has[i] ? dots.value[i] : 0;
+      const Slopes<float> slopes = at.interpolate(dots.value);
+      const float weight = cells.touches ? site.weight[0] : 0;
+      site.x[0] = level.width * weight * slopes.by_x;
+      site.y[0] = level.height * weight * slopes.by_y;
+      site.product[0] = slopes.value;
+      mean += weight * slopes.value;
+    });
+    if (p.grad.offset) {
+      write<T>(
+          site, p.in.offset_dtype,
+          [&](auto type) { return p.grad.offsets<decltype(type)>(site.in_batch(), site.head); },
+          [&](int round) { return Vector<float, 2>{site.x[round], site.y[round]}; });
+    }
+    if (!p.grad.weight) return;
+    mean = site.sum(mean);
+    write<T>(
+        site, p.in.weight_dtype,
+        [&](auto type) { return p.grad.weights<decltype(type)>(site.in_batch(), site.head); },
+        [&](int round) {
+          const float product = site.product[round];
+          return Vector<float, 1>{p.softmax ? site.weight[round] * (product - mean) : product};
+        });
+  });
+}
+
+template <class T, int kPoints>
+void launch(const Context& context, const Problem& p, void* softmax) {
+  Args args{p};
+  args.head_shift = p.groups > 1 && p.channels * sizeof(T) < 128;
+  args.head_blocks = Divisor(ceil_div(p.groups, 1 << args.head_shift));
+  args.softmax = static_cast<Softmax<float>*>(softmax);
+  // Large blocks are for queries that share cells, if there are enough to go round.
+  const int room = kResident * kMostThreads * cuda::device_info(context.device).multiprocessors;
+  const bool large = p.queries == p.cells && p.batch * p.queries * p.groups > room;
+  const int threads = large ? kMostThreads : 128, queries = threads / kLanes >> args.head_shift;
+  if (p.queries == p.cells) {
+    // Small regions stay in L1, and large ones share the cost of finding them.
+    const int passes = !large ? 1 : Site<T, kPoints>::kSparesL1 ? 2 : 8;
+    args.query_blocks = Divisor(count_regions(p.queries, passes * queries * 31 / 32,
+                                              p.batch * args.head_blocks.value, room / threads));
+  } else {
+    args.queries = queries;
+    args.query_blocks = Divisor(ceil_div(p.queries, queries));
+  }
+  const int bytes = p.backward() ? Site<T, kPoints>::shared_memory(threads)
+                                 : ForwardSite<T, kPoints>::shared_memory(threads);
+  const cuda::Grid grid{p.batch * args.head_blocks.value * args.query_blocks.value, threads, bytes,
+                        true};
+  p.backward()
+      ? cuda::launch(context, "attention.records_backward",
+                     p.channels <= kChunk ? backward_kernel<T, kPoints, true>
+                                          : backward_kernel<T, kPoints, false>,
+                     grid, args)
+      : cuda::launch(context, "attention.records_forward", forward_kernel<T, kPoints>, grid, args);
+}
+
+}  // namespace
+
+bool suits_records(const Context& context, const Problem& p) {
+  return p.dtype != DType::float64 && p.in_vectors() && p.points <= kMostPoints &&
+         cuda::device_info(context.device).arch >= 80 &&
+         p.batch * p.groups * ceil_div(p.queries, 8) < int64_t{1} << 31;
+}
+
+void through_records(const Context& context, const Problem& p, void* softmax) {
+  dispatch_up_to_float32(p.dtype, [&](auto type) {
+    using T = decltype(type);
+    p.points <= 16 ? launch<T, 16>(context, p, softmax)
+                   : launch<T, kMostPoints>(context, p, softmax);
+  });
+}
+
+}  // namespace matchops::attention

@@ -1,0 +1,263 @@
+// How records.cu divides its work: a site is one head of one query, and has four lanes, each with
+// eight of 32 channels.
+//
+// A block has some queries of as many heads as fill a cache line. Where there is a query for each
+// cell, as in an encoder, they are a region of the image, so that L1 serves most of their corners.
+// The lanes of a site take turns with its points: each works out one point's record, and all read
+// it.
+#pragma once
+
+#include "common/launch.cuh"
+#include "common/reduce.cuh"
+#include "sampling/attention/lanes.cuh"
+#include "sampling/attention/region.cuh"
+#include "sampling/shared/corners.cuh"
+
+namespace matchops::attention {
+
+constexpr int kMostPoints = 32;
+constexpr int kSites = 32 / kLanes;  // of a warp
+// More warps would hide more latency, but leave too few registers.
+constexpr int kMostThreads = 448, kResident = 2;
+
+struct Args {
+  Problem p;
+  Divisor head_blocks, query_blocks;
+  int head_shift;           // a block has 2^head_shift heads
+  int queries;              // of a block, or zero if it has a region
+  Softmax<float>* softmax;  // [B, M, Q], if backward is to keep it for the scatter
+};
+
+// What a block knows, at the start of its shared memory.
+struct Common : Region<kMostPoints> {
+  Vector<int, kLanes> widths[kMostPoints / kLanes];  // of each point's level, for short records
+};
+
+// A point's record is a number for each of the four cells that it reads, and unless it is short,
+// those cells. A warp has a row of each for each lane of a site, padded for the banks.
+constexpr int kRowBytes = (kSites + 2) * 16;
+
+template <class T, int kPoints, bool kShortRecords = false>
+class Site {
+ public:
+  static constexpr int kVector = 16 / sizeof(T), kVectors = kChunk / kLanes / kVector;  // of a lane
+  static constexpr int kRounds = kPoints / kLanes;
+  // Float waits for L1, and has instructions to spare for going easy on it. Half types have none.
+  static constexpr bool kSparesL1 = sizeof(T) == 4;
+
+  static constexpr int kRecordBytes = (kShortRecords ? 1 : 2) * kLanes * kRowBytes;  // of a warp
+
+  static int shared_memory(int threads) { return sizeof(Common) + threads / 32 * kRecordBytes; }
+
+  // Calls body(site) for each of this thread's.
+  template <class Body>
+  static __device__ __forceinline__ void for_each(const Args& args, Body&& body) {
+    const Problem& p = args.p;
+    auto& common = *reinterpret_cast<Common*>(ptx::shared_memory());
+    char* records = reinterpret_cast<char*>(&common + 1);
+    int sample = blockIdx.x;
+    const int first_head = args.head_blocks.peel(sample) << args.head_shift;
+    const int part = args.query_blocks.peel(sample), first = part * args.queries;
+    ptx::await_previous_kernel();
+    if (threadIdx.x < 32) {
+      args.queries ? common.find_run(p, first, min(args.queries, p.queries - first))
+                   : common.find(p, args.query_blocks.value, part, [](const Level&, int, int) {});
+      if constexpr (kShortRecords) {
+        __syncwarp();
+        const int point = min(threadIdx.x, p.points - 1);
+        common.widths[threadIdx.x / kLanes].value[threadIdx.x % kLanes] =
+            common.levels[p.level_points.divide(point)].width;
+      }
+    }
+    __syncthreads();
+    const int warp = ptx::warp_index(), lane = ptx::pinned(int(threadIdx.x % kLanes));
+    records = ptx::shared_pointer(ptx::pinned(
+        ptx::shared_address(records + warp * kRecordBytes + threadIdx.x % 32 / kLanes * 16)));
+    const auto query_of = [&](int site) {
+      return common.query(min(site >> args.head_shift, common.size - 1));
+    };
+    int base = warp * kSites;
+    if (base >> args.head_shift >= common.size) return;
+    int query = query_of(base + threadIdx.x % 32 / kLanes);
+#pragma unroll 1
+    for (; base >> args.head_shift < common.size; base += blockDim.x / kLanes) {
+      const int site = base + threadIdx.x % 32 / kLanes, index = site >> args.head_shift;
+      const int head = first_head + site - (index << args.head_shift);
+      Site mine(p, common, records, lane, sample, query, min(head, p.groups - 1),
+                index < common.size && head < p.groups);
+      if ((base + blockDim.x / kLanes) >> args.head_shift < common.size) {
+        query = query_of(site + blockDim.x / kLanes);
+        mine.prefetch_points(query);
+      }
+      body(mine);
+    }
+  }
+
+  const Problem& p;
+  const Common& common;
+  const int sample, query, head;
+  const bool there;                               // if not, this repeats a site that is
+  const int lane;                                 // in the site
+  float x[kRounds], y[kRounds], weight[kRounds];  // of point round * kLanes + lane
+  float product[kRounds] = {};                    // of its sample with the gradient
+  Softmax<float> softmax;
+
+  __device__ __forceinline__ int64_t in_batch() const {
+    return int64_t{sample} * p.queries + query;
+  }
+
+  __device__ __forceinline__ int point(int round) const { return round * kLanes + lane; }
+
+  __device__ __forceinline__ Level level(int round) const {
+    return common.levels[p.level_points.divide(min(point(round), p.points - 1))];
+  }
+
+  __device__ __forceinline__ Position<float> position(const Level& level) const {
+    return {scaled(y[0], level.height), scaled(x[0], level.width)};
+  }
+
+  // Calls body(round, level) for each round, whose point is then first in the arrays. They turn
+  // instead of the loop being unrolled, for which the assembler would want more registers than
+  // there are.
+  template <class Body>
+  __device__ __forceinline__ void for_each_round(Body&& body) {
+#pragma unroll 1
+    for (int round = 0; round < kRounds; ++round) {
+      if (round * kLanes < p.points) body(round, level(round));
+      turn(x), turn(y), turn(weight), turn(product);
+    }
+  }
+
+  // Over the site's lanes.
+  __device__ __forceinline__ float sum(float value) const { return lanes_sum<kLanes>(value); }
+
+  // The record of the point that lane `owner` of the site has in this round.
+  __device__ __forceinline__ Vector<int, 4>& cells_of(int owner) const {
+    return *reinterpret_cast<Vector<int, 4>*>(records_ + (kLanes + owner) * kRowBytes);
+  }
+
+  __device__ __forceinline__ Vector<float, 4>& numbers_of(int owner) const {
+    return *reinterpret_cast<Vector<float, 4>*>(records_ + owner * kRowBytes);
+  }
+
+  // The cells of a point. A corner that is outside names one that is inside, or if none is cell 0.
+  struct Cells {
+    Vector<int, 4> of;
+    bool has[4], touches;
+
+    __device__ __forceinline__ Cells(const Position<float>& at, const Level& level) {
+      const bool upper = inside(at.y.cell, level.height),
+                 lower = inside(at.y.cell + 1, level.height);
+      const bool left = inside(at.x.cell, level.width), right = inside(at.x.cell + 1, level.width);
+      has[0] = upper & left, has[1] = upper & right, has[2] = lower & left, has[3] = lower & right;
+      touches = (upper | lower) & (left | right);
+      const int first =
+          touches ? level.first_cell + max(at.y.cell, 0) * level.width + max(at.x.cell, 0) : 0;
+      const int down = upper & lower & touches ? level.width : 0, across = left & right & touches;
+      of = {first, first + across, first + down, first + down + across};
+    }
+  };
+
+  // The first channel of one of this lane's vectors. With two, neighbouring sites start in
+  // different halves of a cache line, which L1 serves together.
+  __device__ __forceinline__ int channel(int chunk, int vector) const {
+    const int half = (vector + threadIdx.x / kLanes) % kVectors;
+    return chunk * kChunk + (half * kLanes + lane) * kVector;
+  }
+
+  // Those channels of cell 0. Past the last it is the first.
+  __device__ __forceinline__ const T* value(int channel) const {
+    return ptx::pinned(p.image<T>({}, sample, head, channel < p.channels ? channel : 0).data);
+  }
+
+  // Calls body(owner, vector, corners) for the records of this round, between two barriers.
+  // cells(owner) reads a record's.
+  template <class CellsOf, class Body>
+  __device__ __forceinline__ void for_each_step(const T* const (&value)[kVectors], CellsOf&& cells,
+                                                Body&& body) const {
+    __syncwarp();
+#pragma unroll
+    for (int owner = 0; owner < kLanes; ++owner) {
+      const Vector<int, 4> its = cells(owner);
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        Corners<T, kVector> corners;
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          corners.of[i] = Packed<T, kVector>::load(stepped(value[v], its.value[i], p.pitch()));
+        body(owner, v, corners);
+      }
+    }
+    __syncwarp();
+  }
+
+ private:
+  static __device__ __forceinline__ void turn(float (&numbers)[kRounds]) {
+    const float first = numbers[0];
+#pragma unroll
+    for (int i = 1; i < kRounds; ++i) numbers[i - 1] = numbers[i];
+    numbers[kRounds - 1] = first;
+  }
+
+  // Moves numbers[i] to numbers[i ^ turns].
+  static __device__ __forceinline__ void put_in_order(float (&numbers)[kRounds], int turns) {
+#pragma unroll
+    for (int bit = 1; bit < 4; bit *= 2) {
+#pragma unroll
+      for (int i = 0; i < kRounds; ++i) {
+        if (i & bit) continue;
+        const float a = numbers[i], b = numbers[i | bit];
+        numbers[i] = turns & bit ? b : a, numbers[i | bit] = turns & bit ? a : b;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void prefetch_points(int other) const {
+    const int64_t its = in_batch() - query + other;
+    const char* numbers = lane % 2 ? p.in.weights<char>(its * size_of(p.in.weight_dtype),
+                                                        head * size_of(p.in.weight_dtype))
+                                   : p.in.offsets<char>(its * size_of(p.in.offset_dtype),
+                                                        head * size_of(p.in.offset_dtype));
+    ptx::prefetch(numbers + (lane == 2) * p.points * size_of(p.in.offset_dtype));
+  }
+
+  __device__ __forceinline__ Site(const Problem& p, const Common& common, char* records, int lane,
+                                  int sample, int query, int head, bool there)
+      : p(p),
+        common(common),
+        sample(sample),
+        query(query),
+        head(head),
+        there(there),
+        lane(lane),
+        records_(records) {
+    // Neighbouring sites read different rounds at a time, which are in different banks of L1.
+    const int turns = kSparesL1 ? threadIdx.x / kLanes % 4 : 0;
+    // A point past the last is outside, and has no part in a softmax.
+    dispatch_same_or_wide<T>(p.in.offset_dtype, [&](auto type) {
+      using P = decltype(type);
+      const P* pairs = p.in.offsets<P>(in_batch(), head) + 2 * lane;
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        x[round] = y[round] = -4;
+        if (point(round ^ turns) >= p.points) continue;
+        const auto pair = Packed<P, 2>::load(pairs + 2 * (round ^ turns) * kLanes);
+        x[round] = pair[0], y[round] = pair[1];
+      }
+    });
+    dispatch_same_or_wide<T>(p.in.weight_dtype, [&](auto type) {
+      const auto* weights = p.in.weights<decltype(type)>(in_batch(), head) + lane;
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        weight[round] =
+            point(round ^ turns) < p.points ? widen(weights[(round ^ turns) * kLanes]) : -INFINITY;
+      }
+    });
+    put_in_order(x, turns), put_in_order(y, turns), put_in_order(weight, turns);
+    if (p.softmax) softmax = normalise(weight);
+  }
+
+  char* const records_;
+};
+
+}  // namespace matchops::attention

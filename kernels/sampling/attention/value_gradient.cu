@@ -1,0 +1,115 @@
+// The points of the scatter that is the value's gradient. Each level is a layer.
+#include "common/scatter/layers.cuh"
+#include "sampling/attention/params.h"
+#include "sampling/shared/scatter.cuh"
+
+namespace matchops::attention {
+namespace {
+
+using scatter::kBatch;
+using scatter::kThreads;
+
+// Up to kCount points of a level, kThreads apart. They are numbered through the queries.
+template <class W, int kCount>
+struct Batch {
+  int count, first;
+  int query[kCount];
+  Position<W> at[kCount];
+  W weight[kCount];
+
+  __device__ __forceinline__ Batch(const Problem& p, const Softmax<W>* softmax,
+                                   const scatter::Plane& plane, int first)
+      : first(first) {
+    const int all = p.queries * p.level_points.value, skipped = plane.layer * p.level_points.value;
+    const int64_t first_query = plane.sample * p.queries;
+    count = ceil_div(max(all - first, 0), kThreads);
+    int k[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      query[i] = min(first + i * kThreads, all - 1);
+      k[i] = p.level_points.peel(query[i]);
+    }
+    W x[kCount], y[kCount];
+    dispatch_narrower<W>(p.in.offset_dtype, [&](auto type) {
+      const auto* pairs = p.in.offsets<decltype(type)>(first_query, plane.group) + 2 * skipped;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const auto pair = load<2>(stepped(pairs, query[i], p.in.offset_query) + 2 * k[i]);
+        x[i] = widen(pair.value[0]), y[i] = widen(pair.value[1]);
+      }
+    });
+    dispatch_narrower<W>(p.in.weight_dtype, [&](auto type) {
+      const auto* weights = p.in.weights<decltype(type)>(first_query, plane.group) + skipped;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        weight[i] = widen(stepped(weights, query[i], p.in.weight_query)[k[i]]);
+      }
+    });
+    if (p.softmax) {
+      softmax += (plane.sample * p.groups + plane.group) * p.queries;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) weight[i] = softmax[query[i]](weight[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      at[i] = {scaled(y[i], plane.height), scaled(x[i], plane.width)};
+  }
+
+  __device__ __forceinline__ scatter::Landing<W> landing(int i) const {
+    return {at[i], weight[i], query[i], first + i * kThreads};
+  }
+};
+
+template <class W>
+struct Points {
+  Problem p;
+  const Softmax<W>* softmax;
+  const scatter::Layer* levels;
+
+  // Where there is a query for each cell, as in an encoder, it usually looks around that cell.
+  __device__ __forceinline__ scatter::Cell expected(const scatter::Plane& plane, int index) const {
+    if (p.queries != p.cells) return {0, 0};
+    const int query =
+        p.level_points.divide(index / kThreads * kThreads * kBatch + kThreads * kBatch / 2);
+    int l = p.shapes.count - 1;
+    while (l > 0 && levels[l].first_cell > query) --l;
+    const scatter::Layer& home = levels[l];
+    const float rows = __fdividef(query - home.first_cell, max(home.width, 1));
+    return {int(__saturatef(__fdividef(rows, max(home.height, 1))) * plane.height),
+            int((rows - floorf(rows)) * plane.width)};
+  }
+
+  __device__ __forceinline__ auto batch(const scatter::Plane& plane, int index) const {
+    return Batch<W, kBatch>(p, softmax, plane,
+                            index / kThreads * kThreads * kBatch + index % kThreads);
+  }
+
+  __device__ __forceinline__ auto single(const scatter::Plane& plane, int point) const {
+    return Batch<W, 1>(p, softmax, plane, point).landing(0);
+  }
+};
+
+struct Sizes {
+  Shapes shapes;
+  int cells;
+
+  __device__ __forceinline__ Level size(int level) const { return shapes.find(cells, level); }
+};
+
+template <class W>
+void run(const Context& context, const Problem& p, int bins, const void* softmax) {
+  scatter::Job job = sampling::scatter_job(p);
+  job.batches = ceil_div(p.queries * p.level_points.value, kThreads * kBatch) * kThreads;
+  const auto layers =
+      scatter::make_table(context, job, Sizes{p.shapes, p.cells}, p.shapes.count, bins);
+  scatter::run<W>(context, job, Points<W>{p, static_cast<const Softmax<W>*>(softmax), layers.table},
+                  layers);
+}
+
+}  // namespace
+
+void value_gradient(const Context& context, const Problem& p, int bins, const void* softmax) {
+  (p.dtype == DType::float64 ? run<double> : run<float>)(context, p, bins, softmax);
+}
+
+}  // namespace matchops::attention

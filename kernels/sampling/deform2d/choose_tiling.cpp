@@ -1,0 +1,100 @@
+// The search for the windowed kernels' fastest tiling.
+#include <algorithm>
+
+#include "sampling/deform2d/tiling.h"
+
+namespace matchops::deform2d {
+namespace {
+
+constexpr int kReservedBytes = 1024;  // shared memory that the system takes from each block
+
+// For offsets of up to `margin` pixels. Cells beyond the image's border of zeros are of no use.
+Window window(const Axis& axis, int tile, double scale, int margin) {
+  const int before = int(std::ceil(std::abs(scale) * axis.reach)) + margin;
+  const int64_t cells = int64_t{std::min(tile, axis.cells) - 1} * axis.stride + 2 * before + 1;
+  return {before, int(round_up(std::min<int64_t>({cells, axis.size + 2, 1024}), 2))};
+}
+
+Tiling divide(const Problem& p, int cell_bytes, int rows, int runs, int margin) {
+  Tiling t{};
+  t.cell_bytes = cell_bytes;
+  t.margin = margin;
+  t.middle = rows / 2 * runs * kRun + std::min(runs * kRun, p.x.cells) / 2;
+  t.rows = rows;
+  t.runs.value = runs;
+  t.y = window(p.y, rows, p.scale, margin);
+  t.x = window(p.x, runs * kRun, p.scale, margin);
+  const int lanes = ceil_div(cell_bytes, kThreadBytes);
+  t.threads = round_up(rows * runs * kRun * lanes, 32);
+  t.window_bytes = t.y.cells * t.x.cells * cell_bytes;
+  // Forward puts its float sums where the window was.
+  const int sums = t.threads / lanes * cell_bytes * (4 / size_of(p.dtype));
+  t.points = std::max(t.window_bytes, sums);
+  // Backward keeps a softmax beside the gradients that replace the points. An odd number of floats
+  // spreads the pixels over the banks.
+  t.site_floats = (p.softmax && p.grad.weight ? 4 : 3) * p.points | 1;
+  t.shared_memory = t.points + t.threads / lanes * t.site_floats * 4 + 8;
+  t.parts.value = ceil_div(p.channels * size_of(p.dtype), cell_bytes);
+  t.blocks = p.batch * p.groups * t.parts.value * ceil_div(p.y.cells, rows) *
+             ceil_div(p.x.cells, runs * kRun);
+  return t;
+}
+
+// In cycles of one multiprocessor, roughly.
+double cost(const Tiling& t, const Problem& p, const cuda::DeviceInfo& device) {
+  const int resident =
+      std::min((device.shared_memory + kReservedBytes) / (t.shared_memory + kReservedBytes),
+               kResident * kMaxThreads / t.threads);
+  const double busy = t.threads * (4 + p.points * std::min(t.cell_bytes, kThreadBytes) / 28.0) +
+                      t.window_bytes / 48.0;
+  const double waiting = 4000 + 400 * p.points;
+  const int64_t rounds = ceil_div(t.blocks, device.multiprocessors);
+  return rounds * busy + ceil_div(rounds, resident) * waiting;
+}
+
+std::optional<Tiling> search(const Problem& p, int cell_bytes, const cuda::DeviceInfo& device) {
+  std::optional<Tiling> best;
+  double least = 0;
+  // As much as costs little time beside the products.
+  const int margin = cell_bytes == 128 ? 3 : p.dtype == DType::float32 ? 5 : 4;
+  for (int runs = 1; runs <= std::min(4, ceil_div(p.x.cells, kRun)); ++runs) {
+    for (const int most : {4, 8, 12, 16, 24, 32}) {
+      const int rows = ceil_div(p.y.cells, ceil_div(p.y.cells, most));
+      const Tiling t = divide(p, cell_bytes, rows, runs, margin);
+      if (t.threads > kMaxThreads || t.shared_memory > device.shared_memory) break;
+      // A window with more cells than half the corners that are read from it saves nothing.
+      if (t.y.cells * t.x.cells > 2 * p.points * rows * runs * kRun || t.blocks >> 31) continue;
+      if (const double its = cost(t, p, device); !best || its < least) best = t, least = its;
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+std::optional<Tiling> choose_tiling(const cuda::DeviceInfo& device, const Problem& p) {
+  // The kernels count cells in floats.
+  const auto small = [&](const Axis& a) {
+    return a.size + std::abs(a.origin) + std::max(1.0, std::abs(p.scale)) * a.reach < 1 << 20;
+  };
+  const int64_t bytes = int64_t{p.channels} * size_of(p.dtype);
+  if (device.arch < 80 || p.dtype == DType::float64 || !p.in_vectors() ||
+      (bytes > 128 && p.wants_point_gradients()) || p.points > kMaxPoints || !small(p.y) ||
+      !small(p.x)) {
+    return {};
+  }
+  std::optional<Tiling> t = search(p, 1 << std::clamp(ceil_log2(bytes), 5, 7), device);
+  if (!t) return {};
+  t->tiles_x = Divisor(ceil_div(p.x.cells, t->runs.value * kRun));
+  t->tiles_y = Divisor(ceil_div(p.y.cells, t->rows));
+  t->runs = Divisor(t->runs.value);
+  t->parts = Divisor(t->parts.value);
+  t->groups = Divisor(p.groups);
+  t->pairs_x = Divisor(t->x.cells / 2);
+  for (int k = 0; k < p.points; ++k) {
+    t->taps[k] = {float(p.exact_scale * p.tap(k).y), float(p.exact_scale * p.tap(k).x)};
+  }
+  return t;
+}
+
+}  // namespace matchops::deform2d

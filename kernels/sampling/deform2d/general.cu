@@ -1,0 +1,16 @@
+#include "sampling/deform2d/params.h"
+#include "sampling/shared/general.cuh"
+
+namespace matchops::deform2d {
+
+void general_forward(const Context& context, const Problem& p) {
+  sampling::run_general(context, p, "deform2d.general_forward.vectors",
+                        "deform2d.general_forward.scalars");
+}
+
+void general_point_gradients(const Context& context, const Problem& p) {
+  sampling::run_general(context, p, "deform2d.general_backward.vectors",
+                        "deform2d.general_backward.scalars");
+}
+
+}  // namespace matchops::deform2d

@@ -1,0 +1,198 @@
+// Forward warping on the CPU.
+//
+// A task owns a band of one sample's cells and some channels. It goes through the sources in order,
+// leaving out the runs that land elsewhere, so the sums do not depend on the number of threads.
+// Softmax first finds each cell's largest weight in the same way, and is then a mean.
+#include "sampling/splat/cpu_sources.h"
+
+namespace matchops::splat {
+namespace {
+
+// Along the slowest axis.
+struct Extent {
+  int first, last;
+};
+
+// The cells that each run of sources may touch.
+template <class W>
+const Extent* find_extents(const Context& context, const Problem& p) {
+  const int runs = ceil_div(p.cells, kRun), slab = p.cells / p.size[0].value;
+  auto* extents = static_cast<Extent*>(context.scratch(p.batch * runs * sizeof(Extent)));
+  for_each_run(context, p, [&](auto, int64_t sample, int begin, int end) {
+    W flows[kRun], least = INFINITY, most = -INFINITY;
+    read_cells(flows, p.flow.from(sample), begin, end - begin);
+    for (int i = 0; i < end - begin; ++i) {
+      least = flows[i] < least ? flows[i] : least;
+      most = flows[i] > most ? flows[i] : most;
+    }
+    extents[sample * runs + begin / kRun] = {coordinate(begin / slab, least).cell,
+                                             coordinate((end - 1) / slab, most).cell + 1};
+  });
+  return extents;
+}
+
+// Some adjacent slices of one sample's cells.
+struct Band {
+  int64_t sample;
+  Extent extent;
+  int first, cells;
+
+  // Calls body(begin, end) for each run of sources that may touch it.
+  template <class Body>
+  void for_each_run(const Problem& p, const Extent* extents, Body&& body) const {
+    const int runs = ceil_div(p.cells, kRun);
+    for (int run = 0; run < runs; ++run) {
+      const Extent its = extents[sample * runs + run];
+      if (its.last < extent.first || its.first > extent.last) continue;
+      body(run * kRun, std::min((run + 1) * kRun, p.cells));
+    }
+  }
+
+  // Which of some sources give a cell of it a share at a corner.
+  template <class S>
+  auto takes(const S& sources, int corner) const {
+    const auto cell = sources.cells[corner] - first;
+    return sources.there[corner] & (sources.share(corner) > 0) & (cell >= 0) & (cell < cells);
+  }
+};
+
+// Divides the batch into bands, so that each thread has four tasks if a band is `tasks` of them.
+struct Bands {
+  int size, slab, depth;
+  int64_t count;
+
+  Bands(const Context& context, const Problem& p, int tasks)
+      : size(p.size[0].value),
+        slab(p.cells / size),
+        depth(int(ceil_div(size, ceil_div(4 * context.threads, p.batch * tasks)))),
+        count(p.batch * ceil_div(size, depth)) {}
+
+  Band operator[](int64_t index) const {
+    const int first = int(peel(index, ceil_div(size, depth))) * depth;
+    const int slices = std::min(depth, size - first);
+    return {index, {first, first + slices - 1}, first * slab, slices * slab};
+  }
+};
+
+// Sets softmax's Totals::top.
+template <class W, int kDims>
+void find_tops(const Context& context, const Problem& p, const Extent* extents) {
+  const Bands bands(context, p, 1);
+  cpu::parallel_for(context, bands.count, [&](auto bytes, int64_t index, int) {
+    using S = Sources<W, kDims, bytes>;
+    const Band band = bands[index];
+    Totals<W>* totals = p.totals_of<W>(band.sample);
+    std::fill_n(totals + band.first, band.cells, Totals<W>{0, -W(INFINITY)});
+    band.for_each_run(p, extents, [&](int begin, int end) {
+      const Run<W, kDims> run(p, band.sample, begin, end);
+      for (int first = 0; first < end - begin; first += S::kLanes) {
+        const S sources(p, run, first);
+        MATCHOPS_UNROLL
+        for (int corner = 0; corner < S::kCorners; ++corner) {
+          const auto cells = band.takes(sources, corner) ? sources.cells[corner] : -1;
+          for (int lane = 0; lane < S::kLanes; ++lane) {
+            if (cells[lane] < 0) continue;
+            W& top = totals[cells[lane]].top;
+            top = std::max(top, run.weights[first + lane]);
+          }
+        }
+      }
+    });
+  });
+}
+
+// The sums are doubles, as one after another many floats would lose their digits.
+template <int kChannels>
+using Sum = CellSum<double, kChannels, false>;
+
+template <class W, int kDims, int kBytes, int kChannels>
+void add_run(const Problem& p, const Band& band, int channel, int begin, int end,
+             Sum<kChannels>* sums) {
+  using S = Sources<W, kDims, kBytes>;
+  const Run<W, kDims> run(p, band.sample, begin, end);
+  W planes[kChannels][kRun] = {};
+  for (int c = 0; c < std::min(kChannels, p.channels - channel); ++c) {
+    read_cells(planes[c], p.value.from(band.sample, channel + c), begin, end - begin);
+  }
+  double values[kRun][kChannels];
+  for (int i = 0; i < kRun; ++i) {
+    for (int c = 0; c < kChannels; ++c) values[i][c] = planes[c][i];
+  }
+  for (int first = 0; first < end - begin; first += S::kLanes) {
+    const S sources(p, run, first);
+    typename S::V parts[S::kCorners];
+    MATCHOPS_UNROLL
+    for (int corner = 0; corner < S::kCorners; ++corner) {
+      const auto top = [&](int cell) { return p.totals_of<W>(band.sample)[cell].top; };
+      const auto weight =
+          p.softmax ? sources.weight_under(sources.gather(corner, top), 0) : sources.weight;
+      parts[corner] = band.takes(sources, corner) ? sources.share(corner) * weight : 0;
+    }
+    for (int lane = 0; lane < S::kLanes; ++lane) {
+      MATCHOPS_UNROLL
+      for (int corner = 0; corner < S::kCorners; ++corner) {
+        const double part = parts[corner][lane];
+        if (part == 0) continue;
+        Sum<kChannels>* sum = sums + (sources.cells[corner][lane] - band.first);
+        sum->add(part, part, values[first + lane]);
+        // The last corner is the first to reach a row, and the next sources follow along it.
+        if (corner == S::kCorners - 1) __builtin_prefetch(sum + 32, 1);
+      }
+    }
+  }
+}
+
+template <class W, int kChannels>
+void write_band(const Problem& p, const Band& band, int channel, Sum<kChannels>* sums) {
+  for (int begin = 0; begin < band.cells; begin += kRun) {
+    const int count = std::min(kRun, band.cells - begin), first = band.first + begin;
+    W planes[kChannels][kRun];
+    for (int i = 0; i < count; ++i) {
+      Sum<kChannels> sum = sums[begin + i];
+      if (p.totals && channel == 0) {
+        Totals<W>& totals = p.totals_of<W>(band.sample)[first + i];
+        totals.weight = W(sum.totals.weight);
+        if (!p.softmax) totals.top = W(sum.totals.top);
+      }
+      sum.divide(p, p.softmax ? p.totals_of<W>(band.sample)[first + i].top : 0);
+      for (int c = 0; c < kChannels; ++c) planes[c][i] = W(sum.sums[c]);
+    }
+    for (int c = 0; c < std::min(kChannels, p.channels - channel); ++c) {
+      write_cells(p.out.from(band.sample, channel + c), planes[c], first, count);
+    }
+  }
+}
+
+template <class W, int kDims, int kChannels>
+void forward(const Context& context, const Problem& p, const Extent* extents) {
+  const int chunks = ceil_div(p.channels, kChannels);
+  // With four tasks for each thread, their sums together are smaller than the results.
+  const Bands bands(context, p, chunks);
+  const int64_t tasks = bands.count * chunks, room = int64_t{bands.depth} * bands.slab;
+  auto* memory = static_cast<Sum<kChannels>*>(
+      context.scratch(cpu::workers(context, tasks) * room * sizeof(Sum<kChannels>)));
+  cpu::parallel_for(context, tasks, [&](auto bytes, int64_t index, int worker) {
+    const int channel = int(peel(index, chunks)) * kChannels;
+    const Band band = bands[index];
+    Sum<kChannels>* sums = memory + worker * room;
+    std::fill_n(sums, band.cells, Sum<kChannels>{});
+    band.for_each_run(p, extents, [&](int begin, int end) {
+      add_run<W, kDims, bytes>(p, band, channel, begin, end, sums);
+    });
+    write_band<W>(p, band, channel, sums);
+  });
+}
+
+}  // namespace
+
+void cpu_forward(const Context& context, const Problem& p) {
+  p.dispatch_shape([&](auto type, auto dims) {
+    using W = decltype(type);
+    const Extent* extents = find_extents<W>(context, p);
+    if (p.softmax) find_tops<W, dims>(context, p, extents);
+    (p.channels <= 4 ? forward<W, dims, 4> : forward<W, dims, 8>)(context, p, extents);
+  });
+  record("splat.cpu_forward");
+}
+
+}  // namespace matchops::splat
