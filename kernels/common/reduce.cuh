@@ -55,10 +55,10 @@ __device__ __forceinline__ int warp_prefix(int value) {
   return value;
 }
 
-// `room` is shared memory for a value for each warp. It is free again afterwards.
+// `shared_scratch` is shared memory for a value for each warp. It is free again afterwards.
 template <class V, class Join>
-__device__ __forceinline__ V block_reduce(V value, void* room, Join&& join) {
-  V* of_warps = static_cast<V*>(room);
+__device__ __forceinline__ V block_reduce(V value, void* shared_scratch, Join&& join) {
+  V* of_warps = static_cast<V*>(shared_scratch);
   value = warp_reduce(value, join);
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = value;
   __syncthreads();
@@ -69,8 +69,8 @@ __device__ __forceinline__ V block_reduce(V value, void* room, Join&& join) {
 }
 
 template <class V>
-__device__ __forceinline__ V block_sum(V value, void* room) {
-  return block_reduce(value, room, [](V a, V b) { return a + b; });
+__device__ __forceinline__ V block_sum(V value, void* shared_scratch) {
+  return block_reduce(value, shared_scratch, [](V a, V b) { return a + b; });
 }
 
 }  // namespace matchops

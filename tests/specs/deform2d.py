@@ -116,7 +116,7 @@ ROUTES = {
     "large_tiles": windowed(spread(WIDE, 3), multiprocessors=1),
     "64KB": windowed(spread(WIDE, 3), multiprocessors=1, shared_memory=64 * 1024),
     "softmax": windowed(CASES["softmax"], "sampling.softmax"),
-    "colliding": windowed(CASES["colliding"], "scatter.crowds"),
+    "colliding": windowed(CASES["colliding"], "scatter.dense_bands"),
     "following": windowed(CASES["following_a_flow"]),
     "small_planes": Route({"scatter.sort_planes"}, case(3, 2, 16, 14, 14)),
     "vectors": general(CASES["kernel7"], "vectors"),

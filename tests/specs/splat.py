@@ -82,13 +82,13 @@ SORTS = {"splat.label", "scatter.scan", "splat.fill", "scatter.search"}
 ROUTES = {
     "volume": Route({"splat.gather.4"}, warp(*VOLUME)),
     "channels3": Route({"splat.gather.3", "splat.backward.scalars", *SORTS}, warp(*IMAGE)),
-    "channels8": Route({"splat.gather.8", "splat.worths"}, PLAIN),
+    "channels8": Route({"splat.gather.8", "splat.grad_dot_out"}, PLAIN),
     "channels_last": Route(
         {"splat.gather.16", "splat.backward.vectors"}, CASES["channels140"], layout="channels_last"
     ),
-    "colliding": Route({"splat.crowds"}, CASES["many_collide"]),
+    "colliding": Route({"splat.large_bins"}, CASES["many_collide"]),
     "some_samples": Route(
-        {"splat.crowds"},
+        {"splat.large_bins"},
         warp(5, 3, 12, 14, flow=FLOWS["shrinking"], mode="mean"),
         limits={"indices": 400},
     ),

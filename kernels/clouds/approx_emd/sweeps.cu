@@ -20,7 +20,7 @@ template <class W>
 constexpr int kResident = sizeof(W) == 4 ? 24 : 8;
 
 template <class W>
-struct Args {
+struct SweepArgs {
   Work<W> work;
   int items;  // of a sweep over y; one over x has an extra one, for the rest of its step
 };
@@ -109,7 +109,7 @@ __device__ __forceinline__ void sweep(const Sample<W>& sample, WarpMemory<W>* me
 
 template <class W, bool kSquared>
 __global__ void __launch_bounds__(kMaxWarps * 32, kResident<W> / kMaxWarps)
-    sweeps_kernel(const __grid_constant__ Args<W> args) {
+    sweeps_kernel(const __grid_constant__ SweepArgs<W> args) {
   __shared__ struct {
     int64_t sample;
     int sweep, item;
@@ -150,24 +150,24 @@ __global__ void __launch_bounds__(kMaxWarps * 32, kResident<W> / kMaxWarps)
 template <class W>
 void launch_sweeps(const Context& context, const Work<W>& work) {
   const Problem& p = work.problem;
-  const int64_t room = cuda::device_info(context.device).multiprocessors * kResident<W>;
+  const int64_t resident_warps = cuda::device_info(context.device).multiprocessors * kResident<W>;
   const int tiles = std::max({work.sides[0].places, work.sides[1].places, kTile}) / kTile;
   // Enough warps to fill the device, and more for long rows, but none with under two tiles of
   // columns.
   int warps = 1;
   while (warps < kMaxWarps && 4 * warps <= tiles &&
-         (p.batch * tiles * warps < room || 32 * warps <= tiles)) {
+         (p.batch * tiles * warps < resident_warps || 32 * warps <= tiles)) {
     warps *= 2;
   }
   // Several waves of items even out their lengths, but each item has a cost.
-  const int64_t resident = room / warps, waves = std::clamp(tiles / 8, 1, 4);
-  const int most = 4 * p.batch * tiles * warps <= room ? 2 * tiles : tiles;
+  const int64_t resident = resident_warps / warps, waves = std::clamp(tiles / 8, 1, 4);
+  const int most = 4 * p.batch * tiles * warps <= resident_warps ? 2 * tiles : tiles;
   const int items = int(std::min<int64_t>(ceil_div(waves * resident, p.batch), most));
   const cuda::Grid grid{std::min(resident, p.batch * (items + 1)), 32 * warps,
                         warps * int{sizeof(WarpMemory<W>)}};
   cuda::launch(context, "approx_emd.sweeps",
                p.squared ? sweeps_kernel<W, true> : sweeps_kernel<W, false>, grid,
-               Args<W>{work, items});
+               SweepArgs<W>{work, items});
 }
 
 }  // namespace

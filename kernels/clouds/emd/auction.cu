@@ -23,15 +23,15 @@ struct alignas(16) Entry {
 };
 
 template <class W>
-struct alignas(16) Floor {
-  Box<W> room[kMostThreads / 32];
+struct alignas(16) RoundState {
+  Box<W> shared_scratch[kMostThreads / 32];
   Bid<W> bids[kSlots];
   int bidders[kSlots];
   int active;
 };
 
 template <class W>
-struct Args {
+struct AuctionArgs {
   Problem p;
   Entry<W>* entries;  // [B, 2, N], unless they are in shared memory
 };
@@ -40,7 +40,7 @@ template <class W, bool kSquared>
 struct Market {
   using P = Price<W>;
 
-  Floor<W>& floor;
+  RoundState<W>& round_state;
   Entry<W>*bidders, *objects;
   int count;
   W per_cost;
@@ -57,7 +57,7 @@ struct Market {
       const Point<W> apart = bidders[bidders[j].tag].at - objects[j].at;
       sum += kSquared ? apart.dot(apart) : sqrt(apart.dot(apart));
     }
-    return block_sum(sum, floor.room);
+    return block_sum(sum, round_state.shared_scratch);
   }
 
   __device__ void open(W new_per_cost) {
@@ -74,7 +74,7 @@ struct Market {
   __device__ double bound() const {
     P lowest = kNever<W>;
     for (int j = threadIdx.x; j < count; j += blockDim.x) lowest = min(lowest, objects[j].tag);
-    lowest = block_reduce(lowest, floor.room, [](P a, P b) { return min(a, b); });
+    lowest = block_reduce(lowest, round_state.shared_scratch, [](P a, P b) { return min(a, b); });
     int64_t sum = 0;
     for (int j = threadIdx.x; j < count; j += blockDim.x) sum -= objects[j].tag -= lowest;
     __syncthreads();
@@ -88,24 +88,24 @@ struct Market {
       }
       sum += least;
     }
-    return double(block_sum(sum, floor.room));
+    return double(block_sum(sum, round_state.shared_scratch));
   }
 
   __device__ void run_phase(P epsilon, int bits) const {
     const int warps = blockDim.x / 32, warp = ptx::warp_index();
     for (int j = threadIdx.x; j < count; j += blockDim.x) bidders[j].tag = -1;
     int active = min(count, kSlots), next = active;
-    if (warp == 0) floor.bidders[threadIdx.x] = threadIdx.x;
+    if (warp == 0) round_state.bidders[threadIdx.x] = threadIdx.x;
     __syncthreads();
 #pragma unroll 1
-    for (; active; active = floor.active) {
+    for (; active; active = round_state.active) {
       // A bidder has 2^shift warps.
       const int shift = max(0, __clz(active - 1) - __clz(warps - 1));
 #pragma unroll 1
       for (int part = warp; part < active << shift; part += warps) {
         const Bid<W> bid =
-            scan(floor.bidders[part >> shift], bits, part & ((1 << shift) - 1), 1 << shift);
-        if (threadIdx.x % 32 == 0) floor.bids[part] = bid;
+            scan(round_state.bidders[part >> shift], bits, part & ((1 << shift) - 1), 1 << shift);
+        if (threadIdx.x % 32 == 0) round_state.bids[part] = bid;
       }
       __syncthreads();
       if (warp == 0) award(active, shift, next, epsilon);
@@ -116,12 +116,13 @@ struct Market {
   // A warp's bid for one of some parts of the objects.
   __device__ __forceinline__ Bid<W> scan(int bidder, int bits, int part, int parts) const {
     const Point<W> mine = bidders[bidder].at;
-    const Whim<W> whim(bidder, bits);
+    const TieBreak<W> tie_break(bidder, bits);
     Bid<W> bid;
 #pragma unroll 4
     for (int j = 32 * part + threadIdx.x % 32; j < count; j += 32 * parts) {
       const Entry<W> object = objects[j];
-      const P value = cost(mine, object.at) + object.tag + P(j * whim.factor >> whim.shift);
+      const P value =
+          cost(mine, object.at) + object.tag + P(j * tie_break.factor >> tie_break.shift);
       bid.second = min(bid.second, max(bid.best, value));
       if (value < bid.best) bid.best = value, bid.object = j;
     }
@@ -135,9 +136,9 @@ struct Market {
   __device__ __forceinline__ void award(int active, int shift, int& next, P epsilon) const {
     const int lane = threadIdx.x;
     const unsigned before = (1u << lane) - 1;
-    const bool there = lane < active << shift, bids = there && lane >> shift << shift == lane;
-    Bid<W> bid = there ? floor.bids[lane] : Bid<W>{};
-    int bidder = bids ? floor.bidders[lane >> shift] : -1;
+    const bool valid = lane < active << shift, bids = valid && lane >> shift << shift == lane;
+    Bid<W> bid = valid ? round_state.bids[lane] : Bid<W>{};
+    int bidder = bids ? round_state.bidders[lane >> shift] : -1;
     for (int other = 1; other < 1 << shift; other *= 2) {
       bid.merge({__shfl_xor_sync(~0u, bid.best, other), __shfl_xor_sync(~0u, bid.second, other),
                  __shfl_xor_sync(~0u, bid.object, other)});
@@ -152,18 +153,18 @@ struct Market {
     __syncwarp();
     const unsigned staying = __ballot_sync(~0u, bidder >= 0);
     const int stay = __popc(staying), joining = min(kSlots - stay, count - next);
-    if (bidder >= 0) floor.bidders[__popc(staying & before)] = bidder;
-    if (lane < joining) floor.bidders[stay + lane] = next + lane;
-    if (lane == 0) floor.active = stay + joining;
+    if (bidder >= 0) round_state.bidders[__popc(staying & before)] = bidder;
+    if (lane < joining) round_state.bidders[stay + lane] = next + lane;
+    if (lane == 0) round_state.active = stay + joining;
     next += joining;
   }
 };
 
 template <class W, bool kSquared, bool kShared>
 __global__ void __launch_bounds__(kMostThreads, 1)
-    auction_kernel(const __grid_constant__ Args<W> args) {
+    auction_kernel(const __grid_constant__ AuctionArgs<W> args) {
   const Problem& p = args.p;
-  auto& floor = *reinterpret_cast<Floor<W>*>(ptx::shared_memory());
+  auto& round_state = *reinterpret_cast<RoundState<W>*>(ptx::shared_memory());
   const int64_t sample = blockIdx.x;
   const int size = p.side[0].size;
   ptx::await_previous_kernel();
@@ -171,16 +172,16 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   int64_t* match = p.match + sample * size;
   for (int i = threadIdx.x; i < size; i += blockDim.x) match[i] = -1;
   Box<W> bounds, of_y;
-  const bool usable =
-      survey(p.side[0], sample, bounds, floor.room) & survey(p.side[1], sample, of_y, floor.room);
+  const bool usable = survey(p.side[0], sample, bounds, round_state.shared_scratch) &
+                      survey(p.side[1], sample, of_y, round_state.shared_scratch);
   bounds.include(of_y);
   const State state = p.state(sample, usable);
   W cost = state == State::empty ? 0 : NAN;
   if (state == State::fine) {
     const Zoom<W> zoom(bounds);
     auto* entries =
-        kShared ? reinterpret_cast<Entry<W>*>(&floor + 1) : args.entries + 2 * sample * size;
-    Market<W, kSquared> market{floor, entries, entries + size, count};
+        kShared ? reinterpret_cast<Entry<W>*>(&round_state + 1) : args.entries + 2 * sample * size;
+    Market<W, kSquared> market{round_state, entries, entries + size, count};
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
       market.bidders[i] = {p.side[0].point<W>(sample, i) * zoom.factor(), i};
       market.objects[i] = {p.side[1].point<W>(sample, i) * zoom.factor(), 0};
@@ -198,17 +199,18 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 template <class W, bool kSquared>
 void run(const Context& context, const Problem& p) {
   const cuda::DeviceInfo device = cuda::device_info(context.device);
-  const int size = p.side[0].size, bytes = 2 * size * sizeof(Entry<W>), fixed = sizeof(Floor<W>);
+  const int size = p.side[0].size, bytes = 2 * size * sizeof(Entry<W>),
+            fixed = sizeof(RoundState<W>);
   // Small samples share a multiprocessor if there are enough of them.
   const int most = p.batch > 2 * device.multiprocessors && size <= 1024 ? 256 : kMostThreads;
   const int threads = std::clamp(1 << ceil_log2(size), 32, most);
   if (fixed + bytes <= device.shared_memory) {
     cuda::launch(context, "emd.auction.shared", auction_kernel<W, kSquared, true>,
-                 {p.batch, threads, fixed + bytes}, Args<W>{p});
+                 {p.batch, threads, fixed + bytes}, AuctionArgs<W>{p});
   } else {
     cuda::launch(context, "emd.auction.global", auction_kernel<W, kSquared, false>,
                  {p.batch, threads, fixed, true},
-                 Args<W>{p, static_cast<Entry<W>*>(context.scratch(p.batch * bytes))});
+                 AuctionArgs<W>{p, static_cast<Entry<W>*>(context.scratch(p.batch * bytes))});
   }
 }
 

@@ -52,13 +52,13 @@ struct Zoom {
 // What a bidder adds to its view of each object: less than half of epsilon, and different for each
 // pair. Without it, bidders at one place would all want the same one of many equally good objects.
 template <class W>
-struct Whim {
+struct TieBreak {
   using Bits = std::make_unsigned_t<Price<W>>;
 
   Bits factor;
   int shift;
 
-  MATCHOPS_INLINE Whim(int bidder, int epsilon_bits)
+  MATCHOPS_INLINE TieBreak(int bidder, int epsilon_bits)
       : factor(epsilon_bits > 2
                    ? Bits(2 * bidder + 1) * Bits(0x9e3779b97f4a7c15 >> (64 - 8 * sizeof(Bits)))
                    : 0),

@@ -15,7 +15,7 @@ class Market {
   using Floats = cpu::Simd<W, kBytes>;
   using Prices = cpu::Simd<P, kBytes>;
   using Vector = typename Prices::Vector;
-  using Bits = typename cpu::Simd<typename Whim<W>::Bits, kBytes>::Vector;
+  using Bits = typename cpu::Simd<typename TieBreak<W>::Bits, kBytes>::Vector;
   static constexpr int kLanes = Floats::kLanes;
 
  public:
@@ -32,7 +32,7 @@ class Market {
         const Point<W> point = p.side[side].point<W>(sample, std::min(i, count_ - 1)) * zoom;
         axis(side, 0)[i] = point.x, axis(side, 1)[i] = point.y, axis(side, 2)[i] = point.z;
       }
-      // Padding is dearer than any object, and leaves room for a cost and a whim.
+      // Padding is dearer than any object, and leaves room for a cost and a tie break.
       prices_[i] = zeros_[i] = i < count_ ? 0 : 13 * (kCap<W> / 2);
       owners_[i] = i;
     }
@@ -80,13 +80,14 @@ class Market {
   }
 
   // What one point makes of all those of the other side.
-  Bid<W> scan(int side, int index, const P* prices, const Whim<W>& whim) const {
+  Bid<W> scan(int side, int index, const P* prices, const TieBreak<W>& tie_break) const {
     const Point<W> mine = point(side, index);
     const W *xs = axis(!side, 0), *ys = axis(!side, 1), *zs = axis(!side, 2);
     Vector best = Vector{} + kNever<W>, second = best, found{}, objects;
     for (int lane = 0; lane < kLanes; ++lane) objects[lane] = lane;
-    Bits whims = Bits(objects) * whim.factor;
-    for (int j = 0; j < count_; j += kLanes, objects += kLanes, whims += kLanes * whim.factor) {
+    Bits tie_breaks = Bits(objects) * tie_break.factor;
+    for (int j = 0; j < count_;
+         j += kLanes, objects += kLanes, tie_breaks += kLanes * tie_break.factor) {
       const Point<typename Floats::Vector> apart{Floats::load(xs + j) - mine.x,
                                                  Floats::load(ys + j) - mine.y,
                                                  Floats::load(zs + j) - mine.z};
@@ -95,7 +96,7 @@ class Market {
       cost *= per_cost_;
       cost = cost < W(kCap<W>) ? cost : W(kCap<W>);
       const Vector value = __builtin_convertvector(cost, Vector) + Prices::load(prices + j) +
-                           Vector(whims >> whim.shift);
+                           Vector(tie_breaks >> tie_break.shift);
       const Vector loser = value < best ? best : value;
       second = loser < second ? loser : second;
       found = value < best ? objects : found;

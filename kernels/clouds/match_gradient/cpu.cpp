@@ -7,14 +7,14 @@ namespace {
 
 template <class W>
 void run(const Context& context, const Problem& p) {
-  const int64_t room = std::max(p.side[0].size, p.side[1].size);
+  const int64_t worker_size = std::max(p.side[0].size, p.side[1].size);
   auto* scratch = static_cast<Point<double>*>(
-      context.scratch(cpu::workers(context, 2 * p.batch) * room * sizeof(Point<double>)));
+      context.scratch(cpu::workers(context, 2 * p.batch) * worker_size * sizeof(Point<double>)));
   cpu::parallel_for(context, 2 * p.batch, [&](auto, int64_t task, int worker) {
     const int64_t sample = task / 2;
     const int way = task % 2;
     if (!p.result[way]) return;
-    Point<double>* sums = scratch + worker * room;
+    Point<double>* sums = scratch + worker * worker_size;
     std::fill_n(sums, p.side[way].size, Point<double>{});
     bool spoiled = p.state(sample) == State::spoiled;
     for (int i = 0; i < p.side[!way].size && p.has_matches(!way); ++i) {

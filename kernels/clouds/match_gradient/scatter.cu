@@ -16,7 +16,7 @@ constexpr int kMostThreads = 1024, kMostParts = 32;
 enum Step { kMeasure = 1, kAdd = 2, kWrite = 4 };
 
 template <class W>
-struct Args {
+struct MatchScatterArgs {
   Problem p;
   unsigned long long* sums[2];  // [B, 3, size], for a cloud that has matches ending at it
   W* largest;                   // of each block's terms
@@ -27,8 +27,8 @@ struct Args {
 
 template <class W>
 __global__ void __launch_bounds__(kMostThreads)
-    scatter_kernel(const __grid_constant__ Args<W> args) {
-  __shared__ W room[kMostThreads / 32];
+    scatter_kernel(const __grid_constant__ MatchScatterArgs<W> args) {
+  __shared__ W shared_scratch[kMostThreads / 32];
   const Problem& p = args.p;
   int cloud = blockIdx.x;
   const int first = args.parts.peel(cloud) * blockDim.x + threadIdx.x,
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kMostThreads)
       for (const W part : {slope.x, slope.y, slope.z})
         largest = isfinite(part) ? fmax(largest, fabs(part)) : largest;
     }
-    largest = block_reduce(largest, room, larger);
+    largest = block_reduce(largest, shared_scratch, larger);
     if (threadIdx.x == 0) args.largest[blockIdx.x] = largest;
   } else {
     largest = warp_reduce(
@@ -101,12 +101,12 @@ void run(const Context& context, const Problem& p) {
   };
   auto* memory = static_cast<unsigned long long*>(
       context.scratch((words(0) + words(1) + grid.blocks) * sizeof(int64_t)));
-  Args<W> args{p,
-               {words(0) ? memory : nullptr, words(1) ? memory + words(0) : nullptr},
-               reinterpret_cast<W*>(memory + words(0) + words(1)),
-               62 - ceil_log2(most),
-               Divisor(parts),
-               kMeasure | kAdd | kWrite};
+  MatchScatterArgs<W> args{p,
+                           {words(0) ? memory : nullptr, words(1) ? memory + words(0) : nullptr},
+                           reinterpret_cast<W*>(memory + words(0) + words(1)),
+                           62 - ceil_log2(most),
+                           Divisor(parts),
+                           kMeasure | kAdd | kWrite};
   if (parts == 1)
     return cuda::launch(context, "match_gradient.at_once", scatter_kernel<W>, grid, args);
   for (const Step step : {kMeasure, kAdd, kWrite}) {

@@ -10,7 +10,7 @@ namespace {
 constexpr int kWarps = 4, kRun = 8;
 
 template <class W>
-struct Args : Tiles<W> {
+struct SearchArgs : Tiles<W> {
   Divisor blocks;  // of a sample
 };
 
@@ -113,9 +113,10 @@ __device__ __forceinline__ Found<W> search(const Point<W>& mine, const Box<W>& a
 }
 
 template <class W>
-__global__ void __launch_bounds__(32 * kWarps) search_kernel(const __grid_constant__ Args<W> args) {
+__global__ void __launch_bounds__(32 * kWarps)
+    search_kernel(const __grid_constant__ SearchArgs<W> args) {
   __shared__ Entry<W> stage[kWarps][kTile];
-  __shared__ double room[kWarps];
+  __shared__ double shared_scratch[kWarps];
   const Problem& p = args.p;
   const int lane = threadIdx.x % 32, warp = ptx::warp_index();
   int sample = blockIdx.x;
@@ -150,14 +151,14 @@ __global__ void __launch_bounds__(32 * kWarps) search_kernel(const __grid_consta
 #pragma unroll 16
     for (int i = threadIdx.x; i < p.side[summed].size; i += 32 * kWarps)
       sum += __ldcg(distances + i);
-    return block_sum(sum, room);
+    return block_sum(sum, shared_scratch);
   });
   if (threadIdx.x == 0) static_cast<W*>(p.cost)[sample] = cost;
 }
 
 template <class W>
 void run(const Context& context, const Problem& p) {
-  Args<W> args{{p, {ceil_div(p.side[0].size, kTile), ceil_div(p.side[1].size, kTile)}}};
+  SearchArgs<W> args{{p, {ceil_div(p.side[0].size, kTile), ceil_div(p.side[1].size, kTile)}}};
   const int64_t tiles = p.batch * (args.count[0] + args.count[1]), places = tiles * kTile;
   const int64_t distances = p.cost ? places : 0;
   args.entries = static_cast<Entry<W>*>(

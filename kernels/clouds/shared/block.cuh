@@ -22,18 +22,18 @@ __device__ __forceinline__ Box<W> warp_bounds(Box<W> box) {
 
 // The same for all threads, with room in shared memory for a box for each warp.
 template <class W>
-__device__ __forceinline__ Box<W> block_bounds(const Box<W>& box, Box<W>* room) {
+__device__ __forceinline__ Box<W> block_bounds(const Box<W>& box, Box<W>* shared_scratch) {
   const int lane = threadIdx.x % 32;
   const Box<W> of_warp = warp_bounds(box);
-  if (lane == 0) room[threadIdx.x / 32] = of_warp;
+  if (lane == 0) shared_scratch[threadIdx.x / 32] = of_warp;
   __syncthreads();
-  return warp_bounds(lane < blockDim.x / 32 ? room[lane] : Box<W>::empty());
+  return warp_bounds(lane < blockDim.x / 32 ? shared_scratch[lane] : Box<W>::empty());
 }
 
 // The box around a cloud, and whether all its points are usable, for all threads of a block.
 template <class W>
 __device__ __forceinline__ bool survey(const Cloud& cloud, int64_t sample, Box<W>& bounds,
-                                       Box<W>* room) {
+                                       Box<W>* shared_scratch) {
   bool usable = true;
   bounds = Box<W>::empty();
 #pragma unroll 4
@@ -42,7 +42,7 @@ __device__ __forceinline__ bool survey(const Cloud& cloud, int64_t sample, Box<W
     usable &= point.usable();
     bounds.include(Box<W>::of(point));
   }
-  bounds = block_bounds(bounds, room);
+  bounds = block_bounds(bounds, shared_scratch);
   return __syncthreads_and(usable);
 }
 

@@ -31,8 +31,8 @@ constexpr int kPatchBins = 1024;  // that a block of the counting sort counts in
 constexpr int kMaxBandRows = 31;
 // The most points that a warp sums in one go. Tensor cores truncate as they add, a bias that float
 // would see in much longer sums.
-constexpr int kCrowd = 512;
-constexpr int kCrowdWarps = 16;  // share a band with more in one row
+constexpr int kMostWarpPoints = 512;
+constexpr int kDenseBandWarps = 16;  // share a dense band, one with more points than that in a row
 
 // What summing costs, in points: a row of a span takes about as long as kRowPoints of them.
 constexpr int kRowPoints = 32;
@@ -104,7 +104,7 @@ struct LayerTable {
   const Layer* table;  // has one more entry, which says where the others end
   Divisor layers;
   int per_plane;    // at least as many bins as there are
-  int band_points;  // about so many make a band, and twice as many a crowded one
+  int band_points;  // about so many make a band, and twice as many a dense one
 
   MATCHOPS_INLINE int count() const { return layers.value; }
   MATCHOPS_INLINE int peel(int& index) const { return layers.peel(index); }
@@ -128,15 +128,15 @@ struct Slice {
   MATCHOPS_INLINE int planes() const { return samples * groups.value; }
 };
 
-struct Bins {
+struct PointBins {
   int* ends;  // [planes][per_plane], the index in `records` at which each bin ends
   void* records;
 };
 
 // These write the slice's part of job.to.
-void sum_bins(const Context& context, const Job& job, const Slice& slice, const Bins& bins,
+void sum_bins(const Context& context, const Job& job, const Slice& slice, const PointBins& bins,
               const OneLayer& layers);
-void sum_bins(const Context& context, const Job& job, const Slice& slice, const Bins& bins,
+void sum_bins(const Context& context, const Job& job, const Slice& slice, const PointBins& bins,
               const LayerTable& layers);
 
 }  // namespace matchops::scatter

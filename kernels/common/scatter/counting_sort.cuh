@@ -19,18 +19,19 @@ using Slots = Vector<int, kSlotsEach>;
 using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
 template <class Points, class Layers>
-struct Args : Batches<Points, Layers> {
+struct CountingSortArgs : Batches<Points, Layers> {
   bool whole;  // whether a block has all the points and bins of a plane, and so needs no counts
 };
 
 // The bins that have slots in a block.
-template <class Args>
-struct Patch {
-  const Args& args;
-  const typename Args::Chunk chunk;
+template <class CountingSortArgs>
+struct LocalCounters {
+  const CountingSortArgs& args;
+  const typename CountingSortArgs::Chunk chunk;
   int top, left;
 
-  __device__ __forceinline__ explicit Patch(const Args& args) : args(args), chunk(args.chunk()) {
+  __device__ __forceinline__ explicit LocalCounters(const CountingSortArgs& args)
+      : args(args), chunk(args.chunk()) {
     const Layer& layer = chunk.layer;
     const Cell centre =
         args.points.expected(chunk.plane, min(chunk.first + kThreads / 2, args.job.batches - 1));
@@ -80,11 +81,12 @@ struct Patch {
   }
 };
 
-template <class Args>
-__global__ void __launch_bounds__(kThreads) count_kernel(const __grid_constant__ Args args) {
+template <class CountingSortArgs>
+__global__ void __launch_bounds__(kThreads)
+    count_kernel(const __grid_constant__ CountingSortArgs args) {
   __shared__ Slots counts[kThreads];
   counts[threadIdx.x] = {};
-  const Patch<Args> patch(args);
+  const LocalCounters<CountingSortArgs> patch(args);
   ptx::await_previous_kernel();
   const auto points = patch.batch();
   __syncthreads();
@@ -107,14 +109,14 @@ struct Staging {
   Scan::TempStorage scan;
 };
 
-template <class W, class Args>
+template <class W, class CountingSortArgs>
 __global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 3 : 1)
-    fill_kernel(const __grid_constant__ Args args) {
+    fill_kernel(const __grid_constant__ CountingSortArgs args) {
   auto& staging = *reinterpret_cast<Staging<W>*>(ptx::shared_memory());
   int* count_of = reinterpret_cast<int*>(staging.counts);
   auto* records = static_cast<Record<W>*>(args.bins.records);
   staging.counts[threadIdx.x] = {};
-  const Patch<Args> patch(args);
+  const LocalCounters<CountingSortArgs> patch(args);
   ptx::await_previous_kernel();
   const auto points = patch.batch();
   __syncthreads();
@@ -169,9 +171,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 3 : 1)
 
 // For layers with so few points that a block has them all. It goes through the bins kSlots at a
 // time.
-template <class W, class Args>
+template <class W, class CountingSortArgs>
 __global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 4 : 1)
-    few_points_kernel(const __grid_constant__ Args args) {
+    few_points_kernel(const __grid_constant__ CountingSortArgs args) {
   __shared__ Slots counts[kThreads];
   __shared__ Scan::TempStorage scan;
   int* count_of = reinterpret_cast<int*>(counts);
@@ -227,14 +229,14 @@ bool fits(const Context& context) {
 // Fills bins.ends and bins.records. After `ends` there must be room for a counter for each plane.
 template <class W, class Points, class Layers>
 void sort(const Context& context, const Batches<Points, Layers>& batches) {
-  using Args = counting::Args<Points, Layers>;
+  using CountingSortArgs = counting::CountingSortArgs<Points, Layers>;
   const Layers& layers = batches.layers;
-  const Args args{batches,
-                  !Layers::kInMemory && layers.per_plane <= kSlots && batches.chunks.value == 1};
+  const CountingSortArgs args{
+      batches, !Layers::kInMemory && layers.per_plane <= kSlots && batches.chunks.value == 1};
   if constexpr (Layers::kInMemory) {
     if (args.chunks.value == 1) {
-      return cuda::launch(context, "scatter.few_points", few_points_kernel<W, Args>, args.grid(),
-                          args);
+      return cuda::launch(context, "scatter.few_points", few_points_kernel<W, CountingSortArgs>,
+                          args.grid(), args);
     }
   }
   if (!args.whole) {
@@ -246,11 +248,11 @@ void sort(const Context& context, const Batches<Points, Layers>& batches) {
       counts.rows = layers.only.height + 1, counts.per_row = layers.only.per_row;
     }
     cuda::zero(context, counts.data, (int64_t{count} + planes) * sizeof(int));
-    cuda::launch(context, "scatter.count", count_kernel<Args>, args.grid(), args);
+    cuda::launch(context, "scatter.count", count_kernel<CountingSortArgs>, args.grid(), args);
     counts_to_beginnings(context, counts, args.job.points);
   }
-  cuda::launch(context, args.whole ? "scatter.sort_planes" : "scatter.fill", fill_kernel<W, Args>,
-               args.grid(sizeof(Staging<W>)), args);
+  cuda::launch(context, args.whole ? "scatter.sort_planes" : "scatter.fill",
+               fill_kernel<W, CountingSortArgs>, args.grid(sizeof(Staging<W>)), args);
 }
 
 }  // namespace matchops::scatter::counting

@@ -23,7 +23,7 @@ struct TableArgs {
     const float spans = float(max(height, 1)) * max(width, kSpan) / kSpan;
     const float points = 1.125f * layer_points / spans;  // in a row of a span
     const float rows = band_points / (points + kRowPoints);
-    const float most = points > kCrowd * 3 / 4 ? rows * (kCrowdWarps - 2) : rows;
+    const float most = points > kMostWarpPoints * 3 / 4 ? rows * (kDenseBandWarps - 2) : rows;
     const int bands = ceil_div(max(height, 1), min(max(int(most), 3), kMaxBandRows));
     layer.cut_into_bands(ceil_div(max(height, 1), bands));
     return layer;

@@ -56,12 +56,12 @@ class PatchProducts {
   // Lane l has vector l % 4, and for float the one 4 later, of column l / 4 in both rows.
   struct Cells {
     uint32_t words[kVectors][2][4];
-    bool there[kVectors][2];
+    bool valid[kVectors][2];
 
     // Selecting also puts the words side by side. The assembler would move them at every step.
     __device__ __forceinline__ mma::Left<T> part(int vector, int half) const {
       const auto word = [&](int row, int i) {
-        return there[vector][row] ? words[vector][row][2 * half + i] : 0;
+        return valid[vector][row] ? words[vector][row][2 * half + i] : 0;
       };
       return mma::Left<T>({word(0, 0), word(1, 0), word(0, 1), word(1, 1)});
     }
@@ -95,7 +95,7 @@ class PatchProducts {
       const int bin = tag >> 16, last = min(tag & 0xffff, end);
       tag = ptx::uniform(last < end ? sorted_.tags[last] : -1);
       const int y = patch_.y(bin), x = patch_.x(bin) + column_, cell = y * patch_.width + x;
-      const bool there[2] = {inside(y, patch_.height) && inside(x, patch_.width),
+      const bool valid[2] = {inside(y, patch_.height) && inside(x, patch_.width),
                              inside(y + 1, patch_.height) && inside(x, patch_.width)};
       // These arrive while the points are scattered.
       Cells cells;
@@ -103,15 +103,15 @@ class PatchProducts {
       for (int i = 0; i < 2 * kVectors; ++i) {
         const int row = i % 2, v = i / 2;
         const bool has = part_ * kVector + 16 * v < channels_;
-        cells.there[v][row] = there[row] && has;
+        cells.valid[v][row] = valid[row] && has;
         if constexpr (kDots) {
           ptx::load_words(cells.words[v][row],
-                          stepped(values[v], there[row] ? cell + row * patch_.width : 0, pitch_));
+                          stepped(values[v], valid[row] ? cell + row * patch_.width : 0, pitch_));
         }
       }
       add_steps(first, last);
-      finish_row(there[0], stepped(sums, cell, pitch_));
-      if (tag >> 16 != bin + 1) finish_row(there[1], stepped(sums, cell + patch_.width, pitch_));
+      finish_row(valid[0], stepped(sums, cell, pitch_));
+      if (tag >> 16 != bin + 1) finish_row(valid[1], stepped(sums, cell + patch_.width, pitch_));
       if constexpr (kDots) multiply_steps(first, last, cells);
       first = last;
     }
@@ -139,13 +139,13 @@ class PatchProducts {
   }
 
   // Adds the upper row to global memory, and moves the lower one up.
-  __device__ __forceinline__ void finish_row(bool there, float* cell) {
+  __device__ __forceinline__ void finish_row(bool valid, float* cell) {
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
       uint32_t any = 0;
 #pragma unroll
       for (const auto& sum : rows_) any |= bit_cast<uint32_t>(sum[run]);
-      ptx::add_if(there && any && 4 * part_ + 16 * run < channels_, cell + 16 * run, rows_[0][run],
+      ptx::add_if(valid && any && 4 * part_ + 16 * run < channels_, cell + 16 * run, rows_[0][run],
                   rows_[1][run], rows_[2][run], rows_[3][run]);
 #pragma unroll
       for (auto& sum : rows_) sum[run] = sum[2 + run], sum[2 + run] = 0;

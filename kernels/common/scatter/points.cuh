@@ -46,7 +46,7 @@ struct Batches {
   Layers layers;
   Job job;
   Slice slice;
-  Bins bins;
+  PointBins bins;
   Divisor chunks;  // blocks for each layer of a plane
 
   cuda::Grid grid(int shared_memory = 0) const {

@@ -39,7 +39,7 @@ void run(const Context& context, const Job& job, const Points& points, const Lay
     for (int group = 0; group < job.groups; group += groups) {
       batches.slice = {sample, group, int(std::min<int64_t>(samples, job.samples - sample)),
                        Divisor(std::min(groups, job.groups - group))};
-      Bins bins = batches.bins;
+      PointBins bins = batches.bins;
       if (stably) {
         bins.records = stable::sort<W>(context, batches);
       } else {

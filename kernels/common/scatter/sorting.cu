@@ -42,12 +42,12 @@ __global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constan
     }
   };
   const auto write = [&](int before) {
-    for_each_place([&](int at, bool there) {
-      if (there) counts[step + at] = before + staged[at];
+    for_each_place([&](int at, bool valid) {
+      if (valid) counts[step + at] = before + staged[at];
     });
   };
   for (;; step += kScanStep) {
-    for_each_place([&](int at, bool there) { staged[at] = there ? counts[step + at] : 0; });
+    for_each_place([&](int at, bool valid) { staged[at] = valid ? counts[step + at] : 0; });
     __syncthreads();
     Vector<int, kScanEach> mine = stage[threadIdx.x];
     int sum;

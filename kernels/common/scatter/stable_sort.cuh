@@ -6,14 +6,15 @@
 namespace matchops::scatter::stable {
 
 template <class Points, class Layers>
-struct Args : Batches<Points, Layers> {
+struct StableSortArgs : Batches<Points, Layers> {
   Divisor layer_points;
   SortBuffers unsorted;
   const int* sorted;
 };
 
-template <class Args>
-__global__ void __launch_bounds__(kThreads) label_kernel(const __grid_constant__ Args args) {
+template <class StableSortArgs>
+__global__ void __launch_bounds__(kThreads)
+    label_kernel(const __grid_constant__ StableSortArgs args) {
   const auto chunk = args.chunk();
   const Plane& plane = chunk.plane;
   const int no_bin = args.slice.planes() * args.layers.per_plane;
@@ -31,8 +32,8 @@ __global__ void __launch_bounds__(kThreads) label_kernel(const __grid_constant__
   }
 }
 
-template <class W, class Args>
-__global__ void record_kernel(const __grid_constant__ Args args) {
+template <class W, class StableSortArgs>
+__global__ void record_kernel(const __grid_constant__ StableSortArgs args) {
   cuda::for_each_item(args.slice.planes() * args.job.points, [&](int64_t place) {
     int sample = args.sorted[place];
     const int point = args.layer_points.peel(sample), layer = args.layers.peel(sample);
@@ -47,19 +48,20 @@ __global__ void record_kernel(const __grid_constant__ Args args) {
 // result, which is at one end or the other.
 template <class W, class Points, class Layers>
 void* sort(const Context& context, const Batches<Points, Layers>& batches) {
-  using Args = stable::Args<Points, Layers>;
+  using StableSortArgs = stable::StableSortArgs<Points, Layers>;
   const int planes = batches.slice.planes(), count = planes * batches.job.points;
   const int64_t length = round_up(count, 4);
   int* words = static_cast<int*>(batches.bins.records);
-  Args args{batches,
-            Divisor(batches.job.points / batches.layers.count()),
-            {words + length, words + 2 * length, words,
-             words + length * (sizeof(Record<W>) / sizeof(int))}};
-  cuda::launch(context, "scatter.label", label_kernel<Args>, args.grid(), args);
+  StableSortArgs args{batches,
+                      Divisor(batches.job.points / batches.layers.count()),
+                      {words + length, words + 2 * length, words,
+                       words + length * (sizeof(Record<W>) / sizeof(int))}};
+  cuda::launch(context, "scatter.label", label_kernel<StableSortArgs>, args.grid(), args);
   args.sorted =
       sort_points(context, args.unsorted, count, args.bins.ends, planes * args.layers.per_plane);
   args.bins.records = args.sorted == words ? words + length : words;
-  cuda::launch(context, "scatter.record", record_kernel<W, Args>, cuda::grid_for(count), args);
+  cuda::launch(context, "scatter.record", record_kernel<W, StableSortArgs>, cuda::grid_for(count),
+               args);
   return args.bins.records;
 }
 

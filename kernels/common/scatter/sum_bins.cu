@@ -1,7 +1,7 @@
 // The second half of a scatter: every cell sums the points of its bins.
 //
 // Tiling: a warp owns a band of up to 31 rows of one span, and up to 32 channels. It walks down the
-// rows of bins, each of which finishes one row of cells and starts the next. A band with a crowded
+// rows of bins, each of which finishes one row of cells and starts the next. A band with a dense
 // row is left to a second kernel, in which a whole block shares each of its rows.
 #include "common/reduce.cuh"
 #include "common/scatter/row_sums.cuh"
@@ -17,13 +17,13 @@ template <class T, int kRun>
 constexpr int kResident = sizeof(T) * kRun > 8 ? 6 : 8;
 
 template <class Layers>
-struct Args {
+struct BandSumArgs {
   static constexpr bool kBackwards =
       Layers::kInMemory;  // as the last layers are usually the densest
 
   Job job;
   Slice slice;
-  Bins bins;
+  PointBins bins;
   Layers layers;
   Divisor chunks, samples;
   int across;  // planes * chunks
@@ -64,11 +64,11 @@ struct Band {
   int rows;
   Range lane_range;  // lane r has that of row r of the bins
 
-  template <class Args>
-  __device__ __forceinline__ Band(const Args& args, int index) {
+  template <class BandSumArgs>
+  __device__ __forceinline__ Band(const BandSumArgs& args, int index) {
     const Job& job = args.job;
     const int lane = threadIdx.x % 32, pitch = job.groups * job.channels;
-    if constexpr (Args::kBackwards) index = args.bands() - 1 - index;
+    if constexpr (BandSumArgs::kBackwards) index = args.bands() - 1 - index;
     const int chunk = args.chunks.peel(index) * 8 * kRun, group = args.slice.groups.peel(index);
     int in_slice;
     const Layer& layer = args.find(index, in_slice);
@@ -97,13 +97,13 @@ struct Band {
   }
 
   template <class Layers>
-  __device__ __forceinline__ bool crowded(const Layers& layers) const {
+  __device__ __forceinline__ bool dense(const Layers& layers) const {
     const int points = lane_range.end - lane_range.begin;
     if constexpr (Layers::kInMemory) {
       const int all = warp_sum(threadIdx.x % 32 <= rows ? points : 0);
       if (all > 2 * layers.band_points) return true;
     }
-    return __any_sync(~0u, points > kCrowd);
+    return __any_sync(~0u, points > kMostWarpPoints);
   }
 
   __device__ __forceinline__ void write(int row, const Wide<T> (&sums)[2 * kRun]) const {
@@ -117,10 +117,10 @@ struct Band {
   }
 };
 
-template <bool kTensorCores, class T, int kRun, class Args>
-__device__ __forceinline__ void walk(const Args& args, int index) {
+template <bool kTensorCores, class T, int kRun, class BandSumArgs>
+__device__ __forceinline__ void walk(const BandSumArgs& args, int index) {
   const Band<T, kRun> band(args, index);
-  if (band.crowded(args.layers)) return;
+  if (band.dense(args.layers)) return;
   Wide<T> from_above[2 * kRun] = {};
   Range range = band.range(0);
   auto ahead = band.sources.fetch(range);
@@ -142,7 +142,7 @@ __device__ __forceinline__ void walk(const Args& args, int index) {
 
 template <class T, int kRun, bool kTensorCores, class Layers>
 __global__ void __launch_bounds__(kWarps * 32, kResident<T, kRun>)
-    sum_kernel(const __grid_constant__ Args<Layers> args) {
+    sum_kernel(const __grid_constant__ BandSumArgs<Layers> args) {
   int index = blockIdx.x * kWarps + ptx::warp_index();
   ptx::await_previous_kernel();
   // The host can only guess how many bands a table has.
@@ -153,21 +153,23 @@ __global__ void __launch_bounds__(kWarps * 32, kResident<T, kRun>)
   }
 }
 
-template <bool kTensorCores, class T, int kRun, class Args>
-__device__ __forceinline__ void walk_together(const Args& args, int index) {
+template <bool kTensorCores, class T, int kRun, class BandSumArgs>
+__device__ __forceinline__ void walk_together(const BandSumArgs& args, int index) {
   using W = Wide<T>;
-  __shared__ W parts[kCrowdWarps][2 * kRun][32];
+  __shared__ W parts[kDenseBandWarps][2 * kRun][32];
   const Band<T, kRun> band(args, index);
   const int lane = threadIdx.x % 32, warp = ptx::warp_index();
   W from_above[2 * kRun] = {};
 #pragma unroll 1
   for (int row = 0; row <= band.rows; ++row) {
     const Range range = band.range(row);
-    const int each = min(kCrowd, round_up(ceil_div(range.end - range.begin, kCrowdWarps), 8));
+    const int each =
+        min(kMostWarpPoints, round_up(ceil_div(range.end - range.begin, kDenseBandWarps), 8));
 #pragma unroll
     for (int c = 0; c < 2 * kRun; ++c) parts[warp][c][lane] = from_above[c], from_above[c] = 0;
 #pragma unroll 1
-    for (int begin = range.begin + warp * each; begin < range.end; begin += kCrowdWarps * each) {
+    for (int begin = range.begin + warp * each; begin < range.end;
+         begin += kDenseBandWarps * each) {
       const Range part{begin, range.next_span, min(begin + each, range.end)};
       auto ahead = band.sources.fetch(part);
       const auto sums =
@@ -180,30 +182,30 @@ __device__ __forceinline__ void walk_together(const Args& args, int index) {
     if (warp == 0 && row > 0) {
       W finished[2 * kRun] = {};
 #pragma unroll
-      for (int i = 0; i < 2 * kRun * kCrowdWarps; ++i)
-        finished[i / kCrowdWarps] += parts[i % kCrowdWarps][i / kCrowdWarps][lane];
+      for (int i = 0; i < 2 * kRun * kDenseBandWarps; ++i)
+        finished[i / kDenseBandWarps] += parts[i % kDenseBandWarps][i / kDenseBandWarps][lane];
       band.write(row - 1, finished);
     }
     __syncthreads();
   }
 }
 
-// Neighbouring bands go to different blocks, as they are likely to be crowded together.
+// Neighbouring bands go to different blocks, as they are likely to be dense together.
 template <class T, int kRun, bool kTensorCores, class Layers>
-__global__ void __launch_bounds__(kCrowdWarps * 32, 2)
-    crowd_kernel(const __grid_constant__ Args<Layers> args) {
-  __shared__ bool crowded[kCrowdWarps];
+__global__ void __launch_bounds__(kDenseBandWarps * 32, 2)
+    dense_bands_kernel(const __grid_constant__ BandSumArgs<Layers> args) {
+  __shared__ bool dense[kDenseBandWarps];
   ptx::await_previous_kernel();
   const int warp = ptx::warp_index(), bands = args.bands();
 #pragma unroll 1
-  for (int first = blockIdx.x; first < bands; first += kCrowdWarps * gridDim.x) {
+  for (int first = blockIdx.x; first < bands; first += kDenseBandWarps * gridDim.x) {
     const int index = first + warp * gridDim.x;
-    const bool mine = index < bands && Band<T, kRun>(args, index).crowded(args.layers);
-    if (threadIdx.x % 32 == 0) crowded[warp] = mine;
+    const bool mine = index < bands && Band<T, kRun>(args, index).dense(args.layers);
+    if (threadIdx.x % 32 == 0) dense[warp] = mine;
     if (!__syncthreads_or(mine)) continue;
 #pragma unroll 1
-    for (int other = 0; other < kCrowdWarps; ++other) {
-      if (crowded[other]) walk_together<kTensorCores, T, kRun>(args, first + other * gridDim.x);
+    for (int other = 0; other < kDenseBandWarps; ++other) {
+      if (dense[other]) walk_together<kTensorCores, T, kRun>(args, first + other * gridDim.x);
     }
     __syncthreads();
   }
@@ -223,7 +225,7 @@ int band_height(int height, int64_t bands_across, int resident_warps) {
 }
 
 template <class T, int kRun, bool kTensorCores, class Layers>
-void launch(const Context& context, const char* name, Args<Layers> args) {
+void launch(const Context& context, const char* name, BandSumArgs<Layers> args) {
   const Job& job = args.job;
   args.chunks = Divisor(ceil_div(job.channels, 8 * kRun));
   args.across = args.slice.planes() * args.chunks.value;
@@ -239,14 +241,14 @@ void launch(const Context& context, const char* name, Args<Layers> args) {
   }
   cuda::launch(context, name, sum_kernel<T, kRun, kTensorCores, Layers>,
                {std::min<int64_t>(ceil_div(bands, kWarps), 1 << 26), kWarps * 32}, args);
-  cuda::launch(context, "scatter.crowds", crowd_kernel<T, kRun, kTensorCores, Layers>,
-               {std::min<int64_t>(bands, 2 * multiprocessors), kCrowdWarps * 32}, args);
+  cuda::launch(context, "scatter.dense_bands", dense_bands_kernel<T, kRun, kTensorCores, Layers>,
+               {std::min<int64_t>(bands, 2 * multiprocessors), kDenseBandWarps * 32}, args);
 }
 
 template <class Layers>
-void run(const Context& context, const Job& job, const Slice& slice, const Bins& bins,
+void run(const Context& context, const Job& job, const Slice& slice, const PointBins& bins,
          const Layers& layers) {
-  const Args<Layers> args{job, slice, bins, layers, {}, Divisor(slice.samples)};
+  const BandSumArgs<Layers> args{job, slice, bins, layers, {}, Divisor(slice.samples)};
   dispatch(job.dtype, [&](auto type) {
     using T = decltype(type);
     if constexpr (sizeof(T) <= 4) {
@@ -266,12 +268,12 @@ void run(const Context& context, const Job& job, const Slice& slice, const Bins&
 
 }  // namespace
 
-void sum_bins(const Context& context, const Job& job, const Slice& slice, const Bins& bins,
+void sum_bins(const Context& context, const Job& job, const Slice& slice, const PointBins& bins,
               const OneLayer& layers) {
   run(context, job, slice, bins, layers);
 }
 
-void sum_bins(const Context& context, const Job& job, const Slice& slice, const Bins& bins,
+void sum_bins(const Context& context, const Job& job, const Slice& slice, const PointBins& bins,
               const LayerTable& layers) {
   run(context, job, slice, bins, layers);
 }

@@ -14,7 +14,7 @@
 namespace matchops::correlation {
 namespace {
 
-struct Args {
+struct BandedBackwardArgs {
   Plan plan;
   Problem problem;
   Gathers gathers;
@@ -70,7 +70,7 @@ __device__ __forceinline__ void recompute_tile(const Problem& p, const Gather& g
 
 template <class F>
 __global__ void __launch_bounds__(kMaxWarps * 32)
-    banded_backward_kernel(const __grid_constant__ Args args) {
+    banded_backward_kernel(const __grid_constant__ BandedBackwardArgs args) {
   using T = typename F::T;
   using S = Stage<F>;
   const Plan& plan = args.plan;
@@ -159,7 +159,7 @@ bool banded_backward(const Context& context, const Problem& problem) {
     dispatch_form<decltype(type)>(*plan, [&](auto form) {
       cuda::launch(context, name, banded_backward_kernel<decltype(form)>,
                    {t.blocks, t.threads(), t.shared_memory},
-                   Args{*plan, problem, Gathers(problem)});
+                   BandedBackwardArgs{*plan, problem, Gathers(problem)});
     });
   });
   return true;

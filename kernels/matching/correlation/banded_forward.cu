@@ -13,7 +13,7 @@
 namespace matchops::correlation {
 namespace {
 
-struct Args {
+struct BandedForwardArgs {
   Plan plan;
   Problem problem;
 };
@@ -92,7 +92,7 @@ __device__ __forceinline__ bool write_rows(const char* staged, const Operand& vo
 
 // Splitting a float for the tensor cores turns infinity into NaN: computes the tile again without.
 template <class F>
-__device__ __forceinline__ void recompute_tile(const Args& args, const Block& block) {
+__device__ __forceinline__ void recompute_tile(const BandedForwardArgs& args, const Block& block) {
   const Tiling& t = block.t;
 #pragma unroll 1
   for (int item = threadIdx.x; item < t.tile.quads * kQuad * t.planes; item += t.threads()) {
@@ -112,7 +112,7 @@ __device__ __forceinline__ void recompute_tile(const Args& args, const Block& bl
 
 template <class F>
 __global__ void __launch_bounds__(kMaxWarps * 32)
-    banded_forward_kernel(const __grid_constant__ Args args) {
+    banded_forward_kernel(const __grid_constant__ BandedForwardArgs args) {
   using T = typename F::T;
   using S = Stage<F>;
   const Plan& plan = args.plan;
@@ -201,7 +201,7 @@ bool banded_forward(const Context& context, const Problem& problem) {
   dispatch_up_to_float32(problem.second.dtype, [&](auto type) {
     dispatch_form<decltype(type)>(*plan, [&](auto form) {
       cuda::launch(context, name, banded_forward_kernel<decltype(form)>,
-                   {t.blocks, t.threads(), t.shared_memory}, Args{*plan, problem});
+                   {t.blocks, t.threads(), t.shared_memory}, BandedForwardArgs{*plan, problem});
     });
   });
   return true;

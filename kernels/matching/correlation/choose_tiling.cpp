@@ -77,8 +77,8 @@ void allot(Tiling& t, const Request& r, int ahead) {
   t.ahead = std::min(ahead, t.chunks);
   t.stages = std::min(t.ahead + forward, t.chunks);
   const int streaming = t.stages * t.stage_bytes + (forward ? 0 : t.warps * sums_bytes(r.element));
-  const int room = std::max(streaming, fair_share(t, r.device) - t.table_bytes) - volume;
-  t.early = forward ? 0 : std::clamp(room / t.stage_bytes, 0, t.stages);
+  const int budget = std::max(streaming, fair_share(t, r.device) - t.table_bytes) - volume;
+  t.early = forward ? 0 : std::clamp(budget / t.stage_bytes, 0, t.stages);
   t.shared_memory = t.table_bytes + std::max(streaming, t.early * t.stage_bytes + volume);
 }
 
@@ -89,10 +89,10 @@ std::optional<Tiling> tiling_of(const Request& r, Shape shape, int splits) {
   // takes more than half of that room costs them more than it gains, unless no other block is
   // there to hide the wait.
   const bool alone = r.gathers == 0 && t.warps == kMaxWarps && t.staggered;
-  const int room = fair_share(t, r.device) / (r.layout == Layout::planar && !alone ? 2 : 1);
+  const int budget = fair_share(t, r.device) / (r.layout == Layout::planar && !alone ? 2 : 1);
   for (int ahead = kMaxAhead; ahead > 1; --ahead) {
     allot(t, r, ahead);
-    if (t.shared_memory <= room) return t;
+    if (t.shared_memory <= budget) return t;
   }
   allot(t, r, 1);
   if (t.shared_memory > r.device.shared_memory) return {};

@@ -40,7 +40,7 @@ __device__ __forceinline__ void load_operand_pair(uint32_t (&to)[2][2], const ch
 }
 
 template <class F>
-__device__ __forceinline__ int source_offset(const Block& block, const Region& region,
+__device__ __forceinline__ int source_offset(const Block& block, const QuadGrid& region,
                                              const Operand& map, Origin origin, int slot) {
   const Point at = F::position(region, slot);
   const int offset = block.pixel_offset(at + Point{origin.y, origin.x}, map);
@@ -61,7 +61,7 @@ struct Stage<F, Layout::planar> {
     int from, to;
   };
 
-  __device__ static void fill_table(Entry* table, const Block& block, const Region& region,
+  __device__ static void fill_table(Entry* table, const Block& block, const QuadGrid& region,
                                     const Operand& map, Origin origin) {
     const int shift = map.runs ? 2 : 0;
 #pragma unroll 1
@@ -73,7 +73,7 @@ struct Stage<F, Layout::planar> {
     }
   }
 
-  __device__ static void copy(char* stage, const Entry* table, const Region& region,
+  __device__ static void copy(char* stage, const Entry* table, const QuadGrid& region,
                               const Operand& map, const char* from, int channels, int warp,
                               int warps) {
     dispatch_width<kRun>(map.runs, [&](auto width) {
@@ -153,7 +153,7 @@ struct Stage<F, Layout::channels_last> {
   using T = typename F::T;
   using Entry = int;  // a quad's are ordered by pixel of an octet, then by octet
 
-  __device__ static void fill_table(Entry* table, const Block& block, const Region& region,
+  __device__ static void fill_table(Entry* table, const Block& block, const QuadGrid& region,
                                     const Operand& map, Origin origin) {
     for_each_turn<F::kUnroll>(
         threadIdx.x, block.t.threads(), region.quads * kQuad, [&](unsigned slot) {
@@ -162,8 +162,8 @@ struct Stage<F, Layout::channels_last> {
         });
   }
 
-  __device__ static void copy(char* stage, const Entry* table, const Region& region, const Operand&,
-                              const char* from, int channels, int warp, int warps) {
+  __device__ static void copy(char* stage, const Entry* table, const QuadGrid& region,
+                              const Operand&, const char* from, int channels, int warp, int warps) {
     const unsigned pixel = threadIdx.x / 4 % kOctet, piece = threadIdx.x % 4;
     // With no such piece, nothing is at least this.
     const int least = piece * int(16 / sizeof(T)) < channels ? 0 : INT_MAX;

@@ -88,21 +88,21 @@ struct Form {
   __device__ static Point pixel(unsigned n) { return {int(n / kWidth), int(n % kWidth)}; }
 
   // The first pixel of a region's quad.
-  __device__ static Point corner(const Region& region, int quad) {
+  __device__ static Point corner(const QuadGrid& region, int quad) {
     const int column = region.columns.peel(quad);
     return {quad * kHeight, column * kWidth};
   }
 
   // The slot, 16 * quad + n, of a region's nth pixel in an order that suits planar maps: octet
   // after octet along the rows.
-  __device__ static int slot_along_rows(const Region& region, unsigned n) {
+  __device__ static int slot_along_rows(const QuadGrid& region, unsigned n) {
     if (kFlat) return n;
     int row = n / kOctet;
     const int column = region.columns.peel(row);
     return ((row >> 1) * region.columns.value + column) * kQuad + (row & 1) * kOctet + n % kOctet;
   }
 
-  __device__ static Point position(const Region& region, unsigned slot) {
+  __device__ static Point position(const QuadGrid& region, unsigned slot) {
     return corner(region, slot / kQuad) + pixel(slot % kQuad);
   }
 };

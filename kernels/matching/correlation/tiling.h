@@ -48,7 +48,7 @@ MATCHOPS_INLINE constexpr int sums_bytes(int element) {
 }
 
 // A rectangle of quads.
-struct Region {
+struct QuadGrid {
   Divisor columns;
   int quads;
   int height, width;  // in lattice steps, of the part that is of any use
@@ -71,7 +71,7 @@ struct Geometry {
   Divisor patch_x;
   int patch_y = 0, planes = 0;
   bool flat = false;
-  Region tile{}, halo{};
+  QuadGrid tile{}, halo{};
   Divisor tile_quads;
   Divisor strip_columns;  // of a window
   int strips = 0;         // of a window

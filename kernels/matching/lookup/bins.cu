@@ -4,16 +4,16 @@
 namespace matchops::lookup {
 namespace {
 
-struct Args {
+struct WindowLabelArgs {
   Problem p;
-  Bins bins;
+  WindowBins bins;
   Divisor width, height, levels;
   scatter::SortBuffers buffers;
   int count, no_bin;
 };
 
 template <class W>
-__global__ void label_kernel(const __grid_constant__ Args args) {
+__global__ void label_kernel(const __grid_constant__ WindowLabelArgs args) {
   const Problem& p = args.p;
   cuda::for_each_item(args.count, [&](int64_t number) {
     int sample = int(number);
@@ -30,8 +30,8 @@ __global__ void label_kernel(const __grid_constant__ Args args) {
 
 }  // namespace
 
-Bins sort_windows(const Context& context, const Problem& p) {
-  Args args{p, Bins(p), Divisor(p.width), Divisor(p.height), Divisor(p.levels)};
+WindowBins sort_windows(const Context& context, const Problem& p) {
+  WindowLabelArgs args{p, WindowBins(p), Divisor(p.width), Divisor(p.height), Divisor(p.levels)};
   args.count = int(p.batch * p.levels * p.pixels());
   args.no_bin = int(p.batch * args.bins.per_sample + 1);
   const int64_t pitch = round_up(args.count, 64);
@@ -40,7 +40,7 @@ Bins sort_windows(const Context& context, const Problem& p) {
   cuda::launch(context, "lookup.label",
                p.first.dtype == DType::float64 ? label_kernel<double> : label_kernel<float>,
                cuda::grid_for(args.count), args);
-  Bins bins = args.bins;
+  WindowBins bins = args.bins;
   bins.begins = words + 4 * pitch;
   bins.windows =
       scatter::sort_points(context, args.buffers, args.count, words + 4 * pitch, args.no_bin);

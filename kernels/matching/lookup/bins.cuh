@@ -11,14 +11,14 @@
 
 namespace matchops::lookup {
 
-struct Bins {
+struct WindowBins {
   int first_of[kMaxLevels];  // within a sample
   int per_sample;
   const int* begins;  // of each bin in the next two
   const int* windows;
   const int* labels;  // one more than the bin
 
-  explicit Bins(const Problem& p) : per_sample(0) {
+  explicit WindowBins(const Problem& p) : per_sample(0) {
     for (int l = 0; l < p.levels; ++l) {
       first_of[l] = per_sample;
       if (p.level[l].height) per_sample += rows(p, l) * columns(p, l);
@@ -38,6 +38,6 @@ struct Bins {
   }
 };
 
-Bins sort_windows(const Context& context, const Problem& problem);
+WindowBins sort_windows(const Context& context, const Problem& problem);
 
 }  // namespace matchops::lookup

@@ -76,9 +76,9 @@ struct Tile {
   using W = Wide<T>;
 
   // In numbers.
-  static int64_t room(const Problem& p, int channels) {
+  static int64_t scratch_size(const Problem& p, int channels) {
     return int64_t{kTilePixels} * round_up(channels, kPadding) +
-           round_up(Quad<T, kBytes>::room(p), kPadding);
+           round_up(Quad<T, kBytes>::scratch_size(p), kPadding);
   }
 
   const Problem& p;
@@ -169,14 +169,16 @@ template <class T>
 void by_pixels(const Context& context, const Problem& p) {
   using W = Wide<T>;
   const Map second = padded_cells<T>(context, p);
-  const int64_t bands = ceil_div(p.height, kTileRows), room = Tile<T, 16>::room(p, p.channels);
-  W* scratch =
-      static_cast<W*>(context.scratch(cpu::workers(context, p.batch * bands) * room * sizeof(W)));
+  const int64_t bands = ceil_div(p.height, kTileRows),
+                worker_size = Tile<T, 16>::scratch_size(p, p.channels);
+  W* scratch = static_cast<W*>(
+      context.scratch(cpu::workers(context, p.batch * bands) * worker_size * sizeof(W)));
   cpu::parallel_for(context, p.batch * bands, [&](auto bytes, int64_t sample, int worker) {
     const int top = int(peel(sample, bands)) * kTileRows;
     const Cells<const W> cells{second.at<W>(sample, 0, 0, 0), second.x};
     for (int left = 0; left < p.width; left += kTileColumns) {
-      const Tile<T, bytes> tile{p, scratch + worker * room, sample, top, left, 0, p.channels};
+      const Tile<T, bytes> tile{p,         scratch + worker * worker_size, sample, top, left, 0,
+                                p.channels};
       if (!p.backward() || p.grad_coords.data) from_dots(p, cells, tile);
       if (p.grad_first.data) first_gradient(p, cells, tile);
     }
@@ -190,16 +192,16 @@ void second_gradient(const Context& context, const Problem& p) {
   const int each =
       round_up(ceil_div(p.channels, ceil_div(2 * context.threads - 1, planes)), kPadding);
   const int64_t parts = ceil_div(p.channels, each);
-  const int64_t tile_room = Tile<T, 16>::room(p, each);
-  const int64_t room = tile_room + int64_t{p.level[0].height} * p.level[0].width * each;
-  W* scratch =
-      static_cast<W*>(context.scratch(cpu::workers(context, planes * parts) * room * sizeof(W)));
+  const int64_t tile_size = Tile<T, 16>::scratch_size(p, each);
+  const int64_t worker_size = tile_size + int64_t{p.level[0].height} * p.level[0].width * each;
+  W* scratch = static_cast<W*>(
+      context.scratch(cpu::workers(context, planes * parts) * worker_size * sizeof(W)));
   cpu::parallel_for(context, planes * parts, [&](auto bytes, int64_t task, int worker) {
     const int first = int(peel(task, parts)) * each, channels = std::min(each, p.channels - first);
     const int64_t sample = peel(task, p.batch);
     const int l = int(task), count = p.level[l].height * p.level[l].width;
-    W* mine = scratch + worker * room;
-    const Cells<W> sums{mine + tile_room, each, p.level[l].first_cell};
+    W* mine = scratch + worker * worker_size;
+    const Cells<W> sums{mine + tile_size, each, p.level[l].first_cell};
     std::fill_n(sums.data, int64_t{count} * each, W{});
     for (int top = 0; top < p.height; top += kTileRows) {
       for (int left = 0; left < p.width; left += kTileColumns) {

@@ -25,7 +25,9 @@ class Quad {
   static_assert(kRun % Multiplier::kCellsAtOnce == 0);
 
   // Of scratch memory, in numbers.
-  static int64_t room(const Problem& p) { return kQuad * (kRun + p.side() * p.side() + p.taps()); }
+  static int64_t scratch_size(const Problem& p) {
+    return kQuad * (kRun + p.side() * p.side() + p.taps());
+  }
 
   Quad(const Problem& p, W* scratch, const Multiplier& products, int64_t sample, int level, int top,
        int left)

@@ -34,7 +34,7 @@ __device__ __forceinline__ Wide<T> first_gradient_at(const Problem& p, int64_t s
 
 // At a cell of level l.
 template <class T>
-__device__ __forceinline__ Wide<T> second_gradient_at(const Problem& p, const Bins& bins,
+__device__ __forceinline__ Wide<T> second_gradient_at(const Problem& p, const WindowBins& bins,
                                                       int sample, int c, int l, int row,
                                                       int column) {
   using W = Wide<T>;

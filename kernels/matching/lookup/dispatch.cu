@@ -48,7 +48,7 @@ void run_samples(const Context& context, Problem p, bool tiled) {
   };
   p.grad_first.data || p.grad_coords.data ? with_second(from_second) : from_second();
   if (weights) {
-    const Bins bins = sort_windows(context, p);
+    const WindowBins bins = sort_windows(context, p);
     with_first([&] { tiled_second_gradient(context, p, bins, weights); });
     context.release(weights);
   }
@@ -57,7 +57,7 @@ void run_samples(const Context& context, Problem p, bool tiled) {
 }  // namespace
 
 void run_on_cuda(const Context& context, const Problem& p) {
-  const int64_t largest = std::max<int64_t>(Bins(p).per_sample + 1, p.levels * p.pixels());
+  const int64_t largest = std::max<int64_t>(WindowBins(p).per_sample + 1, p.levels * p.pixels());
   const int64_t samples =
       std::max<int64_t>(1, limits().indices / (largest * ceil_div(p.channels, 64)));
   const bool tiled = suits_tiles(context, p);

@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kMostShift = 2, kResident = 3;
 
-struct Args : WindowArgs {
+struct DotArgs : WindowArgs {
   Divisor levels;  // that have blocks of their own
   int vectors;     // of a pixel
   bool first_in_vectors;
@@ -25,7 +25,8 @@ template <class T, int kSteps>
 class Features {
  public:
   // This lane has every fourth vector from `vector` on, of two pixels.
-  __device__ __forceinline__ Features(const Args& args, const T* const (&pixels)[2], int vector) {
+  __device__ __forceinline__ Features(const DotArgs& args, const T* const (&pixels)[2],
+                                      int vector) {
     Words words[kSteps][2] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -88,7 +89,7 @@ class Features {
 
 // Leaves the dot products of a tile's pixels in their windows.
 template <class T, int kSteps, bool kRefined>
-__device__ __forceinline__ void fill(const Args& args, const Windows& windows) {
+__device__ __forceinline__ void fill(const DotArgs& args, const Windows& windows) {
   const Problem& p = args.p;
   const int lane = threadIdx.x % 32;
 #pragma unroll 4
@@ -145,8 +146,8 @@ __device__ __forceinline__ void fill(const Args& args, const Windows& windows) {
   }
 }
 
-__device__ __forceinline__ Slopes<float> interpolate(const Args& args, const float* window, int tap,
-                                                     float fraction_y, float fraction_x) {
+__device__ __forceinline__ Slopes<float> interpolate(const DotArgs& args, const float* window,
+                                                     int tap, float fraction_y, float fraction_x) {
   const float* upper = window + args.first_cell(tap);
   const float* lower = upper + args.p.side();
   return Position<float>{{0, fraction_y}, {0, fraction_x}}.interpolate(
@@ -155,7 +156,7 @@ __device__ __forceinline__ Slopes<float> interpolate(const Args& args, const flo
 
 template <class T, int kSteps>
 __global__ void __launch_bounds__(32 << kMostShift, kResident)
-    forward_kernel(const __grid_constant__ Args args) {
+    forward_kernel(const __grid_constant__ DotArgs args) {
   int strip = blockIdx.x;
   const int level = args.levels.peel(strip);
   Windows windows(args, strip, ptx::warp_index());
@@ -179,7 +180,7 @@ __global__ void __launch_bounds__(32 << kMostShift, kResident)
 // Two lanes share a pixel's taps.
 template <class T, int kSteps>
 __global__ void __launch_bounds__(32 << kMostShift, kResident)
-    coords_gradient_kernel(const __grid_constant__ Args args) {
+    coords_gradient_kernel(const __grid_constant__ DotArgs args) {
   const Problem& p = args.p;
   const int lane = threadIdx.x % 32;
   Windows windows(args, blockIdx.x, ptx::warp_index());
@@ -205,7 +206,7 @@ __global__ void __launch_bounds__(32 << kMostShift, kResident)
   }
   by_y += __shfl_xor_sync(~0u, by_y, kTilePixels);
   by_x += __shfl_xor_sync(~0u, by_x, kTilePixels);
-  if (mine.there && lane < kTilePixels)
+  if (mine.valid && lane < kTilePixels)
     p.write_coords_gradient(mine.sample, mine.y, mine.x, by_y, by_x);
 }
 
@@ -214,8 +215,8 @@ void launch(const Context& context, const char* name, const Problem& p, int leve
             Kernel&& kernel) {
   const int shift = WindowArgs::shift_that_fits(context, p, kMostShift, 2);
   const int size = 16 / size_of(p.first.dtype);
-  const Args args{WindowArgs(p, shift), Divisor(levels), ceil_div(p.channels, size),
-                  p.channels % size == 0 && p.first.channel_vectors(size)};
+  const DotArgs args{WindowArgs(p, shift), Divisor(levels), ceil_div(p.channels, size),
+                     p.channels % size == 0 && p.first.channel_vectors(size)};
   const cuda::Grid grid{int64_t{args.strips.count()} * levels, 32 << shift,
                         WindowArgs::tile_bytes(p) << shift, true};
   dispatch_up_to_float32(p.first.dtype, [&](auto type) {

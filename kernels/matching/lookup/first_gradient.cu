@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kWarps = 8;
 
-struct Args : WindowArgs {
+struct FirstGradientArgs : WindowArgs {
   Divisor blocks;  // of a strip
   int chunks;      // of a block
   float* weights;
@@ -20,7 +20,8 @@ struct Args : WindowArgs {
 
 // Puts each tap's gradient on the first of its four cells.
 template <class T>
-__device__ __forceinline__ void load_gradients(const Args& args, const Windows& windows) {
+__device__ __forceinline__ void load_gradients(const FirstGradientArgs& args,
+                                               const Windows& windows) {
   constexpr int kTogether = 8;
   const int count = args.strips.slots() * args.taps.value;
 #pragma unroll 1
@@ -45,7 +46,8 @@ __device__ __forceinline__ void load_gradients(const Args& args, const Windows& 
 }
 
 // Gives each cell of the first `lines` lines its share of the one before it.
-__device__ __forceinline__ void spread(const Args& args, const Windows& windows, bool downwards) {
+__device__ __forceinline__ void spread(const FirstGradientArgs& args, const Windows& windows,
+                                       bool downwards) {
   const int side = args.p.side(), lines = downwards ? side : side - 1;
   const int along = downwards ? side : 1, between = downwards ? 1 : side;
   const int slot = threadIdx.x & (args.strips.slots() - 1);
@@ -69,8 +71,8 @@ __device__ __forceinline__ void spread(const Args& args, const Windows& windows,
 }
 
 // For the gradient of `second`. The warps of a tile take turns with its pixels.
-__device__ __forceinline__ void save_weights(const Args& args, const Windows& windows, int level,
-                                             int chunk) {
+__device__ __forceinline__ void save_weights(const FirstGradientArgs& args, const Windows& windows,
+                                             int level, int chunk) {
   const Problem& p = args.p;
   const Pixel& mine = windows.pixel;
   const int number = (mine.sample * p.levels + level) * p.pixels() + mine.y * p.width + mine.x;
@@ -85,7 +87,8 @@ __device__ __forceinline__ void save_weights(const Args& args, const Windows& wi
 }
 
 template <class T, int kLines>
-__global__ void __launch_bounds__(32 * kWarps, 2) kernel(const __grid_constant__ Args args) {
+__global__ void __launch_bounds__(32 * kWarps, 2)
+    kernel(const __grid_constant__ FirstGradientArgs args) {
   using Sums = WeightedSums<T, kLines>;
   const Problem& p = args.p;
   const int lane = threadIdx.x % 32, warp = ptx::warp_index(), chunk = warp >> args.strips.shift;
@@ -142,7 +145,7 @@ void tiled_first_gradient(const Context& context, const Problem& p, float* weigh
     const int chunks = p.grad_first.data ? ceil_div(p.channels, Sums::kChannels) : 1;
     const int blocks = ceil_div(chunks, kWarps / 2), each = ceil_div(chunks, blocks);
     const int shift = WindowArgs::shift_that_fits(context, p, each > 2 ? 1 : 2, 2);
-    const Args args{WindowArgs(p, shift), Divisor(blocks), each, weights};
+    const FirstGradientArgs args{WindowArgs(p, shift), Divisor(blocks), each, weights};
     const int bytes = std::max(WindowArgs::tile_bytes(p), each * Sums::kWarpBytes) << shift;
     cuda::launch(context, "lookup.tiled_first", kernel<decltype(type), lines>,
                  {int64_t{args.strips.count()} * blocks, 32 * each << shift, bytes, true}, args);

@@ -6,9 +6,9 @@
 namespace matchops::lookup {
 namespace {
 
-struct Args {
+struct GeneralLookupArgs {
   Problem p;
-  Bins bins;
+  WindowBins bins;
 };
 
 // A warp walks down a window in strips, with a lane for each column's products. Calls
@@ -45,7 +45,7 @@ __device__ __forceinline__ void for_each_tap(const Problem& p, int64_t sample, i
 }
 
 template <class T>
-__global__ void forward_kernel(const __grid_constant__ Args args) {
+__global__ void forward_kernel(const __grid_constant__ GeneralLookupArgs args) {
   const Problem& p = args.p;
   cuda::for_each_item(32 * p.batch * p.levels * p.pixels(), [&](int64_t thread) {
     int64_t sample = thread / 32;
@@ -57,7 +57,7 @@ __global__ void forward_kernel(const __grid_constant__ Args args) {
 }
 
 template <class T>
-__global__ void coords_gradient_kernel(const __grid_constant__ Args args) {
+__global__ void coords_gradient_kernel(const __grid_constant__ GeneralLookupArgs args) {
   using W = Wide<T>;
   const Problem& p = args.p;
   cuda::for_each_item(32 * p.batch * p.pixels(), [&](int64_t thread) {
@@ -83,7 +83,7 @@ __device__ __forceinline__ void put(T* to, Wide<T> value, bool add) {
 }
 
 template <class T>
-__global__ void first_gradient_kernel(const __grid_constant__ Args args) {
+__global__ void first_gradient_kernel(const __grid_constant__ GeneralLookupArgs args) {
   using W = Wide<T>;
   const Problem& p = args.p;
   cuda::for_each_item(p.batch * p.pixels() * p.channels, [&](int64_t sample) {
@@ -94,7 +94,7 @@ __global__ void first_gradient_kernel(const __grid_constant__ Args args) {
 }
 
 template <class T>
-__global__ void second_gradient_kernel(const __grid_constant__ Args args) {
+__global__ void second_gradient_kernel(const __grid_constant__ GeneralLookupArgs args) {
   using W = Wide<T>;
   const Problem& p = args.p;
   cuda::for_each_item(p.batch * p.cells * p.channels, [&](int64_t sample) {
@@ -109,8 +109,8 @@ __global__ void second_gradient_kernel(const __grid_constant__ Args args) {
 }
 
 template <class Kernel>
-void launch(const Context& context, const char* name, const Args& args, int64_t per_sample,
-            Kernel&& kernel) {
+void launch(const Context& context, const char* name, const GeneralLookupArgs& args,
+            int64_t per_sample, Kernel&& kernel) {
   dispatch(args.p.first.dtype, [&](auto type) {
     cuda::launch(context, name, kernel(type), cuda::grid_for(args.p.batch * per_sample), args);
   });
@@ -119,21 +119,21 @@ void launch(const Context& context, const char* name, const Args& args, int64_t 
 }  // namespace
 
 void general_forward(const Context& context, const Problem& p) {
-  launch(context, "lookup.general_forward", {p, Bins(p)}, int64_t{32} * p.levels * p.pixels(),
+  launch(context, "lookup.general_forward", {p, WindowBins(p)}, int64_t{32} * p.levels * p.pixels(),
          [](auto type) { return forward_kernel<decltype(type)>; });
 }
 
 void general_coords_gradient(const Context& context, const Problem& p) {
-  launch(context, "lookup.general_coords", {p, Bins(p)}, int64_t{32} * p.pixels(),
+  launch(context, "lookup.general_coords", {p, WindowBins(p)}, int64_t{32} * p.pixels(),
          [](auto type) { return coords_gradient_kernel<decltype(type)>; });
 }
 
 void general_first_gradient(const Context& context, const Problem& p) {
-  launch(context, "lookup.general_first", {p, Bins(p)}, int64_t{p.channels} * p.pixels(),
+  launch(context, "lookup.general_first", {p, WindowBins(p)}, int64_t{p.channels} * p.pixels(),
          [](auto type) { return first_gradient_kernel<decltype(type)>; });
 }
 
-void general_second_gradient(const Context& context, const Problem& p, const Bins& bins) {
+void general_second_gradient(const Context& context, const Problem& p, const WindowBins& bins) {
   launch(context, "lookup.general_second", {p, bins}, int64_t{p.channels} * p.cells,
          [](auto type) { return second_gradient_kernel<decltype(type)>; });
 }

@@ -14,9 +14,9 @@ namespace {
 constexpr int kMostShift = 3, kWarps = 1 << kMostShift;
 constexpr int kWarpWindows = 384;  // a tile that expects more gets more warps
 
-struct Args {
+struct SecondGradientArgs {
   Problem p;
-  Bins bins;
+  WindowBins bins;
   const float* weights;
   Divisor chunks;
   float scale;
@@ -32,15 +32,15 @@ struct Cover {
 // The windows over a tile, numbered through its rows of bins. Lane r knows row r.
 class Covers {
  public:
-  __device__ __forceinline__ Covers(const Args& args, int level, const Pixel& corner)
+  __device__ __forceinline__ Covers(const SecondGradientArgs& args, int level, const Pixel& corner)
       : args_(args) {
     const Problem& p = args.p;
     const int lane = threadIdx.x % 32, span = p.side() + kTile - 1;
     int begin = 0, length = 0;
     bin_ = args.bins.at(p, corner.sample, level, corner.y + lane, corner.x);
-    if (corner.there && lane < min(span, Bins::rows(p, level) - corner.y)) {
+    if (corner.valid && lane < min(span, WindowBins::rows(p, level) - corner.y)) {
       begin = args.bins.begins[bin_];
-      length = args.bins.begins[bin_ + min(span, Bins::columns(p, level) - corner.x)] - begin;
+      length = args.bins.begins[bin_ + min(span, WindowBins::columns(p, level) - corner.x)] - begin;
     }
     end_ = warp_prefix(length);
     shift_ = begin - (end_ - length);
@@ -63,12 +63,13 @@ class Covers {
   }
 
  private:
-  const Args& args_;
+  const SecondGradientArgs& args_;
   int bin_, end_, shift_;
 };
 
 template <class T, int kLines>
-__global__ void __launch_bounds__(32 * kWarps, 2) kernel(const __grid_constant__ Args args) {
+__global__ void __launch_bounds__(32 * kWarps, 2)
+    kernel(const __grid_constant__ SecondGradientArgs args) {
   using Sums = WeightedSums<T, kLines>;
   const Problem& p = args.p;
   const int lane = threadIdx.x % 32, warp = ptx::warp_index(), side = p.side();
@@ -125,9 +126,9 @@ __global__ void __launch_bounds__(32 * kWarps, 2) kernel(const __grid_constant__
 
 }  // namespace
 
-void tiled_second_gradient(const Context& context, const Problem& p, const Bins& bins,
+void tiled_second_gradient(const Context& context, const Problem& p, const WindowBins& bins,
                            const float* weights) {
-  Args args{p, bins, weights, {}, float(p.scale)};
+  SecondGradientArgs args{p, bins, weights, {}, float(p.scale)};
   int strips = 0;
   for (int l = p.levels - 1; l >= 0; --l) {
     const Level& level = p.level[l];

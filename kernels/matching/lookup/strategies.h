@@ -5,7 +5,7 @@
 
 namespace matchops::lookup {
 
-struct Bins;
+struct WindowBins;
 
 // On tensor cores, for problems that suit. The map that each gathers from must be in vectors of 16
 // bytes, padded with zeros: `first` for the last, and otherwise `second`.
@@ -14,13 +14,14 @@ void tiled_forward(const Context& context, const Problem& problem);
 void tiled_coords_gradient(const Context& context, const Problem& problem);
 // Writes grad_first and the windows' weights, [B, levels, H * W, side^2], of which one may be null.
 void tiled_first_gradient(const Context& context, const Problem& problem, float* weights);
-void tiled_second_gradient(const Context& context, const Problem& problem, const Bins& bins,
+void tiled_second_gradient(const Context& context, const Problem& problem, const WindowBins& bins,
                            const float* weights);
 
 // For any problem on any device.
 void general_forward(const Context& context, const Problem& problem);
 void general_coords_gradient(const Context& context, const Problem& problem);
 void general_first_gradient(const Context& context, const Problem& problem);
-void general_second_gradient(const Context& context, const Problem& problem, const Bins& bins);
+void general_second_gradient(const Context& context, const Problem& problem,
+                             const WindowBins& bins);
 
 }  // namespace matchops::lookup

@@ -14,7 +14,7 @@ constexpr int kTile = 4, kTilePixels = kTile * kTile;
 
 struct Pixel {
   int sample, y, x;
-  bool there;  // if not, the rest names some pixel that is
+  bool valid;  // if not, the other fields duplicate a valid pixel
 };
 
 struct Strips {

@@ -107,7 +107,7 @@ class WeightedSums {
       const int channel =
           line * kLineChannels + (2 * (lane % 4) + index % 2) * kVector<T> + index / 4 % kVector<T>;
       const Pixel pixel = strips.pixel(strip, strips.slot(tile, lane / 4 + index / 2 % 2 * 8));
-      if (!pixel.there || channel >= channels_) continue;
+      if (!pixel.valid || channel >= channels_) continue;
       const float sum = direct(pixel, first_ + channel);
       // Indexing by a variable would move all the sums from registers to local memory.
 #pragma unroll
@@ -123,7 +123,7 @@ class WeightedSums {
     const int tile = warp & ((1 << strips.shift) - 1);
     const auto address = [&](int slot) {
       const Pixel pixel = strips.pixel(strip, slot);
-      return pixel.there && writer ? to.at<T>(pixel.sample, first_, pixel.y, pixel.x) : nullptr;
+      return pixel.valid && writer ? to.at<T>(pixel.sample, first_, pixel.y, pixel.x) : nullptr;
     };
     if (to.channel == 1 && channels_ % kVector<T> == 0) {
 #pragma unroll

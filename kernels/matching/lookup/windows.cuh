@@ -32,8 +32,8 @@ struct WindowArgs {
 
   // The longest strips, of up to 2^most tiles, of which `resident` fit a multiprocessor.
   static int shift_that_fits(const Context& context, const Problem& p, int most, int resident) {
-    const int room = cuda::device_info(context.device).shared_memory / resident;
-    while (most > 0 && tile_bytes(p) << most > room) --most;
+    const int budget = cuda::device_info(context.device).shared_memory / resident;
+    while (most > 0 && tile_bytes(p) << most > budget) --most;
     return most;
   }
 
@@ -122,7 +122,7 @@ class Windows {
   __device__ __forceinline__ void move_to(int level) {
     level_ = level;
     at = args_.p.window<float>(pixel.sample, level, pixel.y, pixel.x);
-    touches = pixel.there && args_.p.touches(at, level);
+    touches = pixel.valid && args_.p.touches(at, level);
   }
 
   // Fills in the tile's slots.
@@ -131,7 +131,7 @@ class Windows {
     const Problem& p = args_.p;
     T* taps = p.volume.at<T>(pixel.sample, level_ * p.taps(), pixel.y, pixel.x);
     if (threadIdx.x % 32 < kTilePixels) {
-      slots[slot] = {pixel.there ? reinterpret_cast<char*>(taps) : nullptr, at.y.fraction,
+      slots[slot] = {pixel.valid ? reinterpret_cast<char*>(taps) : nullptr, at.y.fraction,
                      at.x.fraction};
     }
   }

@@ -13,14 +13,14 @@ namespace {
 constexpr int kPixels = 64, kVectors = 8, kThreads = 128;
 constexpr int kPerThread = kPixels * kVectors / kThreads;
 
-struct Args {
+struct RepackArgs {
   Map from[2], to[2];
   int channels, pixels;
   Divisor width, pixel_tiles, channel_tiles, maps;
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) repack_kernel(const __grid_constant__ Args args) {
+__global__ void __launch_bounds__(kThreads) repack_kernel(const __grid_constant__ RepackArgs args) {
   constexpr int kSize = 16 / sizeof(T);
   using Channels = Vector<uint32_t, 4>;
   auto* tile = reinterpret_cast<Channels(*)[kVectors + 1]>(ptx::shared_memory());
@@ -78,7 +78,7 @@ void repack_channels_last(const Context& context, const std::vector<Map*>& maps,
   const int64_t padded = round_up(channels, vector), elements = batch * padded * height * width;
   const Map packed = Map::dense(context.scratch(count * elements * size_of(dtype)), dtype, padded,
                                 height, width, true);
-  Args args;
+  RepackArgs args;
   for (int i = 0; i < count; ++i) {
     args.from[i] = *maps[i];
     args.to[i] = *maps[i] = packed.advanced(i * elements);

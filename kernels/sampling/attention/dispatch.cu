@@ -20,7 +20,7 @@ void run_general(const Context& context, Problem p) {
 
 // The output or the points' gradients, and then that of the value.
 void run_in_parts(const Context& context, const Problem& p, int bins) {
-  void* softmax = p.grad_value ? sampling::room_for_softmax(context, p) : nullptr;
+  void* softmax = p.grad_value ? sampling::allocate_softmax(context, p) : nullptr;
   if (suits_records(context, p) && p.wants_point_gradients()) {
     through_records(context, p, softmax);
   } else {

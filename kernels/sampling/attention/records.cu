@@ -32,11 +32,11 @@ struct Short {
 };
 
 template <class T, int kPoints>
-using ForwardSite = Site<T, kPoints, Site<T, kPoints>::kSparesL1>;
+using ForwardSite = QueryHead<T, kPoints, QueryHead<T, kPoints>::kSparesL1>;
 
 template <class T, int kPoints>
 __global__ void __launch_bounds__(kMostThreads, kResident)
-    forward_kernel(const __grid_constant__ Args args) {
+    forward_kernel(const __grid_constant__ RecordArgs args) {
   using S = ForwardSite<T, kPoints>;
   constexpr int kVectors = S::kVectors;
   const Problem& p = args.p;
@@ -81,15 +81,15 @@ __global__ void __launch_bounds__(kMostThreads, kResident)
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
         const int channel = site.channel(chunk, v);
-        if (site.there && channel < p.channels) store_global(out + channel, narrow<T>(sums[v]));
+        if (site.valid && channel < p.channels) store_global(out + channel, narrow<T>(sums[v]));
         for (const float sum : sums[v]) poison += 0 * sum;
       }
       // A share of zero has passed on any NaN or infinity in the cell that stood in for a corner.
 #pragma unroll 1
-      for (int v = 0; poison != 0 && site.there && site.common.valid && v < kVectors; ++v) {
+      for (int v = 0; poison != 0 && site.valid && site.common.valid && v < kVectors; ++v) {
         if (site.channel(chunk, v) >= p.channels) continue;
         sampling::general::sum<S::kVector>(
-            p, sampling::Site<Problem, T>(p, site.sample, site.query, site.head),
+            p, sampling::QueryPoints<Problem, T>(p, site.sample, site.query, site.head),
             site.channel(chunk, v));
       }
     }
@@ -187,7 +187,7 @@ __device__ __forceinline__ void write(const S& site, DType dtype, To&& to, Numbe
     auto* first = to(type) + kCount * site.lane;
 #pragma unroll
     for (int round = 0; round < S::kRounds; ++round) {
-      if (site.there && site.point(round) < site.p.points) {
+      if (site.valid && site.point(round) < site.p.points) {
         store_global(first + kCount * kLanes * round, narrow<decltype(type)>(numbers(round).value));
       }
     }
@@ -196,11 +196,11 @@ __device__ __forceinline__ void write(const S& site, DType dtype, To&& to, Numbe
 
 template <class T, int kPoints, bool kOneChunk>
 __global__ void __launch_bounds__(kMostThreads, kResident)
-    backward_kernel(const __grid_constant__ Args args) {
-  using S = Site<T, kPoints>;
+    backward_kernel(const __grid_constant__ RecordArgs args) {
+  using S = QueryHead<T, kPoints>;
   const Problem& p = args.p;
   S::for_each(args, [&](S& site) {
-    if (args.softmax && site.there && site.lane == 0) {
+    if (args.softmax && site.valid && site.lane == 0) {
       args.softmax[(int64_t{site.sample} * p.groups + site.head) * p.queries + site.query] =
           site.softmax;
     }
@@ -248,24 +248,26 @@ __global__ void __launch_bounds__(kMostThreads, kResident)
 
 template <class T, int kPoints>
 void launch(const Context& context, const Problem& p, void* softmax) {
-  Args args{p};
+  RecordArgs args{p};
   args.head_shift = p.groups > 1 && p.channels * sizeof(T) < 128;
   args.head_blocks = Divisor(ceil_div(p.groups, 1 << args.head_shift));
   args.softmax = static_cast<Softmax<float>*>(softmax);
   // Large blocks are for queries that share cells, if there are enough to go round.
-  const int room = kResident * kMostThreads * cuda::device_info(context.device).multiprocessors;
-  const bool large = p.queries == p.cells && p.batch * p.queries * p.groups > room;
+  const int resident_threads =
+      kResident * kMostThreads * cuda::device_info(context.device).multiprocessors;
+  const bool large = p.queries == p.cells && p.batch * p.queries * p.groups > resident_threads;
   const int threads = large ? kMostThreads : 128, queries = threads / kLanes >> args.head_shift;
   if (p.queries == p.cells) {
     // Small regions stay in L1, and large ones share the cost of finding them.
-    const int passes = !large ? 1 : Site<T, kPoints>::kSparesL1 ? 2 : 8;
-    args.query_blocks = Divisor(count_regions(p.queries, passes * queries * 31 / 32,
-                                              p.batch * args.head_blocks.value, room / threads));
+    const int passes = !large ? 1 : QueryHead<T, kPoints>::kSparesL1 ? 2 : 8;
+    args.query_blocks =
+        Divisor(count_regions(p.queries, passes * queries * 31 / 32,
+                              p.batch * args.head_blocks.value, resident_threads / threads));
   } else {
     args.queries = queries;
     args.query_blocks = Divisor(ceil_div(p.queries, queries));
   }
-  const int bytes = p.backward() ? Site<T, kPoints>::shared_memory(threads)
+  const int bytes = p.backward() ? QueryHead<T, kPoints>::shared_memory(threads)
                                  : ForwardSite<T, kPoints>::shared_memory(threads);
   const cuda::Grid grid{p.batch * args.head_blocks.value * args.query_blocks.value, threads, bytes,
                         true};

@@ -20,7 +20,7 @@ struct Round {
   int level, first, count;  // its points of a query
 };
 
-struct Args {
+struct RegionArgs {
   Problem p;
   float* sums;  // like the value, and zero at first
   Divisor chunks, heads, regions;
@@ -47,7 +47,7 @@ class Block {
     Softmax<float> softmax[kQueries];
   };
 
-  __device__ __forceinline__ explicit Block(const Args& args)
+  __device__ __forceinline__ explicit Block(const RegionArgs& args)
       : args_(args), p_(args.p), shared_(*reinterpret_cast<Shared*>(ptx::shared_memory())) {
     sample_ = blockIdx.x;
     channel_ = args.chunks.peel(sample_) * kChunk;
@@ -264,7 +264,7 @@ class Block {
     });
   }
 
-  const Args& args_;
+  const RegionArgs& args_;
   const Problem& p_;
   Shared& shared_;
   int sample_, region_, head_, channel_;
@@ -272,7 +272,7 @@ class Block {
 
 template <class T, int kRounds>
 __global__ void __launch_bounds__(Block<T, kRounds>::kThreads, kResident)
-    backward_kernel(const __grid_constant__ Args args) {
+    backward_kernel(const __grid_constant__ RegionArgs args) {
 #if __CUDA_ARCH__ >= 900
   Block<T, kRounds>(args).run();
 #else
@@ -302,7 +302,8 @@ template <class T, int kRounds>
 void launch(const Context& context, const Problem& p) {
   using B = Block<T, kRounds>;
   const int64_t numbers = p.batch * p.cells * p.pitch();
-  Args args{p, static_cast<float*>(sizeof(T) == 4 ? p.grad_value : context.scratch(4 * numbers))};
+  RegionArgs args{
+      p, static_cast<float*>(sizeof(T) == 4 ? p.grad_value : context.scratch(4 * numbers))};
   for (int l = 0, points = p.level_points.value; l < p.shapes.count; ++l) {
     for (int k = 0; k < points; k += kLanes)
       args.round[args.rounds++] = {l, l * points + k, std::min(kLanes, points - k)};

@@ -20,7 +20,7 @@ constexpr int kSites = 32 / kLanes;  // of a warp
 // More warps would hide more latency, but leave too few registers.
 constexpr int kMostThreads = 448, kResident = 2;
 
-struct Args {
+struct RecordArgs {
   Problem p;
   Divisor head_blocks, query_blocks;
   int head_shift;           // a block has 2^head_shift heads
@@ -38,11 +38,12 @@ struct Common : Region<kMostPoints> {
 constexpr int kRowBytes = (kSites + 2) * 16;
 
 template <class T, int kPoints, bool kShortRecords = false>
-class Site {
+class QueryHead {
  public:
   static constexpr int kVector = 16 / sizeof(T), kVectors = kChunk / kLanes / kVector;  // of a lane
   static constexpr int kRounds = kPoints / kLanes;
-  // Float waits for L1, and has instructions to spare for going easy on it. Half types have none.
+  // float32 is bound by L1, so it spends extra instructions to avoid bank conflicts. The half types
+  // are bound by instruction issue, and do not.
   static constexpr bool kSparesL1 = sizeof(T) == 4;
 
   static constexpr int kRecordBytes = (kShortRecords ? 1 : 2) * kLanes * kRowBytes;  // of a warp
@@ -51,7 +52,7 @@ class Site {
 
   // Calls body(site) for each of this thread's.
   template <class Body>
-  static __device__ __forceinline__ void for_each(const Args& args, Body&& body) {
+  static __device__ __forceinline__ void for_each(const RecordArgs& args, Body&& body) {
     const Problem& p = args.p;
     auto& common = *reinterpret_cast<Common*>(ptx::shared_memory());
     char* records = reinterpret_cast<char*>(&common + 1);
@@ -83,8 +84,8 @@ class Site {
     for (; base >> args.head_shift < common.size; base += blockDim.x / kLanes) {
       const int site = base + threadIdx.x % 32 / kLanes, index = site >> args.head_shift;
       const int head = first_head + site - (index << args.head_shift);
-      Site mine(p, common, records, lane, sample, query, min(head, p.groups - 1),
-                index < common.size && head < p.groups);
+      QueryHead mine(p, common, records, lane, sample, query, min(head, p.groups - 1),
+                     index < common.size && head < p.groups);
       if ((base + blockDim.x / kLanes) >> args.head_shift < common.size) {
         query = query_of(site + blockDim.x / kLanes);
         mine.prefetch_points(query);
@@ -96,8 +97,8 @@ class Site {
   const Problem& p;
   const Common& common;
   const int sample, query, head;
-  const bool there;                               // if not, this repeats a site that is
-  const int lane;                                 // in the site
+  const bool valid;  // false for padding lanes, which duplicate a valid (query, head)
+  const int lane;    // in the site
   float x[kRounds], y[kRounds], weight[kRounds];  // of point round * kLanes + lane
   float product[kRounds] = {};                    // of its sample with the gradient
   Softmax<float> softmax;
@@ -221,14 +222,14 @@ class Site {
     ptx::prefetch(numbers + (lane == 2) * p.points * size_of(p.in.offset_dtype));
   }
 
-  __device__ __forceinline__ Site(const Problem& p, const Common& common, char* records, int lane,
-                                  int sample, int query, int head, bool there)
+  __device__ __forceinline__ QueryHead(const Problem& p, const Common& common, char* records,
+                                       int lane, int sample, int query, int head, bool valid)
       : p(p),
         common(common),
         sample(sample),
         query(query),
         head(head),
-        there(there),
+        valid(valid),
         lane(lane),
         records_(records) {
     // Neighbouring sites read different rounds at a time, which are in different banks of L1.

@@ -98,7 +98,7 @@ void run(const Context& context, const Problem& p) {
   const int64_t wide =
       ceil_div(int64_t{scatter::kThreads} * kBatch * p.y.stride, int64_t{32} * p.points);
   const int strips = ceil_div(p.x.cells, 1 << std::clamp(ceil_log2(wide), 3, 5));
-  void* softmax = sampling::room_for_softmax(context, p);
+  void* softmax = sampling::allocate_softmax(context, p);
   if (softmax) sampling::find_softmax(context, p, softmax);
   const Columns<W> columns{p, Divisor(p.points), Divisor(ceil_div(p.y.cells, kBatch)),
                            Divisor(ceil_div(p.x.cells, strips)), static_cast<Softmax<W>*>(softmax)};

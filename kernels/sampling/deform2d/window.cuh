@@ -27,8 +27,8 @@ __device__ __forceinline__ void start_window(const Tile<T, kCellBytes>& me) {
 #pragma unroll 2
   for (char* to = me.memory + 16 * threadIdx.x; to < me.memory + t.window_bytes;
        to += 16 * blockDim.x) {
-    const bool there = inside(y, height) & inside(x, image.width);
-    ptx::copy_async<16, true>(to, image.cell(y, x), there, true);
+    const bool valid = inside(y, height) & inside(x, image.width);
+    ptx::copy_async<16, true>(to, image.cell(y, x), valid, true);
     x += along, y += 2 * down;
     if (x >= left + t.x.cells) x -= t.x.cells, y += 2;
   }

@@ -74,7 +74,7 @@ void for_each_site(const Context& context, const Operator& p, Body&& body) {
     const int first = int(peel(sample, ceil_div(p.queries, kQueries))) * kQueries;
     for (int query = first; query < std::min(first + kQueries, p.queries); ++query) {
       for (int g = 0; g < p.groups; ++g)
-        body(lanes, Site<Operator, T>(p, sample, query, g), worker);
+        body(lanes, QueryPoints<Operator, T>(p, sample, query, g), worker);
     }
   });
 }
@@ -82,10 +82,12 @@ void for_each_site(const Context& context, const Operator& p, Body&& body) {
 template <class T, class Operator>
 void forward(const Context& context, const Operator& p) {
   using W = Wide<T>;
-  const int64_t room = round_up(p.channels, 32);  // so that no two threads share a cache line
-  W* scratch = static_cast<W*>(context.scratch(cpu::workers(context, tasks(p)) * room * sizeof(W)));
-  for_each_site<T>(context, p, [&](auto most, const Site<Operator, T>& site, int worker) {
-    W* sums = scratch + worker * room;
+  const int64_t worker_size =
+      round_up(p.channels, 32);  // so that no two threads share a cache line
+  W* scratch =
+      static_cast<W*>(context.scratch(cpu::workers(context, tasks(p)) * worker_size * sizeof(W)));
+  for_each_site<T>(context, p, [&](auto most, const QueryPoints<Operator, T>& site, int worker) {
+    W* sums = scratch + worker * worker_size;
     std::fill_n(sums, p.channels, W{});
     for (int k = 0; k < p.points; ++k) {
       const Sample<W> point = site.point(k);
@@ -106,7 +108,7 @@ void forward(const Context& context, const Operator& p) {
 template <class T, class Operator>
 void point_gradients(const Context& context, const Operator& p) {
   using W = Wide<T>;
-  for_each_site<T>(context, p, [&](auto most, const Site<Operator, T>& site, int) {
+  for_each_site<T>(context, p, [&](auto most, const QueryPoints<Operator, T>& site, int) {
     const T* grad = site.out();
     site.write_gradients(true, [&](const Sample<W>& point) {
       if (!point.touches()) return Slopes<W>{};
@@ -124,7 +126,7 @@ void point_gradients(const Context& context, const Operator& p) {
 
 // `band` has the sums of `count` cells from `first` on.
 template <int kLanes, class Operator, class T>
-void add_to_band(const Operator& p, const Site<Operator, T>& site, Wide<T>* band, int first,
+void add_to_band(const Operator& p, const QueryPoints<Operator, T>& site, Wide<T>* band, int first,
                  int count) {
   const T* grad = site.out();
   for (int k = 0; k < p.points; ++k) {
@@ -153,17 +155,17 @@ void value_gradient(const Context& context, const Operator& p) {
   const int64_t planes = p.batch * p.groups;
   const int each = ceil_div(p.cells, ceil_div(context.threads, planes));
   const int bands = ceil_div(p.cells, each);
-  const int64_t room = round_up(int64_t{each} * p.channels, 32);
+  const int64_t worker_size = round_up(int64_t{each} * p.channels, 32);
   const int workers = cpu::workers(context, planes * bands);
-  W* scratch = static_cast<W*>(context.scratch(workers * room * sizeof(W)));
+  W* scratch = static_cast<W*>(context.scratch(workers * worker_size * sizeof(W)));
   cpu::parallel_for(context, planes * bands, [&](auto bytes, int64_t sample, int worker) {
     const int first = int(peel(sample, bands)) * each, group = int(peel(sample, p.groups));
     const int count = std::min(each, p.cells - first);
-    W* band = scratch + worker * room;
-    std::fill_n(band, room, W{});
+    W* band = scratch + worker * worker_size;
+    std::fill_n(band, worker_size, W{});
     for (int query = 0; query < p.queries; ++query) {
-      add_to_band<bytes / sizeof(W)>(p, Site<Operator, T>(p, sample, query, group), band, first,
-                                     count);
+      add_to_band<bytes / sizeof(W)>(p, QueryPoints<Operator, T>(p, sample, query, group), band,
+                                     first, count);
     }
     T* to = static_cast<T*>(p.grad_value) + (sample * p.cells + first) * p.pitch();
     for (int64_t cell = 0; cell < count; ++cell) {

@@ -13,21 +13,22 @@ namespace matchops::sampling {
 namespace general {
 
 template <class Operator>
-struct Args {
+struct GeneralArgs {
   Operator problem;
   int64_t sites;
   int lanes;  // threads for each
 
   template <class T>
-  __device__ __forceinline__ Site<Operator, T> site(int64_t index) const {
+  __device__ __forceinline__ QueryPoints<Operator, T> site(int64_t index) const {
     const int group = peel(index, problem.groups), query = peel(index, problem.queries);
-    return Site<Operator, T>(problem, index, query, group);
+    return QueryPoints<Operator, T>(problem, index, query, group);
   }
 };
 
 // Writes kRun channels of a site's output.
 template <int kRun, class Operator, class T>
-__device__ __forceinline__ void sum(const Operator& p, const Site<Operator, T>& site, int channel) {
+__device__ __forceinline__ void sum(const Operator& p, const QueryPoints<Operator, T>& site,
+                                    int channel) {
   using W = Wide<T>;
   W sums[kRun] = {};
   for (int k = 0; k < p.points; ++k) {
@@ -41,7 +42,7 @@ __device__ __forceinline__ void sum(const Operator& p, const Site<Operator, T>& 
 }
 
 template <class Operator, class T, int kRun>
-__global__ void forward_kernel(const __grid_constant__ Args<Operator> args) {
+__global__ void forward_kernel(const __grid_constant__ GeneralArgs<Operator> args) {
   cuda::for_each_item(args.sites * args.lanes, [&](int64_t index) {
     const int channel = peel(index, args.lanes) * kRun;
     sum<kRun>(args.problem, args.template site<T>(index), channel);
@@ -49,7 +50,7 @@ __global__ void forward_kernel(const __grid_constant__ Args<Operator> args) {
 }
 
 template <class Operator, class T, int kRun>
-__global__ void point_gradients_kernel(const __grid_constant__ Args<Operator> args) {
+__global__ void point_gradients_kernel(const __grid_constant__ GeneralArgs<Operator> args) {
   using W = Wide<T>;
   const int channels = args.problem.channels;
   cuda::for_each_item(round_up(args.sites * args.lanes, 32), [&](int64_t index) {
@@ -70,8 +71,9 @@ __global__ void point_gradients_kernel(const __grid_constant__ Args<Operator> ar
 template <class T, int kRun, class Operator>
 void launch(const Context& context, const char* name, const Operator& p) {
   const int runs = p.channels / kRun;
-  const Args<Operator> args{p, p.batch * p.queries * p.groups,
-                            p.backward() ? std::min(32, 1 << ceil_log2(ceil_div(runs, 2))) : runs};
+  const GeneralArgs<Operator> args{
+      p, p.batch * p.queries * p.groups,
+      p.backward() ? std::min(32, 1 << ceil_log2(ceil_div(runs, 2))) : runs};
   const auto kernel =
       p.backward() ? point_gradients_kernel<Operator, T, kRun> : forward_kernel<Operator, T, kRun>;
   cuda::launch(context, name, kernel, cuda::grid_for(args.sites * args.lanes), args);

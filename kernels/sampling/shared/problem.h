@@ -87,11 +87,11 @@ struct Problem {
 
 // The points of one query and group, read where they lie.
 template <class Operator, class T>
-class Site {
+class QueryPoints {
  public:
   using W = Wide<T>;
 
-  MATCHOPS_INLINE Site(const Operator& p, int64_t sample, int query, int group)
+  MATCHOPS_INLINE QueryPoints(const Operator& p, int64_t sample, int query, int group)
       : sample(sample),
         group(group),
         p_(p),

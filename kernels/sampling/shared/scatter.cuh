@@ -8,14 +8,14 @@
 namespace matchops::sampling {
 
 // For a Softmax for each of [B, G, queries]. It is null without that option.
-inline void* room_for_softmax(const Context& context, const Problem& p) {
+inline void* allocate_softmax(const Context& context, const Problem& p) {
   return p.softmax ? context.scratch(p.batch * p.groups * p.queries * 2 * size_of(wide(p.dtype)))
                    : nullptr;
 }
 
-void find_softmax(const Context& context, const Problem& problem, void* room);
+void find_softmax(const Context& context, const Problem& problem, void* softmax);
 
-// All but its batches.
+// Builds the scatter job; the caller sets job.batches.
 inline scatter::Job scatter_job(const Problem& p) {
   scatter::Job job{};
   job.samples = p.batch;

@@ -7,14 +7,14 @@ namespace {
 
 constexpr int kLanes = 4;
 
-struct Args {
+struct SoftmaxArgs {
   Problem p;
   void* of_sites;
   int64_t sites;
 };
 
 template <class W>
-__global__ void softmax_kernel(const __grid_constant__ Args args) {
+__global__ void softmax_kernel(const __grid_constant__ SoftmaxArgs args) {
   const Problem& p = args.p;
   cuda::for_each_item(round_up(args.sites * kLanes, 32), [&](int64_t thread) {
     const int64_t site = min(thread / kLanes, args.sites - 1);
@@ -40,8 +40,8 @@ __global__ void softmax_kernel(const __grid_constant__ Args args) {
 
 }  // namespace
 
-void find_softmax(const Context& context, const Problem& p, void* room) {
-  const Args args{p, room, p.batch * p.queries * p.groups};
+void find_softmax(const Context& context, const Problem& p, void* softmax) {
+  const SoftmaxArgs args{p, softmax, p.batch * p.queries * p.groups};
   cuda::launch(context, "sampling.softmax",
                p.dtype == DType::float64 ? softmax_kernel<double> : softmax_kernel<float>,
                cuda::grid_for(args.sites * kLanes), args);

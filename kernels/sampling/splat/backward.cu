@@ -11,11 +11,11 @@ namespace {
 
 constexpr int kThreads = 256;
 
-struct Args {
+struct SplatBackwardArgs {
   Problem p;
   int shift;       // 2^shift lanes share a source or a cell
   Divisor blocks;  // for each sample
-  void* worths;
+  void* grad_dot_out;
 };
 
 // A thread's source or cell.
@@ -24,7 +24,7 @@ struct Item {
   int index;  // the last one's again if not `valid`
   bool valid;
 
-  __device__ __forceinline__ Item(const Args& args, int shift)
+  __device__ __forceinline__ Item(const SplatBackwardArgs& args, int shift)
       : sample(blockIdx.x), lane(threadIdx.x & ((1 << shift) - 1)), lanes(1 << shift) {
     index = args.blocks.peel(sample) * (kThreads >> shift) + (threadIdx.x >> shift);
     valid = index < args.p.cells;
@@ -33,25 +33,25 @@ struct Item {
 };
 
 template <class T, bool kVectors>
-__global__ void __launch_bounds__(kThreads) worth_kernel(const __grid_constant__ Args args) {
+__global__ void __launch_bounds__(kThreads)
+    grad_dot_out_kernel(const __grid_constant__ SplatBackwardArgs args) {
   using W = Wide<T>;
   const Problem& p = args.p;
   const Item item(args, kVectors ? args.shift : 0);
   ptx::await_previous_kernel();
   const Field grads = p.grad.from(item.sample), outs = p.out.from(item.sample);
   const int last = p.channels - 1;
-  W worth = 0;
+  W dot = 0;
 #pragma unroll 2
   for (int c = 4 * item.lane; c <= last; c += 4 * item.lanes) {
     const auto grad = load_quad<kVectors, T>(grads, c, last, item.index);
     const auto out = load_quad<kVectors, W>(outs, c, last, item.index);
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      worth += kVectors || c + i <= last ? grad.value[i] * out.value[i] : 0;
+    for (int i = 0; i < 4; ++i) dot += kVectors || c + i <= last ? grad.value[i] * out.value[i] : 0;
   }
-  for (int other = 1; other < item.lanes; other *= 2) worth += __shfl_xor_sync(~0u, worth, other);
+  for (int other = 1; other < item.lanes; other *= 2) dot += __shfl_xor_sync(~0u, dot, other);
   if (item.valid && item.lane == 0)
-    static_cast<W*>(args.worths)[int64_t{item.sample} * p.cells + item.index] = worth;
+    static_cast<W*>(args.grad_dot_out)[int64_t{item.sample} * p.cells + item.index] = dot;
 }
 
 // load_quad for each corner, with one instruction for each address.
@@ -76,13 +76,13 @@ template <class T, int kDims, bool kVectors>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1
                                             : kDims == 2   ? 4
                                                            : 3)
-    backward_kernel(const __grid_constant__ Args args) {
+    backward_kernel(const __grid_constant__ SplatBackwardArgs args) {
   using W = Wide<T>;
   const Problem& p = args.p;
   const Item item(args, kVectors ? args.shift : 0);
   ptx::await_previous_kernel();
-  const W* worths = item.lane == 0 ? static_cast<const W*>(args.worths) : nullptr;
-  SourceGradient<W, kDims> source(p, item.sample, item.index, worths);
+  const W* grad_dot_out = item.lane == 0 ? static_cast<const W*>(args.grad_dot_out) : nullptr;
+  SourceGradient<W, kDims> source(p, item.sample, item.index, grad_dot_out);
   const int last = p.channels - 1;
 #pragma unroll 1
   for (int c = 4 * item.lane; c <= last; c += 4 * item.lanes) {
@@ -114,12 +114,12 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1
 
 template <class T, bool kVectors>
 void launch(const Context& context, const char* name, const Problem& p) {
-  Args args{p, kVectors ? std::min(ceil_log2(ceil_div(p.channels, 8)), 3) : 0};
+  SplatBackwardArgs args{p, kVectors ? std::min(ceil_log2(ceil_div(p.channels, 8)), 3) : 0};
   args.blocks = Divisor(ceil_div(p.cells, kThreads >> args.shift));
   const cuda::Grid grid{p.batch * args.blocks.value, kThreads, 0, true};
   if (p.totals && p.wants_geometry()) {
-    args.worths = context.scratch(p.batch * p.cells * sizeof(Wide<T>));
-    cuda::launch(context, "splat.worths", worth_kernel<T, kVectors>, grid, args);
+    args.grad_dot_out = context.scratch(p.batch * p.cells * sizeof(Wide<T>));
+    cuda::launch(context, "splat.grad_dot_out", grad_dot_out_kernel<T, kVectors>, grid, args);
   }
   cuda::launch(context, name,
                p.dims == 2 ? backward_kernel<T, 2, kVectors> : backward_kernel<T, 3, kVectors>,

@@ -7,9 +7,9 @@ namespace {
 
 constexpr int kThreads = 256, kEach = 2;
 
-struct Args {
+struct SourceSortArgs {
   Problem p;
-  Bins bins;
+  SourceBins bins;
   int count;
   // Each source's bin, and its place in that. When counting, a rank that is below
   // 2^spare_bits - 1 is kept in the label's low bits instead.
@@ -27,7 +27,8 @@ struct Args {
 };
 
 template <class W, int kDims>
-__global__ void __launch_bounds__(kThreads) label_kernel(const __grid_constant__ Args args) {
+__global__ void __launch_bounds__(kThreads)
+    label_kernel(const __grid_constant__ SourceSortArgs args) {
   ptx::await_previous_kernel();
   int bins[kEach], ranks[kEach];
 #pragma unroll
@@ -55,7 +56,8 @@ __global__ void __launch_bounds__(kThreads) label_kernel(const __grid_constant__
   }
 }
 
-__global__ void __launch_bounds__(kThreads) fill_kernel(const __grid_constant__ Args args) {
+__global__ void __launch_bounds__(kThreads)
+    fill_kernel(const __grid_constant__ SourceSortArgs args) {
   ptx::await_previous_kernel();
   int bins[kEach], places[kEach];
 #pragma unroll
@@ -71,7 +73,8 @@ __global__ void __launch_bounds__(kThreads) fill_kernel(const __grid_constant__ 
   for (int i = 0; i < kEach; ++i) {
     if (bins[i] < 0 || args.source(i) >= args.count) continue;
     args.sources[places[i]] = args.source(i);
-    if (unsigned(places[i]) % kCrowd == 0) args.marks[unsigned(places[i]) / kCrowd] = bins[i] + 1;
+    if (unsigned(places[i]) % kLargeBin == 0)
+      args.marks[unsigned(places[i]) / kLargeBin] = bins[i] + 1;
   }
 }
 
@@ -81,20 +84,21 @@ Sorter::Sorter(const Context& context, const Problem& p, int samples, int64_t ex
     : context_(context), p_(p), pitch_(round_up(int64_t{samples} * p.cells, 64)) {
   const int64_t arrays = (p.deterministic ? 4 : 3) * pitch_;
   const int64_t counters =
-      round_up(samples * (bins_per_sample(p) + int64_t{1}) + pitch_ / kCrowd, 64);
+      round_up(samples * (bins_per_sample(p) + int64_t{1}) + pitch_ / kLargeBin, 64);
   arrays_ = static_cast<int*>(context.scratch((arrays + counters) * sizeof(int) + extra_bytes));
   counters_ = arrays_ + arrays;
   extra_ = counters_ + counters;
 }
 
-Bins Sorter::sort(int64_t first_sample, int samples) const {
-  const Bins bins{first_sample, samples, bins_per_sample(p_), Divisor(p_.cells), counters_};
+SourceBins Sorter::sort(int64_t first_sample, int samples) const {
+  const SourceBins bins{first_sample, samples, bins_per_sample(p_), Divisor(p_.cells), counters_};
   int *taken = counters_ + bins.count(), *marks = taken + samples;
-  Args args{p_, bins, samples * p_.cells, arrays_, arrays_ + pitch_, arrays_ + 2 * pitch_, marks};
+  SourceSortArgs args{
+      p_, bins, samples * p_.cells, arrays_, arrays_ + pitch_, arrays_ + 2 * pitch_, marks};
   if (!p_.deterministic) {
     args.spare_bits = std::min(31 - ceil_log2(bins.count()), 8);
     cuda::zero(context_, counters_,
-               (marks + ceil_div(args.count, kCrowd) - counters_) * sizeof(int));
+               (marks + ceil_div(args.count, kLargeBin) - counters_) * sizeof(int));
   }
   p_.dispatch_shape([&](auto type, auto dims) {
     cuda::launch(context_, "splat.label", label_kernel<decltype(type), dims>, args.grid(), args);
@@ -104,7 +108,7 @@ Bins Sorter::sort(int64_t first_sample, int samples) const {
     args.bins.sources =
         scatter::sort_points(context_, buffers, args.count, counters_, bins.count());
     args.bins.marks = args.bins.sources == args.ranks ? args.labels : args.sources;
-    args.bins.mark_pitch = kCrowd;
+    args.bins.mark_pitch = kLargeBin;
     return args.bins;
   }
   const int per_row = p_.size[p_.dims - 1].value + 2;

@@ -10,16 +10,16 @@
 
 namespace matchops::splat {
 
-constexpr int kCrowd = 64;  // sources in a bin
+constexpr int kLargeBin = 64;  // sources in a bin
 
-struct Bins {
+struct SourceBins {
   int64_t first_sample;
   int samples;
   int per_sample;
   Divisor cells;       // of a sample
   int* begins;         // of each bin in `sources`
   const int* sources;  // numbered through the samples
-  const int* marks;    // one more than the bin at every kCrowd-th place of those, if there is any
+  const int* marks;  // one more than the bin at every kLargeBin-th place of those, if there is any
   int mark_pitch;
 
   MATCHOPS_INLINE int count() const { return samples * per_sample; }
@@ -40,7 +40,7 @@ struct Bins {
     const int source = cells.peel(index);
     W flow[kDims];
     p.flow.from(first_sample + index).read(flow, source);
-    const Landing<kDims> landing(p, source, flow);
+    const TargetCell<kDims> landing(p, source, flow);
     return landing.touches ? of_cell(p, index, landing.cell) : -1;
   }
 };
@@ -54,7 +54,7 @@ class Sorter {
   void* extra() const { return extra_; }
 
   // Within a bin, the order is that of the sources in deterministic mode and otherwise chance's.
-  Bins sort(int64_t first_sample, int samples) const;
+  SourceBins sort(int64_t first_sample, int samples) const;
 
   static int bins_per_sample(const Problem& p) {
     int bins = 1;

@@ -5,8 +5,8 @@ namespace matchops::splat {
 namespace {
 
 template <class W>
-const W* find_worths(const Context& context, const Problem& p) {
-  W* worths = static_cast<W*>(context.scratch(p.batch * p.cells * sizeof(W)));
+const W* find_grad_dot_out(const Context& context, const Problem& p) {
+  W* grad_dot_out = static_cast<W*>(context.scratch(p.batch * p.cells * sizeof(W)));
   for_each_run(context, p, [&](auto, int64_t sample, int begin, int end) {
     W grad[kRun], out[kRun], sums[kRun] = {};
     for (int c = 0; c < p.channels; ++c) {
@@ -14,9 +14,9 @@ const W* find_worths(const Context& context, const Problem& p) {
       read_cells(out, p.out.from(sample, c), begin, end - begin);
       for (int i = 0; i < end - begin; ++i) sums[i] += grad[i] * out[i];
     }
-    std::copy_n(sums, end - begin, worths + sample * p.cells + begin);
+    std::copy_n(sums, end - begin, grad_dot_out + sample * p.cells + begin);
   });
-  return worths;
+  return grad_dot_out;
 }
 
 // The members mean what SourceGradient's do.
@@ -29,19 +29,20 @@ struct Gradients {
   S sources;
   V parts[kCorners], gains[kCorners], dots[kCorners];
 
-  void weigh(const Problem& p, int64_t sample, const W* worths) {
+  void weigh(const Problem& p, int64_t sample, const W* grad_dot_out) {
     const auto magnitude = [](const V& x) { return x < 0 ? -x : x; };
     const Normaliser<W> normaliser = p.normaliser<W>();
     const bool softmax = p.softmax;
     for (int corner = 0; corner < kCorners; ++corner) {
-      V total{}, top{}, worth{};
+      V total{}, top{}, dot{};
       if (p.totals) {
         const Totals<W>* totals = p.totals_of<W>(sample);
         total = sources.gather(corner, [&](int cell) { return totals[cell].weight; });
         top = sources.gather(corner, [&](int cell) { return totals[cell].top; });
       }
-      if (worths) {
-        worth = sources.gather(corner, [&](int cell) { return worths[sample * p.cells + cell]; });
+      if (grad_dot_out) {
+        dot =
+            sources.gather(corner, [&](int cell) { return grad_dot_out[sample * p.cells + cell]; });
       }
       V added = V{} + normaliser.added, least = V{} + normaliser.least;
       for (int lane = 0; normaliser.relative && lane < S::kLanes; ++lane) {
@@ -55,12 +56,12 @@ struct Gradients {
       const V weight =
           softmax ? sources.weight_under(top, normaliser.largest_excess) : sources.weight;
       const auto alone = (divisor == total) & (magnitude(share * weight) >= mass * kNearlyAll<W>);
-      auto counts = sources.there[corner] & ~alone;
+      auto counts = sources.valid[corner] & ~alone;
       if (p.mode != Mode::sum) counts &= (mass != 0) | (share != 0);
       const V part = alone ? 1 : share * weight * inverse;
-      parts[corner] = sources.there[corner] & (share > 0) ? part : 0;
+      parts[corner] = sources.valid[corner] & (share > 0) ? part : 0;
       gains[corner] = counts ? (softmax ? weight * inverse : inverse) : 0;
-      dots[corner] = divisor == padded ? -worth : 0;
+      dots[corner] = divisor == padded ? -dot : 0;
     }
   }
 
@@ -71,7 +72,7 @@ struct Gradients {
     MATCHOPS_UNROLL
     for (int corner = 0; corner < kCorners; ++corner) {
       V its = sources.gather(corner, [&](int cell) { return widen(*grad.at<T>(0, cell)); });
-      its = sources.there[corner] ? its : 0;
+      its = sources.valid[corner] ? its : 0;
       sum += parts[corner] * its;
       dots[corner] += value * its;
     }
@@ -86,7 +87,7 @@ struct Gradients {
     for (int corner = 0; corner < kCorners; ++corner) {
       const V gain = gains[corner] == 0 ? 0 : gains[corner] * dots[corner];
       by_weight += sources.share(corner) * gain;
-      lands |= sources.there[corner];
+      lands |= sources.valid[corner];
       MATCHOPS_UNROLL
       for (int axis = 0; axis < kDims; ++axis) {
         by_flow[axis] +=
@@ -104,14 +105,14 @@ struct Gradients {
 
 // A run of sources goes through the channels together, so that few planes are in use at once.
 template <class W, int kDims, int kBytes>
-void run_backward(const Problem& p, int64_t sample, int begin, int end, const W* worths) {
+void run_backward(const Problem& p, int64_t sample, int begin, int end, const W* grad_dot_out) {
   using L = Lanes<W, kBytes>;
   const int count = end - begin, vectors = ceil_div(count, L::kLanes);
   const Run<W, kDims> run(p, sample, begin, end);
   Gradients<W, kDims, kBytes> gradients[kRun / L::kLanes];
   for (int v = 0; v < vectors; ++v) {
     gradients[v].sources = {p, run, v * L::kLanes};
-    gradients[v].weigh(p, sample, worths);
+    gradients[v].weigh(p, sample, grad_dot_out);
   }
   W plane[kRun] = {};  // the values, and then their gradient
   for (int c = 0; c < p.channels; ++c) {
@@ -139,9 +140,10 @@ void run_backward(const Problem& p, int64_t sample, int begin, int end, const W*
 void cpu_backward(const Context& context, const Problem& p) {
   p.dispatch_shape([&](auto type, auto dims) {
     using W = decltype(type);
-    const W* worths = p.totals && p.wants_geometry() ? find_worths<W>(context, p) : nullptr;
+    const W* grad_dot_out =
+        p.totals && p.wants_geometry() ? find_grad_dot_out<W>(context, p) : nullptr;
     for_each_run(context, p, [&](auto bytes, int64_t sample, int begin, int end) {
-      run_backward<W, decltype(dims)::value, bytes>(p, sample, begin, end, worths);
+      run_backward<W, decltype(dims)::value, bytes>(p, sample, begin, end, grad_dot_out);
     });
   });
   record("splat.cpu_backward");

@@ -52,7 +52,7 @@ struct Band {
   template <class S>
   auto takes(const S& sources, int corner) const {
     const auto cell = sources.cells[corner] - first;
-    return sources.there[corner] & (sources.share(corner) > 0) & (cell >= 0) & (cell < cells);
+    return sources.valid[corner] & (sources.share(corner) > 0) & (cell >= 0) & (cell < cells);
   }
 };
 
@@ -168,13 +168,13 @@ void forward(const Context& context, const Problem& p, const Extent* extents) {
   const int chunks = ceil_div(p.channels, kChannels);
   // With four tasks for each thread, their sums together are smaller than the results.
   const Bands bands(context, p, chunks);
-  const int64_t tasks = bands.count * chunks, room = int64_t{bands.depth} * bands.slab;
+  const int64_t tasks = bands.count * chunks, worker_size = int64_t{bands.depth} * bands.slab;
   auto* memory = static_cast<Sum<kChannels>*>(
-      context.scratch(cpu::workers(context, tasks) * room * sizeof(Sum<kChannels>)));
+      context.scratch(cpu::workers(context, tasks) * worker_size * sizeof(Sum<kChannels>)));
   cpu::parallel_for(context, tasks, [&](auto bytes, int64_t index, int worker) {
     const int channel = int(peel(index, chunks)) * kChannels;
     const Band band = bands[index];
-    Sum<kChannels>* sums = memory + worker * room;
+    Sum<kChannels>* sums = memory + worker * worker_size;
     std::fill_n(sums, band.cells, Sum<kChannels>{});
     band.for_each_run(p, extents, [&](int begin, int end) {
       add_run<W, kDims, bytes>(p, band, channel, begin, end, sums);

@@ -1,4 +1,4 @@
-// Where sources land, on the CPU: Landing and Shares of landing.h for a vector of them.
+// Where sources land, on the CPU: TargetCell and Shares of landing.h for a vector of them.
 //
 // A lane for each source takes the place of branches on their flow, which nothing could predict.
 #pragma once
@@ -86,7 +86,7 @@ struct Sources {
   V weight;
   V along[kDims][2];         // the lower and the upper share
   Integers cells[kCorners];  // safe to read, even for a corner that is not there
-  Integers there[kCorners];  // whether the corner is inside, and the source is not dropped
+  Integers valid[kCorners];  // whether the corner is inside, and the source is not dropped
 
   Sources() = default;
 
@@ -122,12 +122,12 @@ struct Sources {
     const Integers kept = p.softmax ? weight != -W(INFINITY) : ~Integers{};
     MATCHOPS_UNROLL
     for (int corner = 0; corner < kCorners; ++corner) {
-      cells[corner] = Integers{}, there[corner] = kept;
+      cells[corner] = Integers{}, valid[corner] = kept;
       MATCHOPS_UNROLL
       for (int axis = 0; axis < kDims; ++axis) {
         const bool upper = is_upper<kDims>(corner, axis);
         cells[corner] = cells[corner] * p.size[axis].value + sides[axis][upper];
-        there[corner] &= within[axis][upper];
+        valid[corner] &= within[axis][upper];
       }
     }
   }

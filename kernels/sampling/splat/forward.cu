@@ -26,17 +26,17 @@ struct Tiling {
 };
 
 template <class J>
-struct Args : J {
+struct SplatForwardArgs : J {
   Tiling tiling;
 };
 
 // The shares of staged sources. get(at, corner, upper) is CellSum::add's part and weight for that
 // corner, moved to the upper side of the last axis if so asked.
-template <class J, int kRoom, int kDims = J::kAxes>
+template <class J, int kCapacity, int kDims = J::kAxes>
 struct StagedShares {
   using W = typename J::Wide;
 
-  Shares<W, kDims> shares[kRoom];
+  Shares<W, kDims> shares[kCapacity];
 
   __device__ __forceinline__ void put(int at, const Shares<W, kDims>& its) { shares[at] = its; }
 
@@ -48,11 +48,11 @@ struct StagedShares {
 };
 
 // In 2D they are multiplied out ahead. In 3D that would take room that L1 needs more.
-template <class J, int kRoom>
-struct StagedShares<J, kRoom, 2> {
+template <class J, int kCapacity>
+struct StagedShares<J, kCapacity, 2> {
   using W = typename J::Wide;
 
-  Vector<W, 2> rows[2 + J::kSoftmax][kRoom];  // the parts of each row, and the weight
+  Vector<W, 2> rows[2 + J::kSoftmax][kCapacity];  // the parts of each row, and the weight
 
   __device__ __forceinline__ void put(int at, const Shares<W, 2>& its) {
     const auto part = [&](int corner) { return J::Sum::part(its.share(corner), its.weight); };
@@ -70,12 +70,12 @@ struct StagedShares<J, kRoom, 2> {
 template <class J>
 struct Stage {
   using W = typename J::Wide;
-  static constexpr int kRoom = J::kAxes == 2 ? 480 : 640, kEach = ceil_div(kRoom, kThreads);
+  static constexpr int kCapacity = J::kAxes == 2 ? 480 : 640, kEach = ceil_div(kCapacity, kThreads);
 
-  Vector<W, 4> values[J::kQuads][kRoom + 2];  // the padding spreads one source's over the banks
-  StagedShares<J, kRoom> shares;
-  int sources[kRoom];
-  int begins[kMaxBins + 1];  // of each bin among the tile's sources, which leave out crowded bins
+  Vector<W, 4> values[J::kQuads][kCapacity + 2];  // the padding spreads one source's over the banks
+  StagedShares<J, kCapacity> shares;
+  int sources[kCapacity];
+  int begins[kMaxBins + 1];  // of each bin among the tile's sources, which leave out large bins
   Scan::TempStorage scan;
 };
 
@@ -83,15 +83,15 @@ template <class J>
 class Tile {
   using W = typename J::Wide;
   using Sum = typename J::Sum;
-  using Room = Stage<J>;
+  using Staged = Stage<J>;
   static constexpr int kDims = J::kAxes, kQuads = J::kQuads;
 
  public:
-  __device__ __forceinline__ explicit Tile(const Args<J>& args)
+  __device__ __forceinline__ explicit Tile(const SplatForwardArgs<J>& args)
       : args_(args),
         p_(args.p),
         t_(args.tiling),
-        stage_(*reinterpret_cast<Room*>(ptx::shared_memory())) {
+        stage_(*reinterpret_cast<Staged*>(ptx::shared_memory())) {
     int block = blockIdx.x, thread = threadIdx.x;
     chunk_ = args.chunks.peel(block);
 #pragma unroll
@@ -105,12 +105,12 @@ class Tile {
 
   __device__ __forceinline__ void run() {
     int places[kBinsEach] = {}, counts[kBinsEach] = {}, begins[kBinsEach], total;
-    bool crowds = false;
+    bool has_large_bins = false;
     if (kBinsEach * threadIdx.x < t_.bin_count) {
       find_pair(places, counts);
 #pragma unroll
       for (int& count : counts) {
-        if (count >= kCrowd) count = 0, crowds = true;
+        if (count >= kLargeBin) count = 0, has_large_bins = true;
       }
     }
     Scan(stage_.scan).ExclusiveSum(counts, begins, total);
@@ -120,19 +120,19 @@ class Tile {
 
     Sum sum;
 #pragma unroll 1
-    for (int first = 0; first == 0 || first < total; first += Room::kRoom) {
+    for (int first = 0; first == 0 || first < total; first += Staged::kCapacity) {
 #pragma unroll
       for (int i = 0; i < kBinsEach; ++i) {
-        const int begin = begins[i] - first, end = min(begin + counts[i], Room::kRoom);
+        const int begin = begins[i] - first, end = min(begin + counts[i], Staged::kCapacity);
 #pragma unroll 1
         for (int at = max(begin, 0); at < end; ++at) stage_.sources[at] = places[i] + at - begin;
       }
-      crowds = __syncthreads_or(crowds);
-      copy_sources(min(total - first, Room::kRoom));
+      has_large_bins = __syncthreads_or(has_large_bins);
+      copy_sources(min(total - first, Staged::kCapacity));
       __syncthreads();
       add_sources(sum, first);
     }
-    if (crowds) add_crowds(sum);
+    if (has_large_bins) add_large_bins(sum);
     write(sum);
   }
 
@@ -144,17 +144,17 @@ class Tile {
     return min(p_.channels - channel(), J::kChannels) - 1;
   }
 
-  // Where this thread's two bins begin in Bins::sources, and their sizes.
+  // Where this thread's two bins begin in SourceBins::sources, and their sizes.
   __device__ __forceinline__ void find_pair(int (&places)[2], int (&counts)[2]) const {
     constexpr int kLast = kDims - 1;
     int index = 2 * threadIdx.x, cell[kDims];
-    bool there = true;
+    bool valid = true;
 #pragma unroll
     for (int axis = kLast; axis >= 0; --axis) {
       cell[axis] = origin_[axis] + (axis ? t_.bins[axis].peel(index) : index) - 1;
-      there &= cell[axis] < p_.size[axis].value;
+      valid &= cell[axis] < p_.size[axis].value;
     }
-    if (!there) return;
+    if (!valid) return;
     const bool both =
         cell[kLast] + 1 < min(p_.size[kLast].value, origin_[kLast] + (1 << t_.shift[kLast]));
     const int* begins = args_.bins.begins + args_.bins.of_cell(p_, index_, cell);
@@ -165,25 +165,25 @@ class Tile {
   // This thread's, or -1 if it is past the end.
   __device__ __forceinline__ int cell() const {
     int cell = 0;
-    bool there = true;
+    bool valid = true;
 #pragma unroll
     for (int axis = 0; axis < kDims; ++axis) {
       cell = cell * p_.size[axis].value + origin_[axis] + mine_[axis];
-      there &= origin_[axis] + mine_[axis] < p_.size[axis].value;
+      valid &= origin_[axis] + mine_[axis] < p_.size[axis].value;
     }
-    return there ? cell : -1;
+    return valid ? cell : -1;
   }
 
-  // Stage::sources comes with their places in Bins::sources.
+  // Stage::sources comes with their places in SourceBins::sources.
   __device__ __forceinline__ void copy_sources(int count) {
-    int sources[Room::kEach];
+    int sources[Staged::kEach];
 #pragma unroll
-    for (int i = 0; i < Room::kEach; ++i) {
+    for (int i = 0; i < Staged::kEach; ++i) {
       const int at = i * kThreads + threadIdx.x;
       if (at < count) sources[i] = args_.bins.sources[stage_.sources[at]] - index_ * p_.cells;
     }
 #pragma unroll
-    for (int i = 0; i < Room::kEach; ++i) {
+    for (int i = 0; i < Staged::kEach; ++i) {
       const int at = i * kThreads + threadIdx.x;
       if (at < count) stage_.sources[at] = sources[i];
     }
@@ -239,7 +239,7 @@ class Tile {
         bin = bin * t_.bins[axis].value + mine_[axis] + !is_upper<kDims>(corner + 1, axis);
       }
       const int middle = stage_.begins[bin + 1] - first;
-      const int end = min(stage_.begins[bin + 2] - first, Room::kRoom);
+      const int end = min(stage_.begins[bin + 2] - first, Staged::kCapacity);
 #pragma unroll 1
       for (int at = max(stage_.begins[bin] - first, 0); at < end; ++at) {
         const auto [part, weight] = stage_.shares.get(at, corner, at < middle).value;
@@ -251,7 +251,7 @@ class Tile {
     }
   }
 
-  __device__ __forceinline__ void add_crowds(Sum& sum) const {
+  __device__ __forceinline__ void add_large_bins(Sum& sum) const {
     if (cell() < 0) return;
 #pragma unroll 1
     for (int corner = 0; corner < J::kCorners; ++corner) {
@@ -260,7 +260,7 @@ class Tile {
       for (int axis = 0; axis < kDims; ++axis) {
         cell[axis] = origin_[axis] + mine_[axis] - is_upper<kDims>(corner, axis);
       }
-      args_.add_crowd(sum, args_.bins.of_cell(p_, index_, cell), chunk_, corner);
+      args_.add_large_bin(sum, args_.bins.of_cell(p_, index_, cell), chunk_, corner);
     }
   }
 
@@ -300,11 +300,11 @@ class Tile {
     });
   }
 
-  const Args<J>& args_;
+  const SplatForwardArgs<J>& args_;
   const Problem& p_;
   const Tiling& t_;
-  Room& stage_;
-  int index_, chunk_;  // the former of the sample, in Bins
+  Staged& stage_;
+  int index_, chunk_;  // the former of the sample, in SourceBins
   int origin_[kDims], mine_[kDims];
 };
 
@@ -318,7 +318,7 @@ constexpr int resident() {
 
 template <class J>
 __global__ void __launch_bounds__(kThreads, resident<J>())
-    gather_kernel(const __grid_constant__ Args<J> args) {
+    gather_kernel(const __grid_constant__ SplatForwardArgs<J> args) {
   Tile<J> tile(args);
   ptx::await_previous_kernel();
   tile.run();
@@ -355,7 +355,7 @@ Tiling choose_tiling(const Problem& p) {
 
 template <class J>
 void run(const Context& context, const Problem& p, const char* name) {
-  Args<J> args{{p, {}, Divisor(ceil_div(p.channels, 4 * J::kQuads))}, choose_tiling(p)};
+  SplatForwardArgs<J> args{{p, {}, Divisor(ceil_div(p.channels, 4 * J::kQuads))}, choose_tiling(p)};
   int64_t blocks = args.chunks.value;  // for each sample
   for (int axis = 0; axis < p.dims; ++axis) blocks *= args.tiling.tiles[axis].value;
   // As many samples at a time as keep all counts within 32 bits.
@@ -366,8 +366,8 @@ void run(const Context& context, const Problem& p, const char* name) {
   args.pieces = static_cast<typename J::Sum*>(sorter.extra());
   for (int64_t first = 0; first < p.batch; first += samples) {
     args.bins = sorter.sort(first, int(std::min<int64_t>(samples, p.batch - first)));
-    cuda::launch(context, "splat.crowds", crowd_kernel<J>,
-                 cuda::grid_for(args.crowd_threads(), 128), J(args));
+    cuda::launch(context, "splat.large_bins", large_bins_kernel<J>,
+                 cuda::grid_for(args.large_bin_threads(), 128), J(args));
     cuda::launch(context, name, gather_kernel<J>,
                  {args.bins.samples * blocks, kThreads, sizeof(Stage<J>)}, args);
   }
@@ -379,8 +379,8 @@ void cuda_forward(const Context& context, const Problem& p) {
   p.dispatch_shape([&](auto type, auto dims) {
     using W = decltype(type);
     const auto with = [&](auto channels, const char* name) {
-      p.softmax ? run<Job<W, dims, channels, true>>(context, p, name)
-                : run<Job<W, dims, channels, false>>(context, p, name);
+      p.softmax ? run<ForwardJob<W, dims, channels, true>>(context, p, name)
+                : run<ForwardJob<W, dims, channels, false>>(context, p, name);
     };
     // In 3D more channels would leave L1 too little beside the shared memory.
     if constexpr (sizeof(W) == 4 && dims == 2) {

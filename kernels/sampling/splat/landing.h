@@ -51,12 +51,12 @@ struct alignas(4 * sizeof(W)) Shares {
 
 // The cell of a source's corner 0.
 template <int kDims>
-struct Landing {
+struct TargetCell {
   int cell[kDims];
   bool touches = true;  // whether any corner is inside
 
   template <class W>
-  MATCHOPS_INLINE Landing(const Problem& p, int source, const W (&flow)[kDims]) {
+  MATCHOPS_INLINE TargetCell(const Problem& p, int source, const W (&flow)[kDims]) {
     for (int axis = kDims - 1; axis >= 0; --axis) {
       const int anchor = axis ? p.size[axis].peel(source) : source;
       cell[axis] = coordinate(anchor, flow[axis]).cell;
@@ -71,11 +71,11 @@ struct Landing {
   }
 
   MATCHOPS_INLINE bool has(const Problem& p, int corner) const {
-    bool there = true;
+    bool valid = true;
     for (int axis = 0; axis < kDims; ++axis) {
-      there &= inside(cell[axis] + is_upper<kDims>(corner, axis), p.size[axis].value);
+      valid &= inside(cell[axis] + is_upper<kDims>(corner, axis), p.size[axis].value);
     }
-    return there;
+    return valid;
   }
 
   // Of a corner in its sample. If that is outside, of the nearest cell.

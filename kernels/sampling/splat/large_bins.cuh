@@ -1,7 +1,8 @@
-// Bins with many sources are summed ahead, in pieces, so that no cell's thread has much to do.
+// SourceBins with many sources are summed ahead, in pieces, so that no cell's thread has much to
+// do.
 //
-// Such a bin holds a multiple of kCrowd among its places in Bins::sources. Its first piece belongs
-// to the first of these, and further pieces begin at the multiples of kPiece.
+// Such a bin holds a multiple of kLargeBin among its places in SourceBins::sources. Its first piece
+// belongs to the first of these, and further pieces begin at the multiples of kPiece.
 #pragma once
 
 #include "sampling/splat/bins.cuh"
@@ -13,7 +14,7 @@ constexpr int kPiece = 1024;  // sources
 constexpr int kWarpSlots = 8;
 
 template <class W, int kDims, int kChannels_, bool kSoftmax_>
-struct Job {
+struct ForwardJob {
   using Wide = W;
   using Sum = CellSum<W, kChannels_, kSoftmax_>;
   static constexpr bool kSoftmax = kSoftmax_;
@@ -21,27 +22,28 @@ struct Job {
                        kQuads = ceil_div(kChannels, 4);
 
   Problem p;
-  Bins bins;
+  SourceBins bins;
   Divisor chunks;  // of kChannels
-  Sum* pieces;     // [places / kCrowd][chunks][kCorners]
+  Sum* pieces;     // [places / kLargeBin][chunks][kCorners]
 
-  static MATCHOPS_INLINE int64_t slots(int64_t sources) { return ceil_div(sources, kCrowd); }
+  static MATCHOPS_INLINE int64_t slots(int64_t sources) { return ceil_div(sources, kLargeBin); }
 
-  MATCHOPS_INLINE int64_t crowd_threads() const {
+  MATCHOPS_INLINE int64_t large_bin_threads() const {
     return 32 * ceil_div(slots(bins.samples * p.cells), kWarpSlots);
   }
 
   __device__ __forceinline__ Sum& piece(int place, int chunk, int corner) const {
-    return pieces[(int64_t{place / kCrowd} * chunks.value + chunk) * kCorners + corner];
+    return pieces[(int64_t{place / kLargeBin} * chunks.value + chunk) * kCorners + corner];
   }
 
-  // Adds to `sum` what a bin gives to that corner of its sources, if it is crowded.
-  __device__ __forceinline__ void add_crowd(Sum& sum, int bin, int chunk, int corner) const {
+  // Adds to `sum` what a bin gives to that corner of its sources, if it is large.
+  __device__ __forceinline__ void add_large_bin(Sum& sum, int bin, int chunk, int corner) const {
     const int begin = bins.begins[bin], end = bins.begins[bin + 1];
-    if (end - begin < kCrowd) return;
-    sum.merge(piece(round_up(begin, kCrowd), chunk, corner));
+    if (end - begin < kLargeBin) return;
+    sum.merge(piece(round_up(begin, kLargeBin), chunk, corner));
 #pragma unroll 2
-    for (int place = round_up(round_up(begin, kCrowd) + 1, kPiece); place < end; place += kPiece) {
+    for (int place = round_up(round_up(begin, kLargeBin) + 1, kPiece); place < end;
+         place += kPiece) {
       sum.merge(piece(place, chunk, corner));
     }
   }
@@ -95,20 +97,20 @@ __device__ __forceinline__ void sum_piece(const J& job, int begin, int end, int 
   if (lane < J::kCorners) job.piece(place, chunk, corner) = sum;
 }
 
-// A warp looks at kWarpSlots multiples of kCrowd, and sums the pieces that it finds there.
+// A warp looks at kWarpSlots multiples of kLargeBin, and sums the pieces that it finds there.
 template <class J>
-__global__ void crowd_kernel(const __grid_constant__ J job) {
-  const Bins& bins = job.bins;
-  cuda::for_each_item(job.crowd_threads(), [&](int64_t thread) {
+__global__ void large_bins_kernel(const __grid_constant__ J job) {
+  const SourceBins& bins = job.bins;
+  cuda::for_each_item(job.large_bin_threads(), [&](int64_t thread) {
     const int lane = threadIdx.x % 32, slot = int(thread / 32) * kWarpSlots + lane,
-              place = slot * kCrowd;
+              place = slot * kLargeBin;
     int begin = 0, end = 0;
     const bool mine = lane < kWarpSlots && place < bins.samples * job.p.cells;
     const int bin = mine ? bins.marks[slot * bins.mark_pitch] - 1 : -1;
     if (inside(bin, bins.count() - 1)) {
       const int first = bins.begins[bin], last = bins.begins[bin + 1];
-      if (last - first >= kCrowd && (place - first < kCrowd || place % kPiece == 0)) {
-        begin = place - first < kCrowd ? first : place;
+      if (last - first >= kLargeBin && (place - first < kLargeBin || place % kPiece == 0)) {
+        begin = place - first < kLargeBin ? first : place;
         end = min(last, round_up(place + 1, kPiece));
       }
     }

@@ -1,7 +1,8 @@
 // The gradients of one source, which it gathers from its corners, on the GPU.
 //
-// With g the gradient of a cell, moving weight there is worth g . (value - out) / divisor. The part
-// g . out is the same for all sources, and is computed once for each cell: its `worth`.
+// With g the gradient of a cell, the derivative for the weight that a source gives that cell is
+// g . (value - out) / divisor. The part g . out is the same for all sources, and is computed once
+// for each cell: `grad_dot_out`.
 #pragma once
 
 #include "sampling/splat/landing.h"
@@ -16,16 +17,17 @@ struct SourceGradient {
   bool lands;
   int cells[kCorners];  // safe to read, even for a corner that is outside
   W parts[kCorners];    // of the value in each cell's result
-  W gains[kCorners];    // what a unit of each of `dots` is worth, without the share
+  W gains[kCorners];    // the factor of each of `dots` in that derivative, without the share
   W dots[kCorners];     // the caller adds each cell's gradient times the value
 
   SourceGradient() = default;
 
-  // `worths` are the whole batch's, or null to leave them out.
-  MATCHOPS_INLINE SourceGradient(const Problem& p, int64_t sample, int source, const W* worths) {
+  // `grad_dot_out` are the whole batch's, or null to leave them out.
+  MATCHOPS_INLINE SourceGradient(const Problem& p, int64_t sample, int source,
+                                 const W* grad_dot_out) {
     W flow[kDims];
     p.flow.from(sample).read(flow, source);
-    const Landing<kDims> landing(p, source, flow);
+    const TargetCell<kDims> landing(p, source, flow);
     for (W& moved : flow) moved = landing.touches ? moved : 0;
     shares = Shares<W, kDims>::of(p, flow, p.weight_of<W>(sample, source));
     const bool softmax = p.softmax;
@@ -45,10 +47,10 @@ struct SourceGradient {
       MATCHOPS_UNROLL
       for (int i = 0; i < kCorners; ++i) totals[i] = *stepped(p.totals_of<W>(sample), cells[i], 1);
     }
-    if (worths) {
+    if (grad_dot_out) {
       MATCHOPS_UNROLL
       for (int i = 0; i < kCorners; ++i)
-        dots[i] = -*stepped(worths + sample * p.cells, cells[i], 1);
+        dots[i] = -*stepped(grad_dot_out + sample * p.cells, cells[i], 1);
     }
     MATCHOPS_UNROLL
     for (int corner = 0; corner < kCorners; ++corner) {
@@ -58,13 +60,13 @@ struct SourceGradient {
       const W inverse = reciprocal(divisor), mass = softmax ? total : top;
       const W excess = shares.weight - top, most = normaliser.largest_excess;
       const W weight = softmax ? exponential(excess > most ? most : excess) : shares.weight;
-      const bool there = lands & landing.has(p, corner) & !(p.nearest & (corner > 0));
+      const bool valid = lands & landing.has(p, corner) & !(p.nearest & (corner > 0));
       // A source that is alone in a cell cannot change it. Its rounding errors over a small divisor
       // would say otherwise.
       const bool alone = (divisor == total) & (std::abs(share * weight) >= mass * kNearlyAll<W>);
       const bool empty = (p.mode != Mode::sum) & (mass == 0) & (share == 0);
-      parts[corner] = there & (share > 0) ? (alone ? 1 : share * weight * inverse) : 0;
-      gains[corner] = there & !alone & !empty ? (softmax ? weight * inverse : inverse) : 0;
+      parts[corner] = valid & (share > 0) ? (alone ? 1 : share * weight * inverse) : 0;
+      gains[corner] = valid & !alone & !empty ? (softmax ? weight * inverse : inverse) : 0;
       if (divisor != total + normaliser.added) dots[corner] = 0;
     }
   }
