@@ -70,6 +70,7 @@ def normal(*shapes: Sequence[int]) -> Callable[[], list[Tensor]]:
 class Figures(TypedDict, total=False):
     forward: float  # microseconds
     both: float  # forward and backward
+    wall: float  # the same in a loop of eager steps, where a small call waits for the host
     busy: float  # the part of a model's step in which the GPU works
     peak: float  # MiB in a training step
     results: float  # MiB of its output and gradients
@@ -126,6 +127,14 @@ def distance(out: Tensor, expected: Tensor) -> float:
     return difference.norm().item() / (expected.norm().item() or 1)
 
 
+def _step(
+    workload: Workload, function: Function, inputs: Sequence[Tensor], out: Tensor
+) -> timing.Step:
+    """Forward and backward. ``out`` is a result of the function."""
+    leaves, grad = workload.leaves(inputs), torch.randn_like(out)
+    return lambda: torch.autograd.grad(function(*leaves), leaves[: workload.learned], grad)
+
+
 def _measure(
     workload: Workload,
     function: Function,
@@ -140,12 +149,7 @@ def _measure(
     error = distance(out, expected)
     if forward_only:
         return Figures(forward=forward, error=error)
-    leaves, grad = workload.leaves(inputs), torch.randn_like(out)
-    learned = leaves[: workload.learned]
-
-    def step() -> None:
-        torch.autograd.grad(function(*leaves), learned, grad)
-
+    step, learned = _step(workload, function, inputs, out), inputs[: workload.learned]
     figures = Figures(forward=forward, both=clock(step), error=error)
     if expected.is_cuda:
         figures["peak"] = timing.peak_mib(step)
@@ -187,6 +191,9 @@ def race(workload: Workload, device: str, wanted: Callable[[str], bool]) -> Row:
         )
         row["ours"][OURS] |= Figures(host=host, recording=recording)
         print(f"{workload.label:36} {'host':14} {host:11.1f} {recording:11.1f}", flush=True)
+    if expected.is_cuda and workload.headline:
+        step = _step(workload, workload.function, inputs, workload.function(*inputs))
+        (row["ours"][OURS]["wall"],) = timing.wall_times([step])
     row["untimed"] += workload.peers
     for name in filter(wanted, workload.peers):
         peer = workload.peers[name]

@@ -1,4 +1,4 @@
-"""Turns saved runs into the tables of docs/performance.md and the README's chart."""
+"""Turns saved runs into the pages beside them, the manual's tables and the README's chart."""
 
 import json
 import math
@@ -145,14 +145,48 @@ def _section(run: Run) -> str:
     )
 
 
-def page_with(runs: list[Run], page: str) -> str:
-    """``page`` with each run's tables between ``<!-- group device -->`` and ``<!-- end -->``."""
+def _headline_rows(runs: list[Run]) -> list[Row]:
+    """Those in float32 on the GPU."""
+    return [
+        row
+        for run in runs
+        for row in run["rows"]
+        if run["device"] == "cuda" and row["headline"] and not row["label"].endswith("f16")
+    ]
+
+
+def _headline_section(runs: list[Run]) -> str:
+    def cells(row: Row) -> list[str]:
+        ours, lead = row["ours"][OURS], ["", "", ""]
+        if _has_strongest_peer(row):
+            time = row["peers"][_fastest_peer(row, "both")]["both"]
+            lead = [_peer_in_words(row), _number(time), f"{_lead(row, 'both'):.1f}"]
+        wall = _number(ours["wall"]) if "wall" in ours else ""
+        return [row["headline"], _number(ours["both"]), wall, *lead]
+
+    header = ["workload", "GPU µs", "eager step µs", "fastest peer", "its GPU µs", "times faster"]
+    sources = sorted({_source(run) for run in runs if run["device"] == "cuda"})
+    return f"{' '.join(sources)}\n\n{_table(header, map(cells, _headline_rows(runs)))}"
+
+
+def _with_block(page: str, name: str, text: str) -> str:
+    start, end = f"<!-- {name} -->", "<!-- end -->"
+    block = f"{start}\n{text}\n{end}"
+    found = re.search(f"{start}.*?{end}", page, re.DOTALL)
+    return page.replace(found[0], block) if found else f"{page}\n{block}\n"
+
+
+def pages(runs: list[Run]) -> dict[Path, str]:
+    """Each page's text, with a run's tables between ``<!-- group device -->`` and ``<!-- end -->``.
+    The manual has the headline rows and the models, and every other group a page of its own."""
+    texts = {PAGE: PAGE.read_text()}
+    if _headline_rows(runs):
+        texts[PAGE] = _with_block(texts[PAGE], "headline", _headline_section(runs))
     for run in runs:
-        start, end = f"<!-- {run['group']} {run['device']} -->", "<!-- end -->"
-        block = f"{start}\n{_section(run)}\n{end}"
-        found = re.search(f"{start}.*?{end}", page, re.DOTALL)
-        page = page.replace(found[0], block) if found else f"{page}\n{block}\n"
-    return page
+        path = PAGE if run["group"] == MODELS else RESULTS / f"{run['group']}.md"
+        text = texts.get(path) or (path.read_text() if path.exists() else "")
+        texts[path] = _with_block(text, f"{run['group']} {run['device']}", _section(run))
+    return texts
 
 
 def _peer_in_words(row: Row) -> str:
@@ -164,12 +198,7 @@ def _peer_in_words(row: Row) -> str:
 def _draw_chart(runs: list[Run]) -> None:
     from matplotlib.figure import Figure
 
-    rows = [
-        row
-        for run in runs
-        for row in run["rows"]
-        if row["headline"] and _has_strongest_peer(row) and not row["label"].endswith("f16")
-    ]
+    rows = list(filter(_has_strongest_peer, _headline_rows(runs)))
     if not rows:
         return
     leads = [_lead(row, "both") for row in rows]
@@ -190,5 +219,6 @@ def _draw_chart(runs: list[Run]) -> None:
 
 def write() -> None:
     runs = saved()
-    PAGE.write_text(page_with(runs, PAGE.read_text()))
+    for path, text in pages(runs).items():
+        path.write_text(text)
     _draw_chart([run for run in runs if run["device"] == "cuda"])

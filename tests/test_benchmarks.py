@@ -17,6 +17,10 @@ def missing():
     raise ImportError("not installed")
 
 
+def tables():
+    return report.RESULTS / "correlation.md"
+
+
 @pytest.fixture
 def _elsewhere(monkeypatch, tmp_path):
     for name, path in ("RESULTS", "results"), ("PAGE", "page.md"), ("CHART", "chart.png"):
@@ -27,7 +31,9 @@ def _elsewhere(monkeypatch, tmp_path):
 def run(_elsewhere, device, monkeypatch):
     """Benchmarks a tiny workload with these peers, and returns its saved row."""
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
-    report.PAGE.write_text(f"before\n<!-- correlation {device} -->\nstale\n<!-- end -->\nafter\n")
+    report.PAGE.write_text("")
+    report.RESULTS.mkdir()
+    tables().write_text(f"before\n<!-- correlation {device} -->\nstale\n<!-- end -->\nafter\n")
 
     def run(peers, *options):
         inputs = normal((1, 2, 4, 4), (1, 2, 4, 4))
@@ -50,28 +56,29 @@ RIGHT, WRONG = (
 def test_a_run_is_saved_and_replaces_its_tables(run, device):
     row = run({"right": RIGHT, "swapped": WRONG, "compile": RIGHT}, "--compile")
     assert row["peers"]["right"]["error"] < 1e-5
-    page = report.PAGE.read_text()
+    page = tables().read_text()
     assert page.startswith("before\n")
     assert page.endswith("<!-- end -->\nafter\n")
     assert "| workload | matchops | right | swapped | compile | times faster |" in page
     assert page.count("(wrong)") == 1
     assert "stale" not in page
     assert report.CHART.exists() == (device == "cuda")
+    assert ("| Tiny | " in report.PAGE.read_text()) == (device == "cuda")
 
 
 def test_no_lead_is_claimed_until_every_peer_has_been_timed(run, capsys):
     assert run({"package": RIGHT, "compile": RIGHT})["untimed"] == ["compile"]
     assert "compile" not in capsys.readouterr().out
-    assert "times faster" not in report.PAGE.read_text()
+    assert "times faster" not in tables().read_text()
     assert not report.CHART.exists()
 
     row = run({"package": Peer(missing), "compile": RIGHT}, "--compile")
     assert "ImportError: not installed" in capsys.readouterr().out
     assert (list(row["peers"]), row["untimed"]) == (["package", "compile"], [])
-    assert "times faster" in report.PAGE.read_text()
+    assert "times faster" in tables().read_text()
 
     run({"package": RIGHT, "compile": RIGHT, "new": Peer(missing)}, "--compile")
-    assert "times faster" not in report.PAGE.read_text()
+    assert "times faster" not in tables().read_text()
 
 
 @pytest.mark.usefixtures("_elsewhere")

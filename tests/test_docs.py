@@ -51,5 +51,5 @@ def test_links(page):
 
 
 def test_tables_are_the_saved_runs():
-    page = report.PAGE.read_text()
-    assert report.page_with(report.saved(), page) == page
+    for path, text in report.pages(report.saved()).items():
+        assert path.read_text() == text
