@@ -51,7 +51,7 @@ void run(const Call& call, const py::list& addresses, int device, const py::int_
     data[i] = PyLong_AsVoidPtr(PyList_GET_ITEM(addresses.ptr(), i));
   }
   Scratch scratch(take, give_back, stream);
-  const Context context{device, PyLong_AsVoidPtr(stream.ptr()), threads,
+  const Context context{limits().dry_run ? 0 : device, PyLong_AsVoidPtr(stream.ptr()), threads,
                         [&](int64_t bytes) { return scratch.borrow(bytes); },
                         [&](const void* block) { scratch.release(block); }};
   const py::gil_scoped_release no_gil;
@@ -76,6 +76,8 @@ PYBIND11_MODULE(_C, module) {
     limits().indices = std::min(indices, 1 << 30);
   });
 #ifdef MATCHOPS_WITH_CUDA
+  module.def("set_dry_run", [](bool on) { limits().dry_run = on; });
+  module.def("take_dry_launches", &take_dry_launches);
   module.attr("cuda_version") = cuda::runtime_version();
   module.attr("cuda_architectures") = cuda::architectures();
   module.def("cuda_arch", [](int device) {

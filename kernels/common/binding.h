@@ -1,5 +1,5 @@
-// The C++ half of the bridge to ops/_native.py. An operator's binding.cpp includes this and lists
-// its entry points in a MATCHOPS_BINDINGS block.
+// The C++ half of the bridge to ops/_runtime/native.py. An operator's binding.cpp includes this and
+// lists its entry points in a MATCHOPS_BINDINGS block.
 #pragma once
 
 #include <pybind11/pybind11.h>

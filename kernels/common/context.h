@@ -7,6 +7,8 @@
 #include <functional>
 #include <map>
 #include <string>
+#include <tuple>
+#include <vector>
 
 namespace matchops {
 
@@ -30,6 +32,9 @@ struct Limits {
   std::atomic<int> cuda_arch{INT_MAX};   // 75 for sm_75
   std::atomic<int> cpu_vector{INT_MAX};  // bytes
   std::atomic<int> indices{1 << 30};     // the most that a launch which can be split may count to
+  // Whether every call takes the CUDA launchers for a card that has exactly these limits, and only
+  // lists its launches. That needs no GPU, and leaves the results unwritten.
+  std::atomic<bool> dry_run{false};
 };
 
 Limits& limits();
@@ -39,5 +44,13 @@ void record(const char* name);
 
 // How often each strategy has run in this process.
 std::map<std::string, int64_t> recorded();
+
+// A launch of a dry run: the strategy, the blocks, and a block's threads and shared memory.
+using DryLaunch = std::tuple<std::string, int64_t, int, int>;
+
+void note_dry_launch(DryLaunch launch);
+
+// Returns the launches that were noted since the last call.
+std::vector<DryLaunch> take_dry_launches();
 
 }  // namespace matchops

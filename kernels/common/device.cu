@@ -59,6 +59,7 @@ DeviceInfo query(int device) {
 }
 
 DeviceInfo hardware(int device) {
+  if (limits().dry_run) return {INT_MAX, INT_MAX, INT_MAX, 0};
   static std::map<int, DeviceInfo> known;
   const std::lock_guard lock(cache_mutex);
   const auto found = known.find(device);
@@ -114,6 +115,7 @@ int runtime_version() { return CUDART_VERSION; }
 const char* architectures() { return MATCHOPS_CUDA_ARCHITECTURES; }
 
 void zero(const Context& context, void* data, int64_t bytes) {
+  if (limits().dry_run) return;
   check(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(context.stream)));
 }
 

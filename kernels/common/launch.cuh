@@ -46,6 +46,10 @@ struct Grid {
 template <class Args>
 void launch(const Context& context, const char* name, void (*kernel)(Args), Grid grid,
             const Args& args) {
+  record(name);
+  if (limits().dry_run) {
+    return note_dry_launch({name, grid.blocks, grid.threads, grid.shared_memory});
+  }
   if (grid.shared_memory > kPlainSharedMemory) {
     allow_shared_memory(name, reinterpret_cast<const void*>(kernel), grid.shared_memory,
                         context.device);
@@ -63,7 +67,6 @@ void launch(const Context& context, const char* name, void (*kernel)(Args), Grid
   const DeviceInfo device = device_info(context.device);
   config.numAttrs = device.arch >= 90 && device.driver >= 12030 && !grid.needs_cache;
   check(cudaLaunchKernelEx(&config, kernel, args));
-  record(name);
 }
 
 // The grid for a kernel that goes over `items` with for_each_item.

@@ -20,7 +20,7 @@
 
 namespace matchops {
 
-// The order is that of DTYPES in ops/_native.py.
+// The order is that of DTYPES in ops/_runtime/native.py.
 enum class DType { float64, float32, float16, bfloat16 };
 
 struct Half {

@@ -11,7 +11,7 @@ inline bool aligned(const void* data, int bytes) {
   return reinterpret_cast<uintptr_t>(data) % bytes == 0;
 }
 
-// What ops/_native.py passes for a tensor. `data` is null for None.
+// What ops/_runtime/native.py passes for a tensor. `data` is null for None.
 struct Tensor {
   static constexpr int kMaxDims = 6;
 

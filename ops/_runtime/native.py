@@ -187,3 +187,24 @@ def limits(
     finally:
         _limits.pop()
         _C.set_limits(*_limits[-1])
+
+
+class DryLaunch(NamedTuple):
+    strategy: str
+    blocks: int
+    threads: int
+    shared_memory: int  # dynamic, in bytes
+
+
+@contextmanager
+def dry_run(cuda_arch: int, multiprocessors: int, shared_memory: int) -> Iterator[list[DryLaunch]]:
+    """Yield a list that afterwards has the kernels that calls on CPU tensors would launch on such a
+    card. None runs, so the results are not written. For tests; it holds for the whole process."""
+    launches: list[DryLaunch] = []
+    with limits(shared_memory, multiprocessors, cuda_arch):
+        _C.set_dry_run(True)
+        try:
+            yield launches
+        finally:
+            _C.set_dry_run(False)
+            launches += map(DryLaunch._make, _C.take_dry_launches())

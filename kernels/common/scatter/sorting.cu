@@ -108,8 +108,10 @@ const int* sort_points(const Context& context, const SortBuffers& buffers, int c
                                                 ceil_log2(bin_count + 1),
                                                 static_cast<cudaStream_t>(context.stream)));
   };
-  sort(nullptr);  // only sets `bytes`
-  sort(context.scratch(bytes));
+  if (!limits().dry_run) {
+    sort(nullptr);  // only sets `bytes`
+    sort(context.scratch(bytes));
+  }
   cuda::launch(context, "scatter.search", search_kernel, cuda::grid_for(bin_count),
                SearchArgs{reinterpret_cast<int*>(keys.Current()), count, ends, bin_count});
   return points.Current();
