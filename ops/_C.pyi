@@ -47,11 +47,21 @@ def approx_emd(
 ) -> Call: ...
 def approx_emd_backward(grad: _Tensor, slopes: _Tensor, out: _Tensor, /) -> Call: ...
 def attention(
-    out: _Tensor,
     value: _Tensor,
     location: _Tensor,
     weight: _Tensor,
     shapes: _Tensor,
+    out: _Tensor,
+    sizes: Sequence[int],
+    softmax: bool,
+    /,
+) -> Call: ...
+def attention_backward(
+    value: _Tensor,
+    location: _Tensor,
+    weight: _Tensor,
+    shapes: _Tensor,
+    grad_out: _Tensor,
     grad_value: _Tensor,
     grad_location: _Tensor,
     grad_weight: _Tensor,
@@ -61,9 +71,22 @@ def attention(
     /,
 ) -> Call: ...
 def correlation(
-    volume: _Tensor,
     first: _Tensor,
     second: _Tensor,
+    out: _Tensor,
+    patch_size: _Pair,
+    kernel_size: _Pair,
+    stride: _Pair,
+    padding: _Pair,
+    dilation: _Pair,
+    patch_dilation: _Pair,
+    scale: float,
+    /,
+) -> Call: ...
+def correlation_backward(
+    first: _Tensor,
+    second: _Tensor,
+    grad_out: _Tensor,
     grad_first: _Tensor,
     grad_second: _Tensor,
     patch_size: _Pair,
@@ -76,10 +99,25 @@ def correlation(
     /,
 ) -> Call: ...
 def deform2d(
-    out: _Tensor,
     value: _Tensor,
     offset: _Tensor,
     weight: _Tensor,
+    out: _Tensor,
+    groups: int,
+    kernel_size: _Pair,
+    stride: _Pair,
+    padding: _Pair,
+    dilation: _Pair,
+    offset_scale: float,
+    softmax: bool,
+    remove_center: bool,
+    /,
+) -> Call: ...
+def deform2d_backward(
+    value: _Tensor,
+    offset: _Tensor,
+    weight: _Tensor,
+    grad_out: _Tensor,
     grad_value: _Tensor,
     grad_offset: _Tensor,
     grad_weight: _Tensor,
@@ -106,10 +144,22 @@ def emd(
     /,
 ) -> Call: ...
 def lookup(
-    volume: _Tensor,
     first: _Tensor,
     second: _Tensor,
     coords: _Tensor,
+    out: _Tensor,
+    size: _Pair,
+    levels: int,
+    radius: int,
+    scale: float,
+    x_major: bool,
+    /,
+) -> Call: ...
+def lookup_backward(
+    first: _Tensor,
+    second: _Tensor,
+    coords: _Tensor,
+    grad_out: _Tensor,
     grad_first: _Tensor,
     grad_second: _Tensor,
     grad_coords: _Tensor,
@@ -122,13 +172,8 @@ def lookup(
     add_second: bool,
     /,
 ) -> Call: ...
-def lookup_pool(
-    finest: _Tensor,
-    cells: _Tensor,
-    levels: int,
-    backward: bool,
-    /,
-) -> Call: ...
+def lookup_pool(finest: _Tensor, cells: _Tensor, levels: int, /) -> Call: ...
+def lookup_pool_backward(grad_finest: _Tensor, grad_cells: _Tensor, levels: int, /) -> Call: ...
 def match_gradient(
     x: _Tensor,
     y: _Tensor,
@@ -163,7 +208,20 @@ def splat(
     weight: _Tensor,
     out: _Tensor,
     totals: _Tensor,
-    grad: _Tensor,
+    mode: int,
+    nearest: bool,
+    eps: float,
+    xy: bool,
+    deterministic: bool,
+    /,
+) -> Call: ...
+def splat_backward(
+    value: _Tensor,
+    flow: _Tensor,
+    weight: _Tensor,
+    out: _Tensor,
+    totals: _Tensor,
+    grad_out: _Tensor,
     grad_value: _Tensor,
     grad_flow: _Tensor,
     grad_weight: _Tensor,

@@ -22,7 +22,7 @@ struct Pair {
 };
 
 // A tensor argument, whose address is that at `place` among those of a run. None has no place.
-struct Slot {
+struct TensorArgument {
   Tensor tensor;
   int place = -1;
 };
@@ -58,8 +58,8 @@ inline PyObject** items_of(PyObject* source, Py_ssize_t count) {
 
 // From None or (place, dtype, sizes, strides).
 template <>
-struct type_caster<matchops::Slot> {
-  PYBIND11_TYPE_CASTER(matchops::Slot, const_name("Slot"));
+struct type_caster<matchops::TensorArgument> {
+  PYBIND11_TYPE_CASTER(matchops::TensorArgument, const_name("TensorArgument"));
 
   bool load(handle source, bool) {
     if (source.is_none()) return true;
@@ -89,7 +89,7 @@ const Argument& placed(const Argument& argument, void* const*) {
   return argument;
 }
 
-inline Tensor placed(Slot slot, void* const* addresses) {
+inline Tensor placed(TensorArgument slot, void* const* addresses) {
   if (slot.place >= 0) slot.tensor.data = addresses[slot.place];
   return slot.tensor;
 }
@@ -97,21 +97,22 @@ inline Tensor placed(Slot slot, void* const* addresses) {
 // Exposes name(*arguments), which returns a Call of `function`.
 template <class... Args>
 void bind(pybind11::module_& module, const char* name, void (*function)(const Context&, Args...)) {
-  module.def(name,
-             [function](std::conditional_t<std::is_same_v<Args, Tensor>, Slot, Args>... args) {
-               return Call{[function, args...](const Context& context, void* const* addresses) {
-                 function(context, placed(args, addresses)...);
-               }};
-             });
+  module.def(
+      name,
+      [function](std::conditional_t<std::is_same_v<Args, Tensor>, TensorArgument, Args>... args) {
+        return Call{[function, args...](const Context& context, void* const* addresses) {
+          function(context, placed(args, addresses)...);
+        }};
+      });
 }
 
-// Calls the run_on_cpu or the run_on_cuda of the problem's namespace.
-template <class Problem>
-void run_on_device(const Context& context, const Problem& problem) {
+// Calls the run_on_cpu or the run_on_cuda of the params' namespace.
+template <class Params>
+void run_on_device(const Context& context, const Params& params) {
 #ifdef MATCHOPS_WITH_CUDA
-  if (context.on_cuda()) return run_on_cuda(context, problem);
+  if (context.on_cuda()) return run_on_cuda(context, params);
 #endif
-  run_on_cpu(context, problem);
+  run_on_cpu(context, params);
 }
 
 using Binder = void (*)(pybind11::module_&);

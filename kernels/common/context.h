@@ -18,9 +18,15 @@ struct Context {
   int threads = 1;         // CPU threads to use
   // Borrows uninitialised memory on the device, aligned to 64 bytes, from torch's allocator until
   // the call returns. Only the calling thread may ask.
-  std::function<void*(int64_t bytes)> scratch;
+  std::function<void*(int64_t bytes)> borrow;
   // Gives a block back early. Work that is already on the stream may still use it.
   std::function<void(const void* block)> release;
+
+  // Borrows one array. Each request calls back into Python, so for several use arena.h.
+  template <class T = char>
+  T* scratch(int64_t count) const {
+    return static_cast<T*>(borrow(count * sizeof(T)));
+  }
 
   bool on_cuda() const { return device >= 0; }
 };

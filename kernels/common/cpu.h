@@ -86,6 +86,20 @@ inline int workers(const Context& context, int64_t tasks) {
   return int(std::clamp<int64_t>(tasks, 1, context.threads));
 }
 
+// `count` uninitialised elements of scratch memory for each worker of so many tasks.
+template <class T>
+class PerWorker {
+ public:
+  PerWorker(const Context& context, int64_t tasks, int64_t count)
+      : count_(count), data_(context.scratch<T>(workers(context, tasks) * count)) {}
+
+  T* operator[](int worker) const { return data_ + worker * count_; }
+
+ private:
+  int64_t count_;
+  T* data_;
+};
+
 // Calls body(vector_bytes, task, worker) for each task, where vector_bytes is an integral_constant
 // and worker is below workers(). The body must not throw.
 template <class Body>

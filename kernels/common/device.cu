@@ -120,7 +120,7 @@ void zero(const Context& context, void* data, int64_t bytes) {
 }
 
 const int64_t* upload(const Context& context, const int64_t* values, int64_t count) {
-  auto* copy = static_cast<int64_t*>(context.scratch(count * sizeof(int64_t)));
+  auto* copy = context.scratch<int64_t>(count);
   for (int64_t first = 0; first < count; first += Upload::kMost) {
     Upload args{copy + first, int(std::min<int64_t>(count - first, Upload::kMost))};
     std::copy_n(values + first, args.count, args.values);

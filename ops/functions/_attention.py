@@ -167,22 +167,26 @@ def _readable(points: Tensor, run: int) -> Tensor:
 
 
 def _run(
-    op: str, out: Tensor, grads: Grads, inputs: Sequence[Any], options: Options
+    op: str,
+    kernel: str,
+    inputs: Sequence[Any],
+    grad: Sequence[Tensor],
+    results: Grads,
+    options: Options,
+    *flags: bool,
 ) -> Launch | None:
-    """Fill ``grads`` from ``out``, or ``out`` if there are none."""
+    """Fill the ``results`` that are not None. ``grad`` is empty in forward."""
     (value, location, weight, shapes), (sizes, softmax) = inputs, options
     on_host = shapes is not None and shapes.is_cpu
     if on_host:
         sizes, shapes = shapes.flatten().tolist(), None
         _check_sizes(op, sizes, weight.shape[3], value.shape[1])
-    results = [grad for grad in grads if grad is not None] if grads else [out]
-    if not (results and value.numel() and weight.numel()):
-        return native.zero(*results)
+    wanted = [result for result in results if result is not None]
+    if not (wanted and value.numel() and weight.numel()):
+        return native.zero(*wanted)
     inputs = value.contiguous(), _readable(location, 2), _readable(weight, 1)
     shapes = None if shapes is None else shapes.long().contiguous()
-    tensors = out.contiguous(), *inputs, shapes, *(grads or (None, None, None))
-    flags = sizes, softmax, torch.are_deterministic_algorithms_enabled()
-    launch = native.run("attention", value, tensors, flags)
+    launch = native.run(kernel, value, (*inputs, shapes, *grad, *results), (sizes, softmax, *flags))
     return None if on_host else launch
 
 
@@ -194,7 +198,7 @@ def _allocate(
 
 def _compute(out: Tensor, *args: Any) -> Launch | None:
     *inputs, options = args
-    return _run("deform_attention", out, (), inputs, options)
+    return _run("deform_attention", "attention", inputs, (), (out,), options)
 
 
 def _plain(
@@ -214,7 +218,9 @@ def _allocate_backward(grad: Tensor, *args: Any) -> Sequence[Tensor]:
 
 def _compute_backward(grads: Sequence[Tensor], grad: Tensor, *args: Any) -> Launch | None:
     *inputs, options, mask = args
-    return _run("deform_attention_backward", grad, only_needed(grads, mask), inputs, options)
+    op, deterministic = "deform_attention_backward", torch.are_deterministic_algorithms_enabled()
+    given, wanted = (grad.contiguous(),), only_needed(grads, mask)
+    return _run(op, "attention_backward", inputs, given, wanted, options, deterministic)
 
 
 _ARGUMENTS = (

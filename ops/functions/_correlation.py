@@ -191,7 +191,7 @@ def _allocate(first: Tensor, second: Tensor, options: Options) -> Tensor:
 def _compute(volume: Tensor, first: Tensor, second: Tensor, options: Options) -> Launch | None:
     if not (first.numel() and volume.numel()):
         return native.zero(volume)
-    return native.run("correlation", first, (volume, first, second, None, None), options)
+    return native.run("correlation", first, (first, second, volume), options)
 
 
 def _plain(first: Tensor, second: Tensor, options: Options) -> Tensor:
@@ -216,8 +216,8 @@ def _compute_backward(
 ) -> Launch | None:
     if not (first.numel() and grad.numel() and any(mask)):
         return native.zero(*grads)
-    tensors = grad, first, second, *only_needed(grads, mask)
-    return native.run("correlation", first, tensors, options)
+    tensors = first, second, grad, *only_needed(grads, mask)
+    return native.run("correlation_backward", first, tensors, options)
 
 
 def _allocate_transpose(weight: Tensor, second: Tensor, options: TransposeOptions) -> Tensor:
@@ -234,8 +234,8 @@ def _compute_transpose(
     """It is the gradient of a correlation's ``first``, with the weights as the volume's."""
     if not out.numel():
         return None
-    tensors = weight, None, second, out, None
-    return native.run("correlation", second, tensors, options.of_correlation())
+    tensors = None, second, weight, out, None
+    return native.run("correlation_backward", second, tensors, options.of_correlation())
 
 
 def _plain_transpose(weight: Tensor, second: Tensor, options: TransposeOptions) -> Tensor:

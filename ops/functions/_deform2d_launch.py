@@ -10,7 +10,6 @@ from torch import Tensor
 from .._runtime import checks, native
 from .._runtime.checks import Size2, pair
 from .._runtime.derivatives import only_needed
-from .._runtime.function import Grads
 from .._runtime.geometry import output_size
 from .._runtime.layout import evenly_spaced
 from .._runtime.native import Launch
@@ -134,28 +133,13 @@ def _readable(points: Tensor) -> Tensor:
     return points if readable else points.contiguous()
 
 
-def _run(
-    out: Tensor,
-    value: Tensor,
-    offset: Tensor,
-    weight: Tensor | None,
-    grads: Grads,
-    groups: int,
-    options: Options,
-) -> Launch | None:
-    """Fill ``grads`` from ``out``, or ``out`` if they are all None. No weight means packed."""
-    if weight is not None:
-        if weight.dtype != offset.dtype:
-            wide = [None if grad is None else grad.float() for grad in grads[1:]]
-            _run(out, value, offset.float(), weight.float(), (grads[0], *wide), groups, options)
-            for grad, result in zip(grads[1:], wide, strict=True):
-                if grad is not None and result is not None:
-                    grad.copy_(result)
-            return None
-        weight = _readable(weight)
-    tensors = out, value.contiguous(), _readable(offset), weight, *grads
-    deterministic = grads[0] is not None and torch.are_deterministic_algorithms_enabled()
-    return native.run("deform2d", value, tensors, (groups, *options, deterministic))
+def _inputs(value: Tensor, offset: Tensor, weight: Tensor | None) -> Sequence[Tensor | None]:
+    """As the kernels take them, with offsets and weights of one dtype. No weight means packed."""
+    if weight is None:
+        return value.contiguous(), _readable(offset), None
+    if weight.dtype != offset.dtype:
+        offset, weight = offset.float(), weight.float()
+    return value.contiguous(), _readable(offset), _readable(weight)
 
 
 def run_forward(
@@ -163,7 +147,7 @@ def run_forward(
 ) -> Launch | None:
     if not (value.numel() and out.numel()):
         return native.zero(out)
-    return _run(out, value, offset, weight, (None, None, None), groups, options)
+    return native.run("deform2d", value, (*_inputs(value, offset, weight), out), (groups, *options))
 
 
 def run_backward(
@@ -178,5 +162,15 @@ def run_backward(
 ) -> Launch | None:
     if not (value.numel() and grad.numel() and any(mask)):
         return native.zero(*grads)
-    wanted = only_needed(grads, mask) + (None,) * (weight is None)
-    return _run(grad.contiguous(), value, offset, weight, wanted, groups, options)
+    grad_value, *of_points = only_needed(grads, mask) + (None,) * (weight is None)
+    deterministic = grad_value is not None and torch.are_deterministic_algorithms_enabled()
+    mixed = weight is not None and weight.dtype != offset.dtype
+    written = [t.float() if mixed and t is not None else t for t in of_points]
+    tensors = *_inputs(value, offset, weight), grad.contiguous(), grad_value, *written
+    launch = native.run("deform2d_backward", value, tensors, (groups, *options, deterministic))
+    if not mixed:
+        return launch
+    for result, wide in zip(of_points, written, strict=True):
+        if result is not None and wide is not None:
+            result.copy_(wide)
+    return None

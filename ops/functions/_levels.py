@@ -85,10 +85,10 @@ def _check_limits(op: str, channels: int, size: Sequence[int], levels: int) -> N
         )
 
 
-def _run(finest: Tensor, cells: Tensor, levels: int, backward: bool) -> Launch | None:
+def _run(kernel: str, finest: Tensor, cells: Tensor, levels: int) -> Launch | None:
     if not finest.numel():
         return None
-    return native.run("lookup_pool", finest, (finest, cells), (levels, backward))
+    return native.run(kernel, finest, (finest, cells), (levels,))
 
 
 def _allocate(second: Tensor, options: Options) -> Tensor:
@@ -99,7 +99,7 @@ def _allocate(second: Tensor, options: Options) -> Tensor:
 
 
 def _compute(cells: Tensor, second: Tensor, options: Options) -> Launch | None:
-    return _run(second, cells, options.levels, False)
+    return _run("lookup_pool", second, cells, options.levels)
 
 
 def _plain(second: Tensor, options: Options) -> Tensor:
@@ -116,7 +116,7 @@ def _allocate_backward(grad: Tensor, options: BackwardOptions) -> Tensor:
 
 
 def _compute_backward(out: Tensor, grad: Tensor, options: BackwardOptions) -> Launch | None:
-    return _run(out, grad, options.levels, True)
+    return _run("lookup_pool_backward", out, grad, options.levels)
 
 
 def _plain_backward(grad: Tensor, options: BackwardOptions) -> Tensor:

@@ -106,24 +106,38 @@ def volume_shape(op: str, first: Tensor, coords: Tensor, levels: int, radius: in
     return batch, levels * (2 * radius + 1) ** 2, height, width
 
 
-def run(
-    volume: Tensor,
-    inputs: Sequence[Tensor],
+def _readable(second: Tensor) -> Tensor:
+    """The map as the kernels take it: any strides, as long as the cells are evenly spaced."""
+    if evenly_spaced(second.shape[2:], second.stride()[2:], None):
+        return second
+    return empty_in_layout_of(second, second.shape).copy_(second)
+
+
+def run_forward(volume: Tensor, inputs: Sequence[Tensor], options: PyramidOptions) -> Launch | None:
+    first, second, coords = inputs
+    if not (first.numel() and second.numel()):
+        return native.zero(volume)
+    size, levels, radius, scale, x_major, _ = options
+    tensors = first, _readable(second), coords, volume
+    return native.run("lookup", first, tensors, (size, levels, radius, scale, x_major))
+
+
+def run_backward(
     grads: Grads,
+    grad: Tensor,
+    inputs: Sequence[Tensor],
     options: PyramidOptions,
     add: Sequence[bool] = (False, False),
 ) -> Launch | None:
-    """Fill ``grads`` from ``volume``, or ``volume`` if there are none. ``add`` says of each map's
-    gradient whether to add to it instead."""
+    """Fill the ``grads`` that are not None. ``add`` says of each map's whether to add to it."""
     first, second, coords = inputs
-    results = [grad for grad in grads if grad is not None] if grads else [volume]
+    results = [result for result in grads if result is not None]
     if not (results and first.numel() and second.numel()):
         return native.zero(*results)
-    if not evenly_spaced(second.shape[2:], second.stride()[2:], None):
-        second = empty_in_layout_of(second, second.shape).copy_(second)
-    tensors = volume, first, second, coords, *(grads or (None, None, None))
     size, levels, radius, scale, x_major, _ = options
-    return native.run("lookup", first, tensors, (size, levels, radius, scale, x_major, *add))
+    tensors = first, _readable(second), coords, grad, *grads
+    flags = size, levels, radius, scale, x_major, *add
+    return native.run("lookup_backward", first, tensors, flags)
 
 
 def _check(op: str, first: Tensor, second: Tensor, coords: Tensor, options: Options) -> Shape:
@@ -144,7 +158,7 @@ def _allocate(first: Tensor, second: Tensor, coords: Tensor, options: Options) -
 def _compute(
     volume: Tensor, first: Tensor, second: Tensor, coords: Tensor, options: Options
 ) -> Launch | None:
-    return run(volume, (first, second, coords), (), _as_one_level(second, options))
+    return run_forward(volume, (first, second, coords), _as_one_level(second, options))
 
 
 def _plain(first: Tensor, second: Tensor, coords: Tensor, options: Options) -> Tensor:
@@ -174,7 +188,7 @@ def _compute_backward(
     mask: Sequence[bool],
 ) -> Launch | None:
     inputs = first, second, coords
-    return run(grad, inputs, only_needed(grads, mask), _as_one_level(second, options))
+    return run_backward(only_needed(grads, mask), grad, inputs, _as_one_level(second, options))
 
 
 _ARGUMENTS = "Tensor first, Tensor second, Tensor coords, int radius, Scalar scale"

@@ -17,7 +17,15 @@ from .._runtime.replay import replaying
 from ..reference._all_pairs import AllPairs
 from ..reference._lookup import look_up_levels
 from ._levels import check_cells, flattened_levels, unflattened_levels
-from ._lookup import PyramidOptions, Shape, check_limits, check_maps, run, volume_shape
+from ._lookup import (
+    PyramidOptions,
+    Shape,
+    check_limits,
+    check_maps,
+    run_backward,
+    run_forward,
+    volume_shape,
+)
 
 _NAME = "CorrelationPyramid"
 
@@ -106,7 +114,7 @@ def _allocate(first: Tensor, cells: Tensor, coords: Tensor, options: PyramidOpti
 def _compute(
     volume: Tensor, first: Tensor, cells: Tensor, coords: Tensor, options: PyramidOptions
 ) -> Launch | None:
-    return run(volume, (first, cells, coords), (), options)
+    return run_forward(volume, (first, cells, coords), options)
 
 
 def _plain(first: Tensor, cells: Tensor, coords: Tensor, options: PyramidOptions) -> Tensor:
@@ -136,7 +144,7 @@ def _compute_backward(
     options: PyramidOptions,
     mask: Sequence[bool],
 ) -> Launch | None:
-    return run(grad, (first, cells, coords), only_needed(grads, mask), options)
+    return run_backward(only_needed(grads, mask), grad, (first, cells, coords), options)
 
 
 _ARGUMENTS = (
@@ -176,7 +184,7 @@ def _compute_onto_sums(
     add = first_sum is not None, cells_sum is not None
     first, cells, coords = only_needed(grads, mask)
     targets = first_sum if add[0] else first, cells_sum if add[1] else cells, coords
-    return run(grad, inputs, targets, options, add)
+    return run_backward(targets, grad, inputs, options, add)
 
 
 # The backward op after two more tensors: where one is given, that map's gradient is added to it.

@@ -133,11 +133,11 @@ def _readable(tensor: Tensor | None) -> Tensor | None:
     return empty_in_layout_of(tensor, tensor.shape).copy_(tensor)
 
 
-def _run(inputs: Sequence[Any], others: Tensors, options: Options) -> Launch:
+def _run(kernel: str, inputs: Sequence[Any], others: Tensors, options: Options) -> Launch:
     mode, interpolation, eps, indexing = options
     deterministic = torch.are_deterministic_algorithms_enabled()
     flags = _MODES.index(mode), interpolation == "nearest", eps, indexing == "xy", deterministic
-    return native.run("splat", inputs[0], (*map(_readable, inputs), *others), flags)
+    return native.run(kernel, inputs[0], (*map(_readable, inputs), *others), flags)
 
 
 def _allocate(
@@ -154,7 +154,7 @@ def _compute(
     if not value.numel():
         return native.zero(*outputs)
     written = only_needed(outputs, (True, options.mode != "sum"))
-    return _run((value, flow, weight), (*written, None, None, None, None), options)
+    return _run("splat", (value, flow, weight), written, options)
 
 
 def _plain(value: Tensor, flow: Tensor, weight: Tensor | None, options: Options) -> Tensor:
@@ -192,7 +192,7 @@ def _compute_backward(
     if any(grad.stride()[2:]) and is_channels_last(grad) != is_channels_last(value):
         grad = empty_in_layout_of(value, grad.shape).copy_(grad)
     others = _readable(out), totals, _readable(grad), *only_needed(grads, mask)
-    return _run((value, flow, weight), others, options)
+    return _run("splat_backward", (value, flow, weight), others, options)
 
 
 _ARGUMENTS = (

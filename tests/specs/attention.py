@@ -111,7 +111,7 @@ ROUTES = {
     "vectors": Route(
         {"attention.levels", "sampling.softmax", *general("vectors")}, CASES["points13"]
     ),
-    "scalars": Route({"attention.spoil", *general("scalars")}, CASES["general_with_a_tensor"]),
+    "scalars": Route({"attention.fill_nan", *general("scalars")}, CASES["general_with_a_tensor"]),
     "colliding": Route({"scatter.dense_bands"}, CASES["colliding"]),
     "some_planes": Route({"scatter.few_points"}, PLAIN, limits={"indices": 1000}),
     "sm75": Route({"scatter.sum.general"}, PLAIN, limits={"cuda_arch": 75}),

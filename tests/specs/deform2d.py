@@ -96,7 +96,14 @@ CASES = {
     "outliers_scaled": moved(case(1, 2, 3, 9, 12, offset_scale=0.3), outliers),
 }
 
-SORTS = {f"scatter.{step}" for step in ("count", "scan", "fill", "label", "search", "record")}
+SORTS = {
+    "scatter.count",
+    "sort.scan",
+    "scatter.fill",
+    "sort.label",
+    "sort.begins",
+    "scatter.record",
+}
 
 
 def windowed(case, *more, **limits):

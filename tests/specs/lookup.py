@@ -58,7 +58,7 @@ CASES = {
 TILED = {"lookup.tiled_forward", "lookup.tiled_first", "lookup.tiled_second", "lookup.tiled_coords"}
 GENERAL = {name.replace("tiled", "general") for name in TILED}
 ROUTES = {
-    "planar": Route({*TILED, "lookup.label", "repack"}, PLAIN, needs_arch=80),
+    "planar": Route({*TILED, "sort.label", "repack"}, PLAIN, needs_arch=80),
     "channels_last": Route(TILED, CASES["channels300"], layout="channels_last", needs_arch=80),
     "small_blocks": Route(TILED, CASES["radius7"], limits={"shared_memory": 40_000}, needs_arch=80),
     "some_samples": Route(TILED, PLAIN, limits={"indices": 800}, needs_arch=80),
@@ -67,7 +67,7 @@ ROUTES = {
     # Between them, these channels leave every remainder of a block of vectors.
     **{
         f"cpu_{8 * size}bit_channels{n}": Route(
-            {"lookup.cpu"},
+            {"lookup.cpu_forward", "lookup.cpu_backward"},
             look(2, n, 18, 21, 37, 45, field="edges", radius=3),
             "cpu",
             limits={"cpu_vector": size},

@@ -78,7 +78,7 @@ CASES = {
     ),
 }
 
-SORTS = {"splat.label", "scatter.scan", "splat.fill", "scatter.search"}
+SORTS = {"splat.count", "sort.scan", "splat.fill", "sort.label", "sort.begins"}
 ROUTES = {
     "volume": Route({"splat.gather.4"}, warp(*VOLUME)),
     "channels3": Route({"splat.gather.3", "splat.backward.scalars", *SORTS}, warp(*IMAGE)),

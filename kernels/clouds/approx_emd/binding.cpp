@@ -7,7 +7,7 @@ namespace {
 void run(const Context& context, Tensor x, Tensor y, Tensor x_lengths, Tensor y_lengths,
          Tensor cost, Tensor grad_x, Tensor grad_y, Tensor plan, bool x_lengths_on_host,
          bool y_lengths_on_host, bool squared, bool classic) {
-  const Problem problem{x.size[0],
+  const ForwardParams p{x.size[0],
                         clouds::cloud_of(context, x, x_lengths, x_lengths_on_host),
                         clouds::cloud_of(context, y, y_lengths, y_lengths_on_host),
                         squared,
@@ -16,15 +16,15 @@ void run(const Context& context, Tensor x, Tensor y, Tensor x_lengths, Tensor y_
                         grad_x.data,
                         grad_y.data,
                         plan.data};
-  run_on_device(context, problem);
+  run_on_device(context, p);
 }
 
 void run_backward(const Context& context, Tensor grad, Tensor slopes, Tensor out) {
-  const Backward problem{slopes.size[0], slopes.size[1] * slopes.size[2],
+  const BackwardParams p{slopes.size[0], slopes.size[1] * slopes.size[2],
                          grad.data,      grad.stride[0],
                          slopes.data,    out.data,
                          out.dtype};
-  run_on_device(context, problem);
+  run_on_device(context, p);
 }
 
 MATCHOPS_BINDINGS(module) {

@@ -27,7 +27,7 @@ void sort(const Sample<W>& sample, int side) {
   }
   W scale = 1;
   if (sample.may_scale()) {
-    const Moments moments = Moments::of<W>(sample.work.problem, sample.index, 0, 1);
+    const Moments moments = Moments::of<W>(sample.work.p, sample.index, 0, 1);
     scale = moments.scale<W>(length + sample.length(!side));
   }
   sample.begin(side, !usable, scale);
@@ -143,12 +143,12 @@ template <bool kOverX, class W>
 void sweep(const Context& context, const Work<W>& work, int step) {
   const Side<W>& side = work.sides[!kOverX];
   const int tiles = side.places / kTile, items = tiles + (kOverX && step < kLevels);
-  cpu::parallel_for(context, work.problem.batch * items, [&](auto bytes, int64_t index, int) {
+  cpu::parallel_for(context, work.p.batch * items, [&](auto bytes, int64_t index, int) {
     const int item = int(peel(index, items));
     const Sample<W> sample{work, index};
     if (item == tiles) return gather_open(sample, step);
     const cpu::FlushToZero guard;
-    dispatch_kind<kOverX>(work.problem.squared, side.gradient, [&](auto kind) {
+    dispatch_kind<kOverX>(work.p.squared, side.gradient, [&](auto kind) {
       sweep_tile<decltype(kind), bytes>(sample, step, item);
     });
   });
@@ -169,7 +169,7 @@ template <int kBytes, class W>
 void write_plan(const Sample<W>& sample, int first) {
   using Simd = cpu::Simd<W, kBytes>;
   using V = typename Simd::Vector;
-  const Problem& p = sample.work.problem;
+  const ForwardParams& p = sample.work.p;
   W* plan = static_cast<W*>(p.plan) + (sample.index * p.x.size + first) * p.y.size;
   std::fill_n(plan, int64_t{std::min(kTile, p.x.size - first)} * p.y.size, W(0));
   const int rows = std::min(kTile, sample.length(0) - first), columns = sample.length(1);
@@ -195,7 +195,7 @@ void write_plan(const Sample<W>& sample, int first) {
 }
 
 template <class W>
-void solve(const Context& context, const Problem& p) {
+void solve(const Context& context, const ForwardParams& p) {
   const Work<W> work(context, p);
   cpu::parallel_for(context, 2 * p.batch,
                     [&](auto, int64_t task, int) { sort(Sample<W>{work, task / 2}, task % 2); });
@@ -219,7 +219,7 @@ void solve(const Context& context, const Problem& p) {
 
 }  // namespace
 
-void run_on_cpu(const Context& context, const Backward& p) {
+void run_on_cpu(const Context& context, const BackwardParams& p) {
   dispatch(p.dtype, [&](auto type) {
     cpu::parallel_for(context, p.batch, [&](auto, int64_t sample, int) {
       for (int64_t number = 0; number < p.numbers; ++number)
@@ -228,7 +228,7 @@ void run_on_cpu(const Context& context, const Backward& p) {
   });
 }
 
-void run_on_cpu(const Context& context, const Problem& p) {
+void run_on_cpu(const Context& context, const ForwardParams& p) {
   p.x.dtype == DType::float64 ? solve<double>(context, p) : solve<float>(context, p);
 }
 

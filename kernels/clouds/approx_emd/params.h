@@ -36,7 +36,7 @@ MATCHOPS_INLINE W rate_of(int level) {
 }
 
 // All results are dense and of the Wide type of the clouds, and any of them may be null.
-struct Problem {
+struct ForwardParams {
   int64_t batch;
   Cloud x, y;
   bool squared;
@@ -47,7 +47,7 @@ struct Problem {
 };
 
 // One cloud's gradient, from the slopes that forward has found: out[b] = grad[b] * slopes[b].
-struct Backward {
+struct BackwardParams {
   int64_t batch, numbers;  // the latter of a sample: N * D
   const void* grad;        // [B], of the Wide type of `dtype`
   int64_t grad_stride;
@@ -64,9 +64,9 @@ struct Backward {
   }
 };
 
-void run_on_cpu(const Context& context, const Backward& problem);
-void run_on_cuda(const Context& context, const Backward& problem);
-void run_on_cpu(const Context& context, const Problem& problem);
-void run_on_cuda(const Context& context, const Problem& problem);
+void run_on_cpu(const Context& context, const BackwardParams& params);
+void run_on_cuda(const Context& context, const BackwardParams& params);
+void run_on_cpu(const Context& context, const ForwardParams& params);
+void run_on_cuda(const Context& context, const ForwardParams& params);
 
 }  // namespace matchops::approx_emd

@@ -12,7 +12,7 @@ struct Moments {
 
   // Of every step-th point from `first` on. Neither cloud may be empty.
   template <class W>
-  static MATCHOPS_INLINE Moments of(const Problem& p, int64_t sample, int first, int step) {
+  static MATCHOPS_INLINE Moments of(const ForwardParams& p, int64_t sample, int first, int step) {
     const Point<W> pivot = p.x.point<W>(sample, 0);
     Moments sums{};
     const auto add = [&](const Cloud& cloud) {

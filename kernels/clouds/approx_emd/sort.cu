@@ -1,6 +1,8 @@
 // Sets up the Work, with a block for each cloud. Even a large one takes little beside its sweeps.
-#include "clouds/approx_emd/cuda.cuh"
+#include "clouds/approx_emd/strategies.h"
+#include "clouds/shared/block.cuh"
 #include "clouds/shared/curve.h"
+#include "common/launch.cuh"
 #include "common/reduce.cuh"
 
 namespace matchops::approx_emd {
@@ -35,7 +37,7 @@ __global__ void __launch_bounds__(kMaxThreads) sort_kernel(const __grid_constant
   // Both blocks of a sample take these sums in the same order, and so agree on its scale.
   if (sample.may_scale()) {
     const Moments of_warp =
-        sum_over_warp(Moments::of<W>(work.problem, sample.index, threadIdx.x, blockDim.x));
+        sum_over_warp(Moments::of<W>(work.p, sample.index, threadIdx.x, blockDim.x));
     if (threadIdx.x % 32 == 0) partials.moments[threadIdx.x / 32] = of_warp;
   }
   Box<W> bounds;
@@ -75,9 +77,8 @@ __global__ void __launch_bounds__(kMaxThreads) sort_kernel(const __grid_constant
 
 template <class W>
 void launch_sort(const Context& context, const Work<W>& work) {
-  const int64_t size = std::max(work.problem.x.size, work.problem.y.size);
-  const int64_t bytes = sizeof(Partials<W>) + size * sizeof(uint64_t),
-                blocks = 2 * work.problem.batch;
+  const int64_t size = std::max(work.p.x.size, work.p.y.size);
+  const int64_t bytes = sizeof(Partials<W>) + size * sizeof(uint64_t), blocks = 2 * work.p.batch;
   const int threads = int(std::clamp<int64_t>(round_up(ceil_div(size, 2), 32), 32, kMaxThreads));
   if (bytes <= cuda::device_info(context.device).shared_memory) {
     cuda::launch(context, "approx_emd.sort.shared", sort_kernel<W, true>,

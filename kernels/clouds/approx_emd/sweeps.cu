@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, kResident<W> / kMaxWarps)
       int64_t index = atomicAdd(reinterpret_cast<unsigned long long*>(work.next_item), 1ull);
       if (finished) ptx::count_released(&finished->done);
       const int item = int(peel(index, each));
-      const int64_t sample = peel(index, work.problem.batch);
+      const int64_t sample = peel(index, work.p.batch);
       task = {sample, int(index), item};
       finished = work.progress + sample;
       while (index < kSweeps && ptx::load_acquired(&finished->done) < int(index) * each) continue;
@@ -140,16 +140,18 @@ __global__ void __launch_bounds__(kMaxWarps * 32, kResident<W> / kMaxWarps)
       sweep<true, kSquared>(sample, memory, step, item, args.items);
     } else if (step < kLevels) {
       gather_open(sample, step, reinterpret_cast<int*>(memory));
-    } else if (work.problem.cost) {
+    } else if (work.p.cost) {
       write_cost(sample, reinterpret_cast<double*>(memory));
     }
     __syncthreads();
   }
 }
 
+}  // namespace
+
 template <class W>
 void launch_sweeps(const Context& context, const Work<W>& work) {
-  const Problem& p = work.problem;
+  const ForwardParams& p = work.p;
   const int64_t resident_warps = cuda::device_info(context.device).multiprocessors * kResident<W>;
   const int tiles = std::max({work.sides[0].places, work.sides[1].places, kTile}) / kTile;
   // Enough warps to fill the device, and more for long rows, but none with under two tiles of
@@ -170,15 +172,7 @@ void launch_sweeps(const Context& context, const Work<W>& work) {
                SweepArgs<W>{work, items});
 }
 
-}  // namespace
-
-void run_on_cuda(const Context& context, const Problem& p) {
-  const auto solve = [&](const auto& work) {
-    launch_sort(context, work);
-    launch_sweeps(context, work);
-    if (p.plan) launch_plan(context, work);
-  };
-  p.x.dtype == DType::float64 ? solve(Work<double>(context, p)) : solve(Work<float>(context, p));
-}
+template void launch_sweeps(const Context&, const Work<float>&);
+template void launch_sweeps(const Context&, const Work<double>&);
 
 }  // namespace matchops::approx_emd

@@ -5,7 +5,9 @@
 // a time against its two rows, so that the loop is bound by arithmetic and not by those reads.
 #pragma once
 
-#include "clouds/approx_emd/cuda.cuh"
+#include "clouds/approx_emd/strategies.h"
+#include "clouds/shared/block.cuh"
+#include "common/launch.cuh"
 #include "common/vector.cuh"
 
 namespace matchops::approx_emd {

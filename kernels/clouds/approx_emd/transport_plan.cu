@@ -1,5 +1,6 @@
 // The plan, from every level's u and v. A thread keeps a column's, and walks down a tile of rows.
-#include "clouds/approx_emd/cuda.cuh"
+#include "clouds/approx_emd/strategies.h"
+#include "common/launch.cuh"
 
 namespace matchops::approx_emd {
 namespace {
@@ -12,7 +13,7 @@ __global__ void __launch_bounds__(kMaxThreads) plan_kernel(const __grid_constant
     W u[kLevels];
     Point<W> at;
   } rows[kTile];
-  const Problem& p = work.problem;
+  const ForwardParams& p = work.p;
   const int across = ceil_div(p.y.size, int(blockDim.x)), down = ceil_div(p.x.size, kTile);
   ptx::await_previous_kernel();
   for (int64_t block = blockIdx.x; block < p.batch * down * across; block += gridDim.x) {
@@ -45,7 +46,7 @@ __global__ void __launch_bounds__(kMaxThreads) plan_kernel(const __grid_constant
 
 template <class W>
 void launch_plan(const Context& context, const Work<W>& work) {
-  const Problem& p = work.problem;
+  const ForwardParams& p = work.p;
   const int threads = std::min(round_up(p.y.size, 32), kMaxThreads);
   const int64_t blocks = p.batch * ceil_div(p.x.size, kTile) * ceil_div(p.y.size, threads);
   cuda::launch(context, "approx_emd.plan", plan_kernel<W>,

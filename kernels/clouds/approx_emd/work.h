@@ -9,7 +9,7 @@
 
 #include "clouds/approx_emd/pairs.h"
 #include "clouds/approx_emd/scale.h"
-#include "common/integer.h"
+#include "common/arena.h"
 
 namespace matchops::approx_emd {
 
@@ -27,7 +27,7 @@ struct Side {
   W* masses;            // L or R
   int* indices;         // in the cloud
   Box<W>* boxes;        // one for each tile
-  W* gradient;          // Problem's
+  W* gradient;          // ForwardParams'
   W* history;           // [B, kLevels, size] in the cloud's order, u or v; only for a plan
 };
 
@@ -41,7 +41,7 @@ struct alignas(64) Progress {
 
 template <class W>
 struct Work {
-  Problem problem;
+  ForwardParams p;
   Side<W> sides[2];       // x, y
   Weighted<W>* open;      // with R
   W* costs;               // of each point of y, in the cloud's order
@@ -50,37 +50,31 @@ struct Work {
 
   Falloff<W> falloffs[kLevels];
 
-  Work(const Context& context, const Problem& p) : problem(p) {
+  Work(const Context& context, const ForwardParams& p) : p(p) {
     // Beyond this exponent all of a cloud's mass is under 1e-6 (double: 1e-13) of the 1e-9 in u.
     const W vanishing = std::log(std::max(p.x.size, p.y.size) * (sizeof(W) == 4 ? 1e15 : 1e22));
     for (int level = 0; level < kLevels; ++level) {
       falloffs[level] = {rate_of<W>(level), tau(level) ? vanishing / tau(level) : INFINITY};
     }
-    const auto lay_out = [&](uintptr_t at) {
-      const auto take = [&](auto*& array, int64_t count) {
-        array = reinterpret_cast<std::decay_t<decltype(array)>>(at);
-        at += round_up(count * sizeof(*array), 64);
-      };
+    Arena::allocate(context, [&](Arena& arena) {
       for (int side = 0; side < 2; ++side) {
         Side<W>& s = sides[side];
         s.places = round_up(cloud(side).size, kTile);
         s.gradient = static_cast<W*>(side ? p.grad_y : p.grad_x);
-        take(s.points, p.batch * s.places);
-        take(s.masses, p.batch * s.places);
-        take(s.indices, p.batch * s.places);
-        take(s.boxes, p.batch * s.places / kTile);
-        take(s.history, p.plan ? p.batch * kLevels * cloud(side).size : 0);
+        arena.take(s.points, p.batch * s.places);
+        arena.take(s.masses, p.batch * s.places);
+        arena.take(s.indices, p.batch * s.places);
+        arena.take(s.boxes, p.batch * s.places / kTile);
+        arena.take(s.history, p.plan ? p.batch * kLevels * cloud(side).size : 0);
       }
-      take(open, p.batch * sides[1].places);
-      take(costs, p.batch * sides[1].places);
-      take(progress, p.batch);
-      take(next_item, 1);
-      return at;
-    };
-    lay_out(reinterpret_cast<uintptr_t>(context.scratch(lay_out(0))));
+      arena.take(open, p.batch * sides[1].places);
+      arena.take(costs, p.batch * sides[1].places);
+      arena.take(progress, p.batch);
+      arena.take(next_item, 1);
+    });
   }
 
-  MATCHOPS_INLINE const Cloud& cloud(int side) const { return side ? problem.y : problem.x; }
+  MATCHOPS_INLINE const Cloud& cloud(int side) const { return side ? p.y : p.x; }
 };
 
 // One sample's part of the Work.
@@ -110,11 +104,11 @@ struct Sample {
   // Whether its results are NaN.
   MATCHOPS_INLINE bool bad() const {
     const bool unusable = progress().unusable[0] | progress().unusable[1];
-    return !work.problem.x.length_in_range(index) || !work.problem.y.length_in_range(index) ||
+    return !work.p.x.length_in_range(index) || !work.p.y.length_in_range(index) ||
            (unusable && length(0) && length(1));
   }
 
-  MATCHOPS_INLINE bool may_scale() const { return !work.problem.classic && length(0) && length(1); }
+  MATCHOPS_INLINE bool may_scale() const { return !work.p.classic && length(0) && length(1); }
 
   // Of point i in its cloud's own order, once both clouds have begun.
   MATCHOPS_INLINE Point<W> scaled_point(int side, int i) const {
@@ -124,16 +118,16 @@ struct Sample {
   // From the sum of `costs`. An empty cloud is infinitely far from one that is not.
   MATCHOPS_INLINE void write_cost(double sum) const {
     const double unscale = progress().unscale;
-    W cost = W(sum * unscale * (work.problem.squared ? unscale : 1));
+    W cost = W(sum * unscale * (work.p.squared ? unscale : 1));
     if (!length(0) != !length(1)) cost = INFINITY;
-    static_cast<W*>(work.problem.cost)[index] = bad() ? NAN : cost;
+    static_cast<W*>(work.p.cost)[index] = bad() ? NAN : cost;
   }
 
   // Sets all that is kept for point i of a cloud in its own order. That goes for padding too.
   MATCHOPS_INLINE void clear(int side, int i) const {
     fill_gradient(side, i, 0);
     if (side) costs()[i] = 0;
-    for (int level = 0; work.problem.plan && level < kLevels; ++level) history(side, level)[i] = 0;
+    for (int level = 0; work.p.plan && level < kLevels; ++level) history(side, level)[i] = 0;
   }
 
   MATCHOPS_INLINE void fill_gradient(int side, int i, W value) const {
@@ -153,9 +147,7 @@ struct Sample {
     const Point<W> at = scaled(work.cloud(side).template point<W>(index, indices(side)[i]), scale);
     points(side)[i] = {at, 0};
     const int mine = length(side), other = length(!side);
-    masses(side)[i] = other <= mine          ? 1
-                      : work.problem.classic ? W(other / mine)
-                                             : W(other) / W(mine);
+    masses(side)[i] = other <= mine ? 1 : work.p.classic ? W(other / mine) : W(other) / W(mine);
     return at;
   }
 
@@ -192,7 +184,7 @@ struct Sample {
     }
     points(kSide)[i] = {row.at, weight};
     masses(kSide)[i] = mass;
-    if (work.problem.plan && step < kLevels) history(kSide, step)[original] = weight;
+    if (work.p.plan && step < kLevels) history(kSide, step)[original] = weight;
     if constexpr (K::kGradient) {
       const W factor =
           (K::kOverX ? row.weight : weight) * (K::kSquared ? 2 * progress().unscale : 1);

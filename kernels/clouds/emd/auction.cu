@@ -5,6 +5,7 @@
 // Why one block: a sample takes thousands of rounds, most with few bidders, and a barrier in a
 // block costs a tenth of one across blocks.
 #include "clouds/emd/auction.h"
+#include "clouds/emd/strategies.h"
 #include "clouds/shared/block.cuh"
 #include "common/fast_math.h"
 #include "common/launch.cuh"
@@ -13,7 +14,7 @@
 namespace matchops::emd {
 namespace {
 
-constexpr int kMostThreads = 1024, kSlots = 32;
+constexpr int kSlots = 32;
 
 // An object and its price, or a bidder and the owner of the object with the same number.
 template <class W>
@@ -32,7 +33,7 @@ struct alignas(16) RoundState {
 
 template <class W>
 struct AuctionArgs {
-  Problem p;
+  ForwardParams p;
   Entry<W>* entries;  // [B, 2, N], unless they are in shared memory
 };
 
@@ -163,7 +164,7 @@ struct Market {
 template <class W, bool kSquared, bool kShared>
 __global__ void __launch_bounds__(kMostThreads, 1)
     auction_kernel(const __grid_constant__ AuctionArgs<W> args) {
-  const Problem& p = args.p;
+  const ForwardParams& p = args.p;
   auto& round_state = *reinterpret_cast<RoundState<W>*>(ptx::shared_memory());
   const int64_t sample = blockIdx.x;
   const int size = p.side[0].size;
@@ -196,29 +197,36 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   if (p.cost && threadIdx.x == 0) static_cast<W*>(p.cost)[sample] = cost;
 }
 
-template <class W, bool kSquared>
-void run(const Context& context, const Problem& p) {
-  const cuda::DeviceInfo device = cuda::device_info(context.device);
-  const int size = p.side[0].size, bytes = 2 * size * sizeof(Entry<W>),
-            fixed = sizeof(RoundState<W>);
-  // Small samples share a multiprocessor if there are enough of them.
-  const int most = p.batch > 2 * device.multiprocessors && size <= 1024 ? 256 : kMostThreads;
-  const int threads = std::clamp(1 << ceil_log2(size), 32, most);
-  if (fixed + bytes <= device.shared_memory) {
-    cuda::launch(context, "emd.auction.shared", auction_kernel<W, kSquared, true>,
-                 {p.batch, threads, fixed + bytes}, AuctionArgs<W>{p});
-  } else {
-    cuda::launch(context, "emd.auction.global", auction_kernel<W, kSquared, false>,
-                 {p.batch, threads, fixed, true},
-                 AuctionArgs<W>{p, static_cast<Entry<W>*>(context.scratch(p.batch * bytes))});
-  }
+template <class W, bool kShared>
+auto kernel_for(const ForwardParams& p) {
+  return p.squared ? auction_kernel<W, true, kShared> : auction_kernel<W, false, kShared>;
 }
 
 }  // namespace
 
-void run_on_cuda(const Context& context, const Problem& p) {
+int shared_auction_bytes(const ForwardParams& p) {
+  int bytes;
   p.dispatch([&](auto type) {
-    p.squared ? run<decltype(type), true>(context, p) : run<decltype(type), false>(context, p);
+    using W = decltype(type);
+    bytes = sizeof(RoundState<W>) + 2 * p.side[0].size * sizeof(Entry<W>);
+  });
+  return bytes;
+}
+
+void auction_in_shared_memory(const Context& context, const ForwardParams& p, int threads) {
+  p.dispatch([&](auto type) {
+    using W = decltype(type);
+    cuda::launch(context, "emd.auction.shared", kernel_for<W, true>(p),
+                 {p.batch, threads, shared_auction_bytes(p)}, AuctionArgs<W>{p});
+  });
+}
+
+void auction_in_global_memory(const Context& context, const ForwardParams& p, int threads) {
+  p.dispatch([&](auto type) {
+    using W = decltype(type);
+    cuda::launch(context, "emd.auction.global", kernel_for<W, false>(p),
+                 {p.batch, threads, sizeof(RoundState<W>), true},
+                 AuctionArgs<W>{p, context.scratch<Entry<W>>(2 * p.batch * p.side[0].size)});
   });
 }
 

@@ -7,10 +7,10 @@ namespace {
 void run(const Context& context, Tensor x, Tensor y, Tensor lengths, Tensor cost, Tensor match,
          bool on_host, bool squared, double tolerance) {
   const Cloud first = clouds::cloud_of(context, x, lengths, on_host);
-  const Problem p{{x.size[0], {first, Cloud::of(y, first.lengths)}, squared},
-                  tolerance,
-                  cost.data,
-                  static_cast<int64_t*>(match.data)};
+  const ForwardParams p{{x.size[0], {first, Cloud::of(y, first.lengths)}, squared},
+                        tolerance,
+                        cost.data,
+                        static_cast<int64_t*>(match.data)};
   run_on_device(context, p);
 }
 

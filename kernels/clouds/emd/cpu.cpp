@@ -20,7 +20,7 @@ class Market {
 
  public:
   // `memory` has kArrays arrays of `pitch` numbers.
-  Market(const Problem& p, int64_t sample, W zoom, W* memory, int pitch)
+  Market(const ForwardParams& p, int64_t sample, W zoom, W* memory, int pitch)
       : count_(p.side[0].length(sample)),
         pitch_(pitch),
         points_(memory),
@@ -115,10 +115,9 @@ class Market {
 };
 
 template <class W, bool kSquared>
-void run(const Context& context, const Problem& p) {
+void run(const Context& context, const ForwardParams& p) {
   const int size = p.side[0].size, pitch = round_up(size, kPadding) + kPadding;
-  W* scratch = static_cast<W*>(
-      context.scratch(int64_t{cpu::workers(context, p.batch)} * kArrays * pitch * sizeof(W)));
+  const cpu::PerWorker<W> scratch(context, p.batch, int64_t{kArrays} * pitch);
   cpu::parallel_for(context, p.batch, [&](auto bytes, int64_t sample, int worker) {
     const int count = p.side[0].length(sample);
     Box<W> bounds = Box<W>::empty();
@@ -134,8 +133,7 @@ void run(const Context& context, const Problem& p) {
     W cost = state == State::empty ? 0 : NAN;
     if (state == State::fine) {
       const Zoom<W> zoom(bounds);
-      Market<W, bytes, kSquared> market(p, sample, zoom.factor(),
-                                        scratch + int64_t{worker} * kArrays * pitch, pitch);
+      Market<W, bytes, kSquared> market(p, sample, zoom.factor(), scratch[worker], pitch);
       const double total =
           solve<W>(market, count, longest_in(bounds, zoom.factor(), kSquared), p.tolerance);
       cost = zoom.undo(total, kSquared);
@@ -147,7 +145,7 @@ void run(const Context& context, const Problem& p) {
 
 }  // namespace
 
-void run_on_cpu(const Context& context, const Problem& p) {
+void run_on_cpu(const Context& context, const ForwardParams& p) {
   p.dispatch([&](auto type) {
     p.squared ? run<decltype(type), true>(context, p) : run<decltype(type), false>(context, p);
   });

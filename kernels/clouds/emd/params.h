@@ -12,13 +12,13 @@ using clouds::Point;
 using clouds::State;
 
 // Both clouds have the same lengths. The results are dense.
-struct Problem : clouds::Clouds {
+struct ForwardParams : clouds::Clouds {
   double tolerance;
   void* cost;      // [B], of the clouds' Wide type, or null
   int64_t* match;  // [B, N]: for each point of x its point of y
 };
 
-void run_on_cpu(const Context& context, const Problem& problem);
-void run_on_cuda(const Context& context, const Problem& problem);
+void run_on_cpu(const Context& context, const ForwardParams& params);
+void run_on_cuda(const Context& context, const ForwardParams& params);
 
 }  // namespace matchops::emd

@@ -6,15 +6,14 @@ namespace matchops::match_gradient {
 namespace {
 
 template <class W>
-void run(const Context& context, const Problem& p) {
-  const int64_t worker_size = std::max(p.side[0].size, p.side[1].size);
-  auto* scratch = static_cast<Point<double>*>(
-      context.scratch(cpu::workers(context, 2 * p.batch) * worker_size * sizeof(Point<double>)));
+void run(const Context& context, const BackwardParams& p) {
+  const cpu::PerWorker<Point<double>> scratch(context, 2 * p.batch,
+                                              std::max(p.side[0].size, p.side[1].size));
   cpu::parallel_for(context, 2 * p.batch, [&](auto, int64_t task, int worker) {
     const int64_t sample = task / 2;
     const int way = task % 2;
     if (!p.result[way]) return;
-    Point<double>* sums = scratch + worker * worker_size;
+    Point<double>* sums = scratch[worker];
     std::fill_n(sums, p.side[way].size, Point<double>{});
     bool spoiled = p.state(sample) == State::spoiled;
     for (int i = 0; i < p.side[!way].size && p.has_matches(!way); ++i) {
@@ -34,7 +33,7 @@ void run(const Context& context, const Problem& p) {
 
 }  // namespace
 
-void run_on_cpu(const Context& context, const Problem& p) {
+void run_on_cpu(const Context& context, const BackwardParams& p) {
   p.dispatch([&](auto type) { run<decltype(type)>(context, p); });
   record("match_gradient.cpu");
 }

@@ -18,7 +18,7 @@ struct Term {
   int other;  // or -1
 };
 
-struct Problem : clouds::Clouds {
+struct BackwardParams : clouds::Clouds {
   bool both;  // whether y has matches too, after those of x, and each cloud's are averaged
   const int64_t* index;  // dense, and unchecked
   const void* grad;      // of the distances, in the clouds' Wide type
@@ -63,7 +63,7 @@ struct Problem : clouds::Clouds {
   }
 };
 
-void run_on_cpu(const Context& context, const Problem& problem);
-void run_on_cuda(const Context& context, const Problem& problem);
+void run_on_cpu(const Context& context, const BackwardParams& params);
+void run_on_cuda(const Context& context, const BackwardParams& params);
 
 }  // namespace matchops::match_gradient

@@ -4,20 +4,19 @@
 //
 // That takes three steps. A small cloud has one block for them all. A large one has several, and a
 // launch for each step.
-#include "clouds/match_gradient/params.h"
+#include "clouds/match_gradient/strategies.h"
+#include "common/arena.h"
 #include "common/launch.cuh"
 #include "common/reduce.cuh"
 
 namespace matchops::match_gradient {
 namespace {
 
-constexpr int kMostThreads = 1024, kMostParts = 32;
-
 enum Step { kMeasure = 1, kAdd = 2, kWrite = 4 };
 
 template <class W>
 struct MatchScatterArgs {
-  Problem p;
+  BackwardParams p;
   unsigned long long* sums[2];  // [B, 3, size], for a cloud that has matches ending at it
   W* largest;                   // of each block's terms
   int bits;                     // of the largest term
@@ -29,7 +28,7 @@ template <class W>
 __global__ void __launch_bounds__(kMostThreads)
     scatter_kernel(const __grid_constant__ MatchScatterArgs<W> args) {
   __shared__ W shared_scratch[kMostThreads / 32];
-  const Problem& p = args.p;
+  const BackwardParams& p = args.p;
   int cloud = blockIdx.x;
   const int first = args.parts.peel(cloud) * blockDim.x + threadIdx.x,
             step = args.parts.value * blockDim.x;
@@ -91,22 +90,18 @@ __global__ void __launch_bounds__(kMostThreads)
 }
 
 template <class W>
-void run(const Context& context, const Problem& p) {
+void run(const Context& context, const BackwardParams& p, int parts) {
   const int most = std::max({p.side[0].size, p.side[1].size, 32});
-  const int parts =
-      most > 2 * kMostThreads ? std::min(ceil_div(most, kMostThreads), kMostParts) : 1;
   const cuda::Grid grid{2 * p.batch * parts, std::min(round_up(most, 32), kMostThreads)};
-  const auto words = [&](int way) {
-    return p.result[way] && p.has_matches(!way) ? 3 * p.batch * p.side[way].size : 0;
-  };
-  auto* memory = static_cast<unsigned long long*>(
-      context.scratch((words(0) + words(1) + grid.blocks) * sizeof(int64_t)));
-  MatchScatterArgs<W> args{p,
-                           {words(0) ? memory : nullptr, words(1) ? memory + words(0) : nullptr},
-                           reinterpret_cast<W*>(memory + words(0) + words(1)),
-                           62 - ceil_log2(most),
-                           Divisor(parts),
-                           kMeasure | kAdd | kWrite};
+  MatchScatterArgs<W> args{
+      p, {}, {}, 62 - ceil_log2(most), Divisor(parts), kMeasure | kAdd | kWrite};
+  Arena::allocate(context, [&](Arena& arena) {
+    for (int way = 0; way < 2; ++way) {
+      const int64_t count = 3 * p.batch * p.side[way].size;
+      if (count && p.result[way] && p.has_matches(!way)) arena.take(args.sums[way], count);
+    }
+    arena.take(args.largest, grid.blocks);
+  });
   if (parts == 1)
     return cuda::launch(context, "match_gradient.at_once", scatter_kernel<W>, grid, args);
   for (const Step step : {kMeasure, kAdd, kWrite}) {
@@ -117,8 +112,8 @@ void run(const Context& context, const Problem& p) {
 
 }  // namespace
 
-void run_on_cuda(const Context& context, const Problem& p) {
-  p.dispatch([&](auto type) { run<decltype(type)>(context, p); });
+void scatter_matches(const Context& context, const BackwardParams& p, int parts) {
+  p.dispatch([&](auto type) { run<decltype(type)>(context, p, parts); });
 }
 
 }  // namespace matchops::match_gradient

@@ -12,7 +12,7 @@ constexpr int kVectors = 4;  // that search together
 constexpr int kTask = 256;   // points
 
 template <class W, int kBytes>
-void search(const Problem& p, int64_t sample, int way, const Point<W>* const (&points)[2],
+void search(const ForwardParams& p, int64_t sample, int way, const Point<W>* const (&points)[2],
             int first, int last) {
   using Simd = cpu::Simd<W, kBytes>;
   using Vector = typename Simd::Vector;
@@ -55,11 +55,11 @@ void search(const Problem& p, int64_t sample, int way, const Point<W>* const (&p
 }
 
 template <class W>
-void run(const Context& context, Problem p) {
+void run(const Context& context, ForwardParams p) {
   const int64_t both = p.side[0].size + p.side[1].size;
-  auto* all = static_cast<Point<W>*>(context.scratch(p.batch * both * sizeof(Point<W>)));
-  auto* states = static_cast<State*>(context.scratch(p.batch * sizeof(State)));
-  if (p.cost) p.distance = context.scratch(p.batch * both * sizeof(W));
+  Point<W>* all = context.scratch<Point<W>>(p.batch * both);
+  State* states = context.scratch<State>(p.batch);
+  if (p.cost) p.distance = context.scratch<W>(p.batch * both);
   const auto points = [&](int64_t sample, int side) {
     return all + sample * both + side * p.side[0].size;
   };
@@ -93,7 +93,7 @@ void run(const Context& context, Problem p) {
 
 }  // namespace
 
-void run_on_cpu(const Context& context, const Problem& p) {
+void run_on_cpu(const Context& context, const ForwardParams& p) {
   p.dispatch([&](auto type) { run<decltype(type)>(context, p); });
   record("nearest.cpu");
 }

@@ -12,7 +12,7 @@ using clouds::Point;
 using clouds::State;
 
 // Results are dense and of the clouds' Wide type. With both ways, those of y follow those of x.
-struct Problem : clouds::Clouds {
+struct ForwardParams : clouds::Clouds {
   int ways;        // 1 or 2
   int64_t* index;  // [B, N] or [B, N + M]
   void* distance;  // the same; with both ways it is scratch memory
@@ -48,7 +48,7 @@ struct Problem : clouds::Clouds {
   }
 };
 
-void run_on_cpu(const Context& context, const Problem& problem);
-void run_on_cuda(const Context& context, const Problem& problem);
+void run_on_cpu(const Context& context, const ForwardParams& params);
+void run_on_cuda(const Context& context, const ForwardParams& params);
 
 }  // namespace matchops::nearest

@@ -2,7 +2,10 @@
 // visits only those whose boxes are as near to one of its points as what that has found.
 //
 // Distances come from differences of coordinates, so it does not matter where the clouds lie.
-#include "clouds/nearest/tiles.cuh"
+#include "clouds/nearest/strategies.h"
+#include "clouds/shared/block.cuh"
+#include "common/launch.cuh"
+#include "common/reduce.cuh"
 
 namespace matchops::nearest {
 namespace {
@@ -117,7 +120,7 @@ __global__ void __launch_bounds__(32 * kWarps)
     search_kernel(const __grid_constant__ SearchArgs<W> args) {
   __shared__ Entry<W> stage[kWarps][kTile];
   __shared__ double shared_scratch[kWarps];
-  const Problem& p = args.p;
+  const ForwardParams& p = args.p;
   const int lane = threadIdx.x % 32, warp = ptx::warp_index();
   int sample = blockIdx.x;
   const int index = args.blocks.peel(sample) * kWarps + warp;
@@ -156,30 +159,17 @@ __global__ void __launch_bounds__(32 * kWarps)
   if (threadIdx.x == 0) static_cast<W*>(p.cost)[sample] = cost;
 }
 
-template <class W>
-void run(const Context& context, const Problem& p) {
-  SearchArgs<W> args{{p, {ceil_div(p.side[0].size, kTile), ceil_div(p.side[1].size, kTile)}}};
-  const int64_t tiles = p.batch * (args.count[0] + args.count[1]), places = tiles * kTile;
-  const int64_t distances = p.cost ? places : 0;
-  args.entries = static_cast<Entry<W>*>(
-      context.scratch(places * (sizeof(Entry<W>) + sizeof(int)) + tiles * sizeof(Box<W>) +
-                      distances * sizeof(W) + p.batch * sizeof(Progress)));
-  args.boxes = reinterpret_cast<Box<W>*>(args.entries + places);
-  W* after = reinterpret_cast<W*>(args.boxes + tiles);
-  if (p.cost) args.p.distance = after;
-  args.keys = reinterpret_cast<int*>(after + distances);
-  args.progress = reinterpret_cast<Progress*>(args.keys + places);
-  args.blocks =
-      Divisor(std::max(1, ceil_div(args.count[0] + (p.ways - 1) * args.count[1], kWarps)));
-  sort_into_tiles<W>(context, args);
-  cuda::launch(context, "nearest.search", search_kernel<W>,
-               {p.batch * args.blocks.value, 32 * kWarps}, args);
-}
-
 }  // namespace
 
-void run_on_cuda(const Context& context, const Problem& p) {
-  p.dispatch([&](auto type) { run<decltype(type)>(context, p); });
+template <class W>
+void search_tiles(const Context& context, const Tiles<W>& tiles) {
+  const int searching = tiles.count[0] + (tiles.p.ways - 1) * tiles.count[1];
+  const SearchArgs<W> args{tiles, Divisor(std::max(1, ceil_div(searching, kWarps)))};
+  cuda::launch(context, "nearest.search", search_kernel<W>,
+               {tiles.p.batch * args.blocks.value, 32 * kWarps}, args);
 }
+
+template void search_tiles(const Context&, const Tiles<float>&);
+template void search_tiles(const Context&, const Tiles<double>&);
 
 }  // namespace matchops::nearest

@@ -2,8 +2,11 @@
 //
 // Points are counted into the cells of a coarse Hilbert curve. Their order within a cell is left to
 // chance, as no result depends on it.
-#include "clouds/nearest/tiles.cuh"
+#include "clouds/nearest/strategies.h"
+#include "clouds/shared/block.cuh"
 #include "clouds/shared/curve.h"
+#include "common/launch.cuh"
+#include "common/reduce.cuh"
 
 namespace matchops::nearest {
 namespace {

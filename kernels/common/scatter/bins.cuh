@@ -7,7 +7,7 @@
 #pragma once
 
 #include "common/bilinear.h"
-#include "common/scatter/sorting.cuh"
+#include "common/launch.cuh"
 
 namespace matchops::scatter {
 

@@ -9,6 +9,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "common/scatter/points.cuh"
+#include "common/sort/counting.cuh"
 #include "common/vector.cuh"
 
 namespace matchops::scatter::counting {
@@ -71,9 +72,9 @@ struct LocalCounters {
     int bins[kBatch], places[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      bins[i] = strays >> i & 1 ? args.bin(chunk, points.landing(i).at) : -1;
+      bins[i] = strays >> i & 1 ? args.bin(chunk.index, chunk.layer, points.landing(i).at) : -1;
     }
-    take_places(places, args.bins.ends, bins);
+    sort::take_places(places, args.bins.ends, bins);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (bins[i] >= 0) stray(i, places[i]);
@@ -187,7 +188,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 4 : 1)
   for (int i = 0; i < kBatch; ++i) {
     const auto at = points.landing(i).at;
     bins[i] = i < points.count && at.touches(chunk.layer.height, chunk.layer.width)
-                  ? args.bin(chunk, at) - first_bin
+                  ? args.bin(chunk.index, chunk.layer, at) - first_bin
                   : -1;
   }
 #pragma unroll 1
@@ -226,22 +227,23 @@ bool fits(const Context& context) {
          kBytes <= cuda::device_info(context.device).shared_memory;
 }
 
-// Fills bins.ends and bins.records. After `ends` there must be room for a counter for each plane.
+// Fills batches.bins, whose `ends` must have room for one more counter for each plane.
 template <class W, class Points, class Layers>
-void sort(const Context& context, const Batches<Points, Layers>& batches) {
+PointBins sort_records(const Context& context, const Batches<Points, Layers>& batches) {
   using CountingSortArgs = counting::CountingSortArgs<Points, Layers>;
   const Layers& layers = batches.layers;
   const CountingSortArgs args{
       batches, !Layers::kInMemory && layers.per_plane <= kSlots && batches.chunks.value == 1};
   if constexpr (Layers::kInMemory) {
     if (args.chunks.value == 1) {
-      return cuda::launch(context, "scatter.few_points", few_points_kernel<W, CountingSortArgs>,
-                          args.grid(), args);
+      cuda::launch(context, "scatter.few_points", few_points_kernel<W, CountingSortArgs>,
+                   args.grid(), args);
+      return args.bins;
     }
   }
   if (!args.whole) {
     const int planes = args.slice.planes(), count = planes * layers.per_plane;
-    Counts counts{args.bins.ends, planes, 1, layers.per_plane, args.bins.ends + count};
+    sort::Counts counts{args.bins.ends, planes, 1, layers.per_plane, args.bins.ends + count};
     if constexpr (Layers::kInMemory) {
       counts.in_use = &layers.table[layers.count()].first_bin;
     } else {
@@ -249,10 +251,11 @@ void sort(const Context& context, const Batches<Points, Layers>& batches) {
     }
     cuda::zero(context, counts.data, (int64_t{count} + planes) * sizeof(int));
     cuda::launch(context, "scatter.count", count_kernel<CountingSortArgs>, args.grid(), args);
-    counts_to_beginnings(context, counts, args.job.points);
+    sort::counts_to_beginnings(context, counts, args.job.points);
   }
   cuda::launch(context, args.whole ? "scatter.sort_planes" : "scatter.fill",
                fill_kernel<W, CountingSortArgs>, args.grid(sizeof(Staging<W>)), args);
+  return args.bins;
 }
 
 }  // namespace matchops::scatter::counting

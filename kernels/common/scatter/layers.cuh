@@ -58,9 +58,9 @@ LayerTable make_table(const Context& context, const Job& job, const Sizes& sizes
                       int bins) {
   const int64_t all = effort(job) * job.samples * job.groups * ceil_div(job.channels, 32);
   const int warps = 96 * cuda::device_info(context.device).multiprocessors;
-  const TableArgs<Sizes> args{
-      sizes, static_cast<Layer*>(context.scratch((layers + 1) * sizeof(Layer))), layers,
-      job.points / layers, int(std::clamp<int64_t>(all / warps, 128, 4096))};
+  const TableArgs<Sizes> args{sizes, context.scratch<Layer>(layers + 1), layers,
+                              job.points / layers,
+                              int(std::clamp<int64_t>(all / warps, 128, 4096))};
   cuda::launch(context, "scatter.table", table_kernel<Sizes>, {1, 32}, args);
   return {args.table, Divisor(layers), bins ? bins : 4 * job.cells + 8 * layers, args.band_points};
 }

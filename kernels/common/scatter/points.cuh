@@ -31,7 +31,6 @@ struct Landing {
   Position<W> at;  // may be outside
   W weight;
   int source;
-  int point;  // its number in the layer
 
   __device__ __forceinline__ Record<W> record() const {
     return {W(((at.x.cell + 1) & (kSpan - 1)) - 1) + at.x.fraction, weight * (1 - at.y.fraction),
@@ -77,8 +76,9 @@ struct Batches {
 
   // In the slice, for a point that touches its image.
   template <class W>
-  __device__ __forceinline__ int bin(const Chunk& chunk, const Position<W>& at) const {
-    return chunk.index * layers.per_plane + chunk.layer.row(at.y.cell) + Layer::column(at.x.cell);
+  __device__ __forceinline__ int bin(int plane_index, const Layer& layer,
+                                     const Position<W>& at) const {
+    return plane_index * layers.per_plane + layer.row(at.y.cell) + Layer::column(at.x.cell);
   }
 };
 

@@ -31,20 +31,19 @@ void run(const Context& context, const Job& job, const Points& points, const Lay
   };
   const int groups = part(job.groups, planes);
   const int samples = groups < job.groups ? 1 : part(job.samples, planes / groups);
-  char* memory = static_cast<char*>(context.scratch(samples * groups * plane_bytes));
-  batches.bins.records = memory;
-  batches.bins.ends = reinterpret_cast<int*>(memory + samples * groups * record_bytes);
+  Arena::allocate(context, [&](Arena& arena) {
+    char* records;
+    arena.take(records, samples * groups * record_bytes);
+    arena.take(batches.bins.ends, samples * groups * counters);
+    batches.bins.records = records;
+  });
 
   for (int64_t sample = 0; sample < job.samples; sample += samples) {
     for (int group = 0; group < job.groups; group += groups) {
       batches.slice = {sample, group, int(std::min<int64_t>(samples, job.samples - sample)),
                        Divisor(std::min(groups, job.groups - group))};
-      PointBins bins = batches.bins;
-      if (stably) {
-        bins.records = stable::sort<W>(context, batches);
-      } else {
-        counting::sort<W>(context, batches);
-      }
+      const PointBins bins = stably ? stable::sort_records<W>(context, batches)
+                                    : counting::sort_records<W>(context, batches);
       sum_bins(context, job, batches.slice, bins, layers);
     }
   }

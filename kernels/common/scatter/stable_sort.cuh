@@ -1,68 +1,67 @@
-// Sorts points into bins by radix, which keeps them in the order of their numbers.
+// Sorts the points' records by radix, which keeps them in the order of their numbers.
 #pragma once
 
 #include "common/scatter/points.cuh"
+#include "common/sort/sort_by_bin.cuh"
 
 namespace matchops::scatter::stable {
 
+// A slice's points, numbered through its samples, groups and layers.
 template <class Points, class Layers>
-struct StableSortArgs : Batches<Points, Layers> {
+struct NumberedPoints : Batches<Points, Layers> {
   Divisor layer_points;
-  SortBuffers unsorted;
   const int* sorted;
+
+  struct Point {
+    Plane plane;
+    int plane_index;  // in the slice
+    int index;        // in the layer
+  };
+
+  __device__ __forceinline__ Point find(int number) const {
+    const int index = layer_points.peel(number), layer = this->layers.peel(number);
+    int sample = number;
+    const int group = this->slice.groups.peel(sample);
+    return {this->plane(sample, group, layer), number, index};
+  }
+
+  // The bin of a point, for sort_by_bin.
+  __device__ __forceinline__ int operator()(int number) const {
+    const auto [plane, plane_index, index] = find(number);
+    const auto at = this->points.single(plane, index).at;
+    if (!at.touches(plane.height, plane.width)) return -1;
+    return this->bin(plane_index, this->layers[plane.layer], at);
+  }
 };
 
-template <class StableSortArgs>
-__global__ void __launch_bounds__(kThreads)
-    label_kernel(const __grid_constant__ StableSortArgs args) {
-  const auto chunk = args.chunk();
-  const Plane& plane = chunk.plane;
-  const int no_bin = args.slice.planes() * args.layers.per_plane;
-  const int first = chunk.index * args.job.points + plane.layer * args.layer_points.value;
-  ptx::await_previous_kernel();
-  const auto points = args.points.batch(plane, chunk.first + threadIdx.x);
-#pragma unroll
-  for (int i = 0; i < kBatch; ++i) {
-    if (i >= points.count) break;
-    const auto landing = points.landing(i);
-    const int point = first + landing.point;
-    args.unsorted.points[point] = point;
-    args.unsorted.bins[point] =
-        landing.at.touches(plane.height, plane.width) ? args.bin(chunk, landing.at) : no_bin;
-  }
-}
-
-template <class W, class StableSortArgs>
-__global__ void record_kernel(const __grid_constant__ StableSortArgs args) {
+template <class W, class Numbered>
+__global__ void record_kernel(const __grid_constant__ Numbered args) {
   cuda::for_each_item(args.slice.planes() * args.job.points, [&](int64_t place) {
-    int sample = args.sorted[place];
-    const int point = args.layer_points.peel(sample), layer = args.layers.peel(sample);
-    const int group = args.slice.groups.peel(sample);
+    const auto point = args.find(args.sorted[place]);
     static_cast<Record<W>*>(args.bins.records)[place] =
-        args.points.single(args.plane(sample, group, layer), point).record();
+        args.points.single(point.plane, point.index).record();
   });
 }
 
-// Fills bins.ends, and returns where the records are. bins.records must have room for a record and
-// an int for each point, in fours: the records overwrite all the sort's arrays but the one with its
+// batches.bins.ends must have room for one more bin, and batches.bins.records for a record and an
+// int for each point, in fours. The records overwrite all the sort's arrays but the one with its
 // result, which is at one end or the other.
 template <class W, class Points, class Layers>
-void* sort(const Context& context, const Batches<Points, Layers>& batches) {
-  using StableSortArgs = stable::StableSortArgs<Points, Layers>;
+PointBins sort_records(const Context& context, const Batches<Points, Layers>& batches) {
+  using Numbered = NumberedPoints<Points, Layers>;
+  constexpr int kRecordWords = sizeof(Record<W>) / sizeof(int);
   const int planes = batches.slice.planes(), count = planes * batches.job.points;
   const int64_t length = round_up(count, 4);
   int* words = static_cast<int*>(batches.bins.records);
-  StableSortArgs args{batches,
-                      Divisor(batches.job.points / batches.layers.count()),
-                      {words + length, words + 2 * length, words,
-                       words + length * (sizeof(Record<W>) / sizeof(int))}};
-  cuda::launch(context, "scatter.label", label_kernel<StableSortArgs>, args.grid(), args);
+  const sort::Buffers buffers{{words + length, words + 2 * length},
+                              {words, words + kRecordWords * length},
+                              batches.bins.ends};
+  Numbered args{batches, Divisor(batches.job.points / batches.layers.count())};
   args.sorted =
-      sort_points(context, args.unsorted, count, args.bins.ends, planes * args.layers.per_plane);
-  args.bins.records = args.sorted == words ? words + length : words;
-  cuda::launch(context, "scatter.record", record_kernel<W, StableSortArgs>, cuda::grid_for(count),
-               args);
-  return args.bins.records;
+      sort::sort_by_bin(context, buffers, count, planes * batches.layers.per_plane, args).points;
+  args.bins = {buffers.begins + 1, args.sorted == words ? words + length : words};
+  cuda::launch(context, "scatter.record", record_kernel<W, Numbered>, cuda::grid_for(count), args);
+  return args.bins;
 }
 
 }  // namespace matchops::scatter::stable

@@ -16,7 +16,7 @@ namespace {
 
 struct BandedBackwardArgs {
   Plan plan;
-  Problem problem;
+  BackwardParams p;
   Gathers gathers;
 };
 
@@ -52,7 +52,7 @@ __device__ __forceinline__ void multiply(ChunkSums<F>& sums, ChunkSums<F>& corre
 // The zeros off the band carry a value that is not finite to pixels whose patch does not hold it,
 // and a Wide weight may overflow a half: computes the block's outputs again by the definition.
 template <class F>
-__device__ __forceinline__ void recompute_tile(const Problem& p, const Gather& gather,
+__device__ __forceinline__ void recompute_tile(const BackwardParams& p, const Gather& gather,
                                                const Block& block, int begin, int end) {
   using T = typename F::T;
   const Tiling& t = block.t;
@@ -62,7 +62,7 @@ __device__ __forceinline__ void recompute_tile(const Problem& p, const Gather& g
   if (at.y >= t.y.size || at.x >= t.x.size) return;
 #pragma unroll 1
   for (c += begin; c < end; c += 2 * t.parts) {
-    F::with_volume_type(p.volume.dtype, [&](auto type) {
+    F::with_volume_type(p.grad_out.dtype, [&](auto type) {
       gather_pixel<T, decltype(type), 1>(p, gather, block.sample, at.y, at.x, c);
     });
   }
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32)
   auto* table = reinterpret_cast<typename S::Entry*>(memory);
   char* stages = memory + t.table_bytes;
   const auto with_weight_reader = [&](auto&& body) {
-    F::with_volume_type(args.problem.volume.dtype, [&](auto type) {
+    F::with_volume_type(args.p.grad_out.dtype, [&](auto type) {
       body(WeightReader<F, decltype(type)>{block, plan.volume, origin, gather.mirrored,
                                            stages + t.early * t.stage_bytes});
     });
@@ -143,23 +143,23 @@ __global__ void __launch_bounds__(kMaxWarps * 32)
     if (c >= begin) collector.write(end - c, plan.scale);
   }
   if (__syncthreads_or(!collector.finite())) {
-    recompute_tile<F>(args.problem, gather, block, begin, end);
+    recompute_tile<F>(args.p, gather, block, begin, end);
   }
 }
 
 }  // namespace
 
-bool banded_backward(const Context& context, const Problem& problem) {
-  const std::optional<Plan> plan = plan_backward(context, problem);
+bool banded_backward(const Context& context, const BackwardParams& p) {
+  const std::optional<Plan> plan = plan_backward(context, p);
   if (!plan) return false;
   const Tiling& t = plan->tiling;
   const char* name = plan->layout == Layout::planar ? "correlation.banded_backward.planar"
                                                     : "correlation.banded_backward.channels_last";
-  dispatch_up_to_float32(problem.second.dtype, [&](auto type) {
+  dispatch_up_to_float32(p.second.dtype, [&](auto type) {
     dispatch_form<decltype(type)>(*plan, [&](auto form) {
       cuda::launch(context, name, banded_backward_kernel<decltype(form)>,
                    {t.blocks, t.threads(), t.shared_memory},
-                   BandedBackwardArgs{*plan, problem, Gathers(problem)});
+                   BandedBackwardArgs{*plan, p, Gathers(p)});
     });
   });
   return true;

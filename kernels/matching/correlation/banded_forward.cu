@@ -15,7 +15,7 @@ namespace {
 
 struct BandedForwardArgs {
   Plan plan;
-  Problem problem;
+  ForwardParams p;
 };
 
 using StripSums = float[kStrip][2][4];  // [quad][octet][the tensor cores' four sums]
@@ -104,7 +104,7 @@ __device__ __forceinline__ void recompute_tile(const BandedForwardArgs& args, co
     int i = plane;
     const int j = t.patch_x.peel(i);
     float sum[1] = {};
-    add_products<float>(sum, args.problem, block.sample, at.y, at.x, i, j);
+    add_products<float>(sum, args.p, block.sample, at.y, at.x, i, j);
     *reinterpret_cast<float*>(args.plan.volume.at(block.sample, plane) + cell) =
         sum[0] * args.plan.scale;
   }
@@ -175,7 +175,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32)
   __syncthreads();
 
   bool finite;
-  F::with_volume_type(args.problem.volume.dtype, [&](auto type) {
+  F::with_volume_type(args.p.out.dtype, [&](auto type) {
     using Out = decltype(type);
     F::specialise(plan.volume.channels_last, [&](auto channels_last) {
       put_band<F, Out>(stages, channels_last, plan, warp, sums);
@@ -192,16 +192,16 @@ __global__ void __launch_bounds__(kMaxWarps * 32)
 
 }  // namespace
 
-bool banded_forward(const Context& context, const Problem& problem) {
-  const std::optional<Plan> plan = plan_forward(context, problem);
+bool banded_forward(const Context& context, const ForwardParams& p) {
+  const std::optional<Plan> plan = plan_forward(context, p);
   if (!plan) return false;
   const Tiling& t = plan->tiling;
   const char* name = plan->layout == Layout::planar ? "correlation.banded_forward.planar"
                                                     : "correlation.banded_forward.channels_last";
-  dispatch_up_to_float32(problem.second.dtype, [&](auto type) {
+  dispatch_up_to_float32(p.second.dtype, [&](auto type) {
     dispatch_form<decltype(type)>(*plan, [&](auto form) {
       cuda::launch(context, name, banded_forward_kernel<decltype(form)>,
-                   {t.blocks, t.threads(), t.shared_memory}, BandedForwardArgs{*plan, problem});
+                   {t.blocks, t.threads(), t.shared_memory}, BandedForwardArgs{*plan, p});
     });
   });
   return true;

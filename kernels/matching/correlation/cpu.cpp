@@ -104,9 +104,9 @@ void for_each_tile(const Context& context, const Problem& p, const Tiles& y, con
   const int64_t height = y.line(0).count;  // no tile is taller than the first
   const int64_t volume = height * p.planes() * kColumns, tile = height * kChannels * kColumns;
   const int64_t each = volume + tile + (height + p.y.patch - 1) * kChannels * pitch;
-  W* memory = static_cast<W*>(context.scratch(cpu::workers(context, tasks) * each * sizeof(W)));
+  const cpu::PerWorker<W> scratch(context, tasks, each);
   cpu::parallel_for(context, tasks, [&](auto bytes, int64_t task, int worker) {
-    W* mine = memory + worker * each;
+    W* mine = scratch[worker];
     const Line columns = x.line(peel(task, x.total())), rows = y.line(peel(task, y.total()));
     const int job = int(peel(task, jobs));
     body(bytes, Buffers<W>{mine, mine + volume, mine + volume + tile, pitch}, job, task, rows,
@@ -135,8 +135,8 @@ void add_products(W* sums, const W* first, const W* second, int64_t pitch, int64
 }
 
 template <class T, int kBytes>
-void forward_tile(const Problem& p, const Buffers<Wide<T>>& buffers, int64_t b, const Line& rows,
-                  const Line& columns) {
+void forward_tile(const ForwardParams& p, const Buffers<Wide<T>>& buffers, int64_t b,
+                  const Line& rows, const Line& columns) {
   using W = Wide<T>;
   const Line halo_rows = halo_of(rows, p.y, p.y.origin);
   const Line halo_columns = halo_of(columns, p.x, p.x.origin);
@@ -159,13 +159,13 @@ void forward_tile(const Problem& p, const Buffers<Wide<T>>& buffers, int64_t b, 
       }
     }
   }
-  dispatch_same_or_wide<T>(p.volume.dtype, [&](auto type) {
+  dispatch_same_or_wide<T>(p.out.dtype, [&](auto type) {
     for (int64_t row = 0; row < rows.count; ++row) {
       const int64_t y = p.y.cell(rows[row]);
       if (y < 0) continue;
       for_cells(p.x, columns, [&](int64_t n, int64_t x, int64_t step, int64_t count) {
         for (int64_t plane = 0; plane < p.planes(); ++plane) {
-          convert(p.volume.at<decltype(type)>(b, plane, y, x), step * p.volume.x,
+          convert(p.out.at<decltype(type)>(b, plane, y, x), step * p.out.x,
                   buffers.volume + row * row_pitch + plane * kColumns + n, 1, count, W(p.scale));
         }
       });
@@ -175,7 +175,7 @@ void forward_tile(const Problem& p, const Buffers<Wide<T>>& buffers, int64_t b, 
 
 // Fills to[row][displacement][kColumns] with a gather's weights.
 template <class Weight>
-void pack_weights(Wide<Weight>* to, const Problem& p, const Gather& gather, int64_t b,
+void pack_weights(Wide<Weight>* to, const BackwardParams& p, const Gather& gather, int64_t b,
                   const Line& rows, const Line& columns) {
   std::fill_n(to, rows.count * p.planes() * kColumns, Wide<Weight>{});
   for (int64_t j = 0; j < p.x.patch; ++j) {
@@ -189,7 +189,7 @@ void pack_weights(Wide<Weight>* to, const Problem& p, const Gather& gather, int6
           const int64_t y = p.y.cell(rows[row + (gather.mirrored ? gather.origin(p.y) + i : 0)]);
           if (y < 0) continue;
           convert(to + (row * p.planes() + displacement) * kColumns + n, 1,
-                  p.volume.at<Weight>(b, plane, y, x), step * p.volume.x, count);
+                  p.grad_out.at<Weight>(b, plane, y, x), step * p.grad_out.x, count);
         }
       }
     });
@@ -197,12 +197,12 @@ void pack_weights(Wide<Weight>* to, const Problem& p, const Gather& gather, int6
 }
 
 template <class T, int kBytes>
-void backward_tile(const Problem& p, const Gather& gather, const Buffers<Wide<T>>& buffers,
+void backward_tile(const BackwardParams& p, const Gather& gather, const Buffers<Wide<T>>& buffers,
                    int64_t b, const Line& rows, const Line& columns) {
   using S = cpu::Simd<Wide<T>, kBytes>;
   const Line halo_rows = halo_of(rows, p.y, gather.origin(p.y));
   const Line halo_columns = halo_of(columns, p.x, gather.origin(p.x));
-  dispatch_same_or_wide<T>(p.volume.dtype, [&](auto type) {
+  dispatch_same_or_wide<T>(p.grad_out.dtype, [&](auto type) {
     pack_weights<decltype(type)>(buffers.volume, p, gather, b, rows, columns);
   });
   for (int64_t c = 0; c < p.channels; c += kChannels) {
@@ -236,7 +236,7 @@ void backward_tile(const Problem& p, const Gather& gather, const Buffers<Wide<T>
   }
 }
 
-void cpu_forward(const Context& context, const Problem& p) {
+void cpu_forward(const Context& context, const ForwardParams& p) {
   record("correlation.cpu_forward");
   const Tiles y{p.y, p.y.start, p.y.span(), kRows}, x{p.x, p.x.start, p.x.span(), kColumns};
   dispatch(p.second.dtype, [&](auto type) {
@@ -247,7 +247,7 @@ void cpu_forward(const Context& context, const Problem& p) {
   });
 }
 
-void cpu_backward(const Context& context, const Problem& p) {
+void cpu_backward(const Context& context, const BackwardParams& p) {
   record("correlation.cpu_backward");
   const Tiles y{p.y, 0, p.y.size, kRows}, x{p.x, 0, p.x.size, kColumns};
   const Gathers gathers(p);
@@ -291,9 +291,9 @@ void cpu_box(const Context& context, const Box& box) {
     using W = Wide<decltype(in)>;
     const int64_t tasks = box.batch * ceil_div(box.y.out_size, kRows);
     const int64_t each = round_up(box.x.in_size + box.x.out_size, cpu::kMaxVectorBytes);
-    W* memory = static_cast<W*>(context.scratch(cpu::workers(context, tasks) * each * sizeof(W)));
+    const cpu::PerWorker<W> scratch(context, tasks, each);
     cpu::parallel_for(context, tasks, [&](auto, int64_t task, int worker) {
-      W* column = memory + worker * each;
+      W* column = scratch[worker];
       const int64_t top = peel(task, ceil_div(box.y.out_size, kRows)) * kRows;
       for (int64_t plane = 0; plane < box.planes; ++plane) {
         for (int64_t y = top; y < std::min(top + kRows, box.y.out_size); ++y) {

@@ -26,7 +26,8 @@ bool strides_over_padding(const Axis& a) { return a.stride > 1 && a.span() > 4 *
 
 // Where cells, displacements and taps all move in multiples of n, only every nth pixel is ever
 // read: views the feature maps so. Returns whether any pixel was dropped.
-bool drop_unused_pixels(Problem& p, Axis& axis, int64_t Map::* stride) {
+template <class Params>
+bool drop_unused_pixels(Params& p, Axis& axis, int64_t Map::* stride) {
   int64_t n = axis.stride;
   if (axis.patch > 1) n = std::gcd(n, axis.step);
   if (axis.taps > 1) n = std::gcd(n, axis.tap_step);
@@ -39,14 +40,15 @@ bool drop_unused_pixels(Problem& p, Axis& axis, int64_t Map::* stride) {
   axis.stride /= n;
   axis.step /= n;
   axis.tap_step /= n;
-  for (Map* map : {&p.first, &p.second, &p.grad_first, &p.grad_second}) {
+  for (Map* map : p.feature_maps()) {
     *map = map->advanced(first * (map->*stride));
     map->*stride *= n;
   }
   return true;
 }
 
-bool drop_unused_pixels(Problem& p) {
+template <class Params>
+bool drop_unused_pixels(Params& p) {
   const bool rows = drop_unused_pixels(p, p.y, &Map::y);
   return drop_unused_pixels(p, p.x, &Map::x) || rows;
 }
@@ -63,50 +65,48 @@ BoxAxis cells_to_pixels(const Axis& a) {
 
 // Calls body(single, volume) for each slice of the batch: its single-tap problem, whose volume is
 // scratch, and its part of the real volume. `results` is the elements returned for a sample.
-template <class Body>
-void for_each_slice(const Context& context, const Problem& p, int64_t results, Body&& body) {
+template <class Params, class Body>
+void for_each_slice(const Context& context, Params p, int64_t results, Body&& body) {
   const int64_t elements = p.planes() * p.y.size * p.x.size;
   const int64_t fitting = std::clamp<int64_t>(p.batch * results / elements, 1, p.batch);
   const int64_t samples = ceil_div(p.batch, ceil_div(p.batch, fitting));
-  const DType dtype = wide(p.volume.dtype);
-  const bool channels_last = backend_for(context).any_layout && p.volume.channels_last();
+  const DType dtype = wide(p.volume().dtype);
+  const bool channels_last = backend_for(context).any_layout && p.volume().channels_last();
   const Map scratch = Map::dense(context.scratch(samples * elements * size_of(dtype)), dtype,
                                  p.planes(), p.y.size, p.x.size, channels_last);
   for (int64_t b = 0; b < p.batch; b += samples) {
-    Problem single = p;
+    Params single = p;
     single.batch = std::min(samples, p.batch - b);
     single.y = every_pixel(p.y);
     single.x = every_pixel(p.x);
-    single.volume = scratch;
-    for (Map* map : {&single.first, &single.second, &single.grad_first, &single.grad_second}) {
+    single.volume() = scratch;
+    for (Map* map : single.feature_maps()) {
       *map = map->advanced(b * map->batch);
     }
-    body(single, p.volume.advanced(b * p.volume.batch));
+    body(single, p.volume().advanced(b * p.volume().batch));
   }
 }
 
 }  // namespace
 
-void forward(const Context& context, const Problem& problem) {
+void forward(const Context& context, ForwardParams p) {
   const Backend backend = backend_for(context);
-  Problem p = problem;
   drop_unused_pixels(p);
   if (single_tap(p) && !strides_over_padding(p.y) && !strides_over_padding(p.x)) {
     return backend.forward(context, p);
   }
   const int64_t results = p.planes() * p.y.cells * p.x.cells;
-  for_each_slice(context, p, results, [&](const Problem& single, const Map& volume) {
+  for_each_slice(context, p, results, [&](const ForwardParams& single, const Map& out) {
     backend.forward(context, single);
     backend.box(context, {single.batch, p.planes(), pixels_to_cells(p.y), pixels_to_cells(p.x),
-                          single.volume, volume});
+                          single.out, out});
   });
 }
 
-void backward(const Context& context, const Problem& problem) {
+void backward(const Context& context, BackwardParams p) {
   const Backend backend = backend_for(context);
-  const int64_t features = problem.channels * problem.y.size * problem.x.size;
-  Gathers gathers(problem);
-  Problem p = problem;
+  const int64_t features = p.channels * p.y.size * p.x.size;
+  Gathers gathers(p);
   if (drop_unused_pixels(p)) {
     for (const Gather& gather : gathers) {
       backend.zero(context, gather.out.data, p.batch * features * size_of(gather.out.dtype));
@@ -114,9 +114,9 @@ void backward(const Context& context, const Problem& problem) {
   }
   if (single_tap(p)) return backend.backward(context, p);
   const int64_t results = p.planes() * p.y.cells * p.x.cells + gathers.count * features;
-  for_each_slice(context, p, results, [&](const Problem& single, const Map& volume) {
+  for_each_slice(context, p, results, [&](const BackwardParams& single, const Map& grad_out) {
     backend.box(context, {single.batch, p.planes(), cells_to_pixels(p.y), cells_to_pixels(p.x),
-                          volume, single.volume});
+                          grad_out, single.grad_out});
     backend.backward(context, single);
   });
 }

@@ -35,8 +35,9 @@ __device__ __forceinline__ void add_products(Wide<T> (&sum)[kCount], const Probl
 
 // Writes channels c, c + c_step, ... (kCount at most) of a gradient at pixel (y, x).
 template <class T, class Weight, int kCount>
-__device__ __forceinline__ void gather_pixel(const Problem& p, const Gather& gather, int64_t b,
-                                             int64_t y, int64_t x, int64_t c, int64_t c_step = 1) {
+__device__ __forceinline__ void gather_pixel(const BackwardParams& p, const Gather& gather,
+                                             int64_t b, int64_t y, int64_t x, int64_t c,
+                                             int64_t c_step = 1) {
   const int64_t own_cell_y = p.y.cell(y), own_cell_x = p.x.cell(x);
   Wide<T> sum[kCount] = {};
   for (int64_t i = 0; i < p.y.patch; ++i) {
@@ -49,7 +50,7 @@ __device__ __forceinline__ void gather_pixel(const Problem& p, const Gather& gat
       if (!inside(source_x, p.x.size) || cell_x < 0) continue;
       const int64_t plane =
           gather.mirrored ? p.planes() - 1 - (i * p.x.patch + j) : i * p.x.patch + j;
-      const Wide<T> weight = widen(*p.volume.at<Weight>(b, plane, cell_y, cell_x));
+      const Wide<T> weight = widen(*p.grad_out.at<Weight>(b, plane, cell_y, cell_x));
       const T* source = gather.source.at<T>(b, c, source_y, source_x);
 #pragma unroll
       for (int n = 0; n < kCount; ++n) {

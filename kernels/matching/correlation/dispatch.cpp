@@ -6,11 +6,11 @@
 namespace matchops::correlation {
 
 Backend cuda_backend() {
-  const auto forward = [](const Context& context, const Problem& problem) {
-    if (!banded_forward(context, problem)) general_forward(context, problem);
+  const auto forward = [](const Context& context, const ForwardParams& p) {
+    if (!banded_forward(context, p)) general_forward(context, p);
   };
-  const auto backward = [](const Context& context, const Problem& problem) {
-    if (!banded_backward(context, problem)) general_backward(context, problem);
+  const auto backward = [](const Context& context, const BackwardParams& p) {
+    if (!banded_backward(context, p)) general_backward(context, p);
   };
   return {forward, backward, box_sum, cuda::zero, true};
 }

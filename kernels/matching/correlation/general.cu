@@ -13,15 +13,15 @@ namespace {
 
 constexpr int kDisplacements = 5, kChannelLanes = 8, kChannels = 8;
 
-struct ForwardArgs {
-  Problem problem;
+struct GeneralForwardArgs {
+  ForwardParams p;
   int64_t groups, items;  // groups of displacements in a patch row
   int lanes;
 };
 
 template <class T>
-__global__ void general_forward_kernel(const __grid_constant__ ForwardArgs args) {
-  const Problem& p = args.problem;
+__global__ void general_forward_kernel(const __grid_constant__ GeneralForwardArgs args) {
+  const ForwardParams& p = args.p;
   cuda::for_each_item(args.items, [&](int64_t item) {
     const int lane = int(peel(item, args.lanes));
     const int64_t x = peel(item, p.x.cells), j = peel(item, args.groups) * kDisplacements;
@@ -38,29 +38,29 @@ __global__ void general_forward_kernel(const __grid_constant__ ForwardArgs args)
         }
       }
       if (lane > 0 || j + n >= p.x.patch) continue;
-      dispatch_same_or_wide<T>(p.volume.dtype, [&](auto type) {
+      dispatch_same_or_wide<T>(p.out.dtype, [&](auto type) {
         using Out = decltype(type);
-        *p.volume.at<Out>(b, i * p.x.patch + j + n, y, x) = narrow<Out>(sum[n] * Wide<T>(p.scale));
+        *p.out.at<Out>(b, i * p.x.patch + j + n, y, x) = narrow<Out>(sum[n] * Wide<T>(p.scale));
       });
     }
   });
 }
 
-struct BackwardArgs {
-  Problem problem;
+struct GeneralBackwardArgs {
+  BackwardParams p;
   Gather gather;
   int64_t groups, items;  // groups of channels
 };
 
 template <class T>
-__global__ void general_backward_kernel(const __grid_constant__ BackwardArgs args) {
-  const Problem& p = args.problem;
+__global__ void general_backward_kernel(const __grid_constant__ GeneralBackwardArgs args) {
+  const BackwardParams& p = args.p;
   const bool channels_last = args.gather.source.channels_last();
   cuda::for_each_item(args.items, [&](int64_t item) {
     int64_t c = channels_last ? peel(item, args.groups) : 0;
     const int64_t x = peel(item, p.x.size), y = peel(item, p.y.size);
     if (!channels_last) c = peel(item, args.groups);
-    dispatch_same_or_wide<T>(p.volume.dtype, [&](auto type) {
+    dispatch_same_or_wide<T>(p.grad_out.dtype, [&](auto type) {
       gather_pixel<T, decltype(type), kChannels>(p, args.gather, item, y, x, c, args.groups);
     });
   });
@@ -68,23 +68,23 @@ __global__ void general_backward_kernel(const __grid_constant__ BackwardArgs arg
 
 }  // namespace
 
-void general_forward(const Context& context, const Problem& p) {
+void general_forward(const Context& context, const ForwardParams& p) {
   const int lanes = p.second.channels_last() && p.channels >= kChannelLanes ? kChannelLanes : 1;
   const int64_t groups = ceil_div(p.x.patch, kDisplacements);
   const int64_t items = p.batch * p.y.cells * p.y.patch * groups * p.x.cells * lanes;
   dispatch(p.second.dtype, [&](auto type) {
     cuda::launch(context, "correlation.general_forward", general_forward_kernel<decltype(type)>,
-                 cuda::grid_for(items), ForwardArgs{p, groups, items, lanes});
+                 cuda::grid_for(items), GeneralForwardArgs{p, groups, items, lanes});
   });
 }
 
-void general_backward(const Context& context, const Problem& p) {
+void general_backward(const Context& context, const BackwardParams& p) {
   const int64_t groups = ceil_div(p.channels, kChannels);
   const int64_t items = p.batch * groups * p.y.size * p.x.size;
   for (const Gather& gather : Gathers(p)) {
     dispatch(gather.out.dtype, [&](auto type) {
       cuda::launch(context, "correlation.general_backward", general_backward_kernel<decltype(type)>,
-                   cuda::grid_for(items), BackwardArgs{p, gather, groups, items});
+                   cuda::grid_for(items), GeneralBackwardArgs{p, gather, groups, items});
     });
   }
 }

@@ -8,6 +8,8 @@
 // The kernels compute only the single-tap form. decompose.cpp adds the other taps as a box sum.
 #pragma once
 
+#include <array>
+
 #include "common/context.h"
 #include "common/integer.h"
 #include "common/tensor.h"
@@ -31,27 +33,38 @@ struct Axis {
   int64_t span() const { return (cells - 1) * stride + 1; }
 };
 
-// No size is zero.
+// What both directions have. No size is zero.
 struct Problem {
   int64_t batch, channels;
   Axis y, x;
   double scale;
-  // [batch, y.patch * x.patch, y.cells, x.cells], in the features' dtype or its Wide type. Forward
-  // writes it; backward reads it as the weights.
-  Map volume;
-  // [batch, channels, y.size, x.size], read. Backward needs each only for the other's gradient.
+  // [batch, channels, y.size, x.size]. Backward needs each only for the other's gradient.
   Map first, second;
-  // The same shape, dense, written by backward. Null where not wanted.
-  Map grad_first, grad_second;
 
   MATCHOPS_INLINE int64_t planes() const { return y.patch * x.patch; }
+};
+
+struct ForwardParams : Problem {
+  // The volume: [batch, planes(), y.cells, x.cells], in the features' dtype or its Wide type.
+  Map out;
+
+  Map& volume() { return out; }
+  std::array<Map*, 2> feature_maps() { return {&first, &second}; }
+};
+
+struct BackwardParams : Problem {
+  Map grad_out;                 // like ForwardParams::out
+  Map grad_first, grad_second;  // like the features, and dense; null where not wanted
+
+  Map& volume() { return grad_out; }
+  std::array<Map*, 4> feature_maps() { return {&first, &second, &grad_first, &grad_second}; }
 };
 
 // Either gradient, as a weighted sum over a window of the other feature map:
 //
 //   out[c, p] = scale * sum over (i, j) of weight * source[c, p + (origin + (i, j)) * step]
 //
-// For the gradient of first the weight is volume[(i, j), cell(p)]. For that of second, which is
+// For the gradient of first the weight is grad_out[(i, j), cell(p)]. For that of second, which is
 // `mirrored`, it is the opposite displacement's plane at the cell of the source pixel.
 struct Gather {
   Map source, out;
@@ -67,7 +80,7 @@ struct Gathers {
   Gather job[2] = {};
   int count = 0;
 
-  explicit Gathers(const Problem& p) {
+  explicit Gathers(const BackwardParams& p) {
     if (p.grad_first.data) job[count++] = {p.second, p.grad_first, false};
     if (p.grad_second.data) job[count++] = {p.first, p.grad_second, true};
   }
@@ -108,8 +121,8 @@ void dispatch_box(const Box& box, Function&& function) {
 
 // What a device has to offer. `forward` and `backward` get single-tap problems.
 struct Backend {
-  void (*forward)(const Context&, const Problem&);
-  void (*backward)(const Context&, const Problem&);
+  void (*forward)(const Context&, const ForwardParams&);
+  void (*backward)(const Context&, const BackwardParams&);
   void (*box)(const Context&, const Box&);
   void (*zero)(const Context&, void* data, int64_t bytes);
   bool any_layout;  // whether a channels-last volume is as fast as a planar one
@@ -119,7 +132,7 @@ Backend cpu_backend();
 Backend cuda_backend();
 
 // Any problem, on the context's device.
-void forward(const Context& context, const Problem& problem);
-void backward(const Context& context, const Problem& problem);
+void forward(const Context& context, ForwardParams params);
+void backward(const Context& context, BackwardParams params);
 
 }  // namespace matchops::correlation

@@ -6,12 +6,12 @@
 namespace matchops::correlation {
 
 // Tensor cores. These return false, having done nothing, if the problem or device does not suit.
-bool banded_forward(const Context& context, const Problem& problem);
-bool banded_backward(const Context& context, const Problem& problem);
+bool banded_forward(const Context& context, const ForwardParams& params);
+bool banded_backward(const Context& context, const BackwardParams& params);
 
 // Any problem on any device.
-void general_forward(const Context& context, const Problem& problem);
-void general_backward(const Context& context, const Problem& problem);
+void general_forward(const Context& context, const ForwardParams& params);
+void general_backward(const Context& context, const BackwardParams& params);
 
 void box_sum(const Context& context, const Box& box);
 

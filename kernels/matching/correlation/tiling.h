@@ -201,7 +201,7 @@ struct Plan {
 
 // Nothing, if the banded kernels cannot run the problem or would waste too much. May launch a copy
 // of the inputs into a better layout.
-std::optional<Plan> plan_forward(const Context& context, const Problem& problem);
-std::optional<Plan> plan_backward(const Context& context, const Problem& problem);
+std::optional<Plan> plan_forward(const Context& context, const ForwardParams& params);
+std::optional<Plan> plan_backward(const Context& context, const BackwardParams& params);
 
 }  // namespace matchops::correlation

@@ -13,9 +13,8 @@ Map row_of(const Tensor& t) {
   return map;
 }
 
-void run(const Context& context, Tensor volume, Tensor first, Tensor second, Tensor coords,
-         Tensor grad_first, Tensor grad_second, Tensor grad_coords, Pair size, int levels,
-         int radius, double scale, bool x_major, bool add_first, bool add_second) {
+Problem problem_of(const Tensor& first, const Tensor& second, const Tensor& coords, Pair size,
+                   int levels, int radius, double scale, bool x_major) {
   Problem p{Levels::of(size.of_axis[0], size.of_axis[1], levels)};
   p.batch = first.size[0];
   p.channels = int(first.size[1]);
@@ -27,23 +26,36 @@ void run(const Context& context, Tensor volume, Tensor first, Tensor second, Ten
   p.first = Map::of(first);
   p.second = row_of(second);
   p.coords = Map::of(coords);
-  p.volume = Map::of(volume);
-  p.grad_first = Map::of(grad_first);
-  p.grad_second = row_of(grad_second);
-  p.grad_coords = Map::of(grad_coords);
-  p.add_first = add_first;
-  p.add_second = add_second;
-  run_on_device(context, p);
+  return p;
 }
 
-void pool(const Context& context, Tensor map, Tensor cells, int levels, bool backward) {
+void run_forward(const Context& context, Tensor first, Tensor second, Tensor coords, Tensor out,
+                 Pair size, int levels, int radius, double scale, bool x_major) {
+  const Problem problem = problem_of(first, second, coords, size, levels, radius, scale, x_major);
+  run_on_device(context, ForwardParams{problem, Map::of(out)});
+}
+
+void run_backward(const Context& context, Tensor first, Tensor second, Tensor coords,
+                  Tensor grad_out, Tensor grad_first, Tensor grad_second, Tensor grad_coords,
+                  Pair size, int levels, int radius, double scale, bool x_major, bool add_first,
+                  bool add_second) {
+  const Problem problem = problem_of(first, second, coords, size, levels, radius, scale, x_major);
+  run_on_device(context,
+                BackwardParams{problem, Map::of(grad_out), Map::of(grad_first), row_of(grad_second),
+                               Map::of(grad_coords), add_first, add_second});
+}
+
+template <bool kBackward>
+void pool(const Context& context, Tensor map, Tensor cells, int levels) {
   run_on_device(context, Pooling{Levels::of(map.size[2], map.size[3], levels), map.size[0],
-                                 int(map.size[1]), backward, Map::of(map), row_of(cells)});
+                                 int(map.size[1]), kBackward, Map::of(map), row_of(cells)});
 }
 
 MATCHOPS_BINDINGS(module) {
-  bind(module, "lookup", run);
-  bind(module, "lookup_pool", pool);
+  bind(module, "lookup", run_forward);
+  bind(module, "lookup_backward", run_backward);
+  bind(module, "lookup_pool", pool<false>);
+  bind(module, "lookup_pool_backward", pool<true>);
 }
 
 }  // namespace

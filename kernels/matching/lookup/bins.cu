@@ -1,51 +1,44 @@
-#include "common/scatter/sorting.cuh"
-#include "matching/lookup/bins.cuh"
+#include "common/sort/sort_by_bin.cuh"
+#include "matching/lookup/bins.h"
 
 namespace matchops::lookup {
 namespace {
 
-struct WindowLabelArgs {
+template <class W>
+struct BinOfWindow {
   Problem p;
   WindowBins bins;
   Divisor width, height, levels;
-  scatter::SortBuffers buffers;
-  int count, no_bin;
+
+  __device__ __forceinline__ int operator()(int number) const {
+    const int x = width.peel(number), y = height.peel(number), l = levels.peel(number);
+    const int sample = number;
+    const Position<W> at = p.window<W>(sample, l, y, x);
+    if (!p.touches(at, l)) return -1;
+    return bins.at(p, sample, l, at.y.cell + p.across(), at.x.cell + p.across());
+  }
 };
 
 template <class W>
-__global__ void label_kernel(const __grid_constant__ WindowLabelArgs args) {
-  const Problem& p = args.p;
-  cuda::for_each_item(args.count, [&](int64_t number) {
-    int sample = int(number);
-    const int x = args.width.peel(sample), y = args.height.peel(sample);
-    const int l = args.levels.peel(sample);
-    const Position<W> at = p.window<W>(sample, l, y, x);
-    args.buffers.points[number] = int(number);
-    args.buffers.bins[number] =
-        p.touches(at, l)
-            ? args.bins.at(p, sample, l, at.y.cell + p.across(), at.x.cell + p.across()) + 1
-            : args.no_bin;
-  });
+WindowBins sort_with(const Context& context, const Problem& p) {
+  WindowBins bins(p);
+  const int count = int(p.batch * p.levels * p.pixels()),
+            bin_count = int(p.batch * bins.per_sample);
+  sort::Buffers buffers;
+  Arena::allocate(context, [&](Arena& arena) { buffers.take(arena, count, bin_count); });
+  const BinOfWindow<W> bin_of{p, bins, Divisor(p.width), Divisor(p.height), Divisor(p.levels)};
+  const sort::Sorted sorted = sort::sort_by_bin(context, buffers, count, bin_count, bin_of);
+  bins.begins = sorted.begins;
+  bins.windows = sorted.points;
+  bins.labels = sorted.labels;
+  return bins;
 }
 
 }  // namespace
 
 WindowBins sort_windows(const Context& context, const Problem& p) {
-  WindowLabelArgs args{p, WindowBins(p), Divisor(p.width), Divisor(p.height), Divisor(p.levels)};
-  args.count = int(p.batch * p.levels * p.pixels());
-  args.no_bin = int(p.batch * args.bins.per_sample + 1);
-  const int64_t pitch = round_up(args.count, 64);
-  int* words = static_cast<int*>(context.scratch((4 * pitch + args.no_bin) * sizeof(int)));
-  args.buffers = {words, words + pitch, words + 2 * pitch, words + 3 * pitch};
-  cuda::launch(context, "lookup.label",
-               p.first.dtype == DType::float64 ? label_kernel<double> : label_kernel<float>,
-               cuda::grid_for(args.count), args);
-  WindowBins bins = args.bins;
-  bins.begins = words + 4 * pitch;
-  bins.windows =
-      scatter::sort_points(context, args.buffers, args.count, words + 4 * pitch, args.no_bin);
-  bins.labels = bins.windows - 2 * pitch;
-  return bins;
+  return p.first.dtype == DType::float64 ? sort_with<double>(context, p)
+                                         : sort_with<float>(context, p);
 }
 
 }  // namespace matchops::lookup

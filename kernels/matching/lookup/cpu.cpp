@@ -60,8 +60,8 @@ Map padded_cells(const Context& context, const Problem& p) {
   using W = Wide<T>;
   if (std::is_same_v<T, W> && p.second.channel == 1 && p.channels % kPadding == 0) return p.second;
   const int64_t pitch = round_up(p.channels, kPadding), parts = ceil_div(p.cells, 1024);
-  const Map cells = Map::dense(context.scratch(p.batch * p.cells * pitch * sizeof(W)),
-                               wide(p.second.dtype), pitch, 1, p.cells, true);
+  const Map cells = Map::dense(context.scratch<W>(p.batch * p.cells * pitch), wide(p.second.dtype),
+                               pitch, 1, p.cells, true);
   cpu::parallel_for(context, p.batch * parts, [&](auto, int64_t sample, int) {
     const int first = int(peel(sample, parts)) * 1024;
     read(p.second, p.second.at<T>(sample, 0, 0, first), std::min(1024, p.cells - first), p.channels,
@@ -82,6 +82,7 @@ struct Tile {
   }
 
   const Problem& p;
+  const Map& volume;  // or its gradient
   W* scratch;
   int64_t sample;
   int top, left, first_channel, channels;
@@ -126,25 +127,35 @@ struct Tile {
       for (int y = 0; y < rows(); y += 2) {
         const Products<W, kBytes> products{
             {pixel(y, x), pixel(y, x + 1), pixel(y + 1, x), pixel(y + 1, x + 1)}, pitch()};
-        Quad<T, kBytes> quad(p, pixel(kTileRows, 0), products, sample, level, top + y, left + x);
+        Quad<T, kBytes> quad(p, volume, pixel(kTileRows, 0), products, sample, level, top + y,
+                             left + x);
         body(quad, y / 2, x / 2);
       }
     }
   }
 };
 
-// The volume, or in backward the gradient of the coordinates.
 template <class Tile, class W>
-void from_dots(const Problem& p, const Cells<const W>& cells, const Tile& tile) {
+void write_volume(const ForwardParams& p, const Cells<const W>& cells, const Tile& tile) {
+  tile.load(p.first);
+  for (int l = 0; l < p.levels; ++l) {
+    tile.for_each_quad(l, [&](auto& quad, int, int) {
+      quad.find_dots(cells);
+      quad.write_volume();
+    });
+  }
+}
+
+template <class Tile, class W>
+void coords_gradient(const BackwardParams& p, const Cells<const W>& cells, const Tile& tile) {
   Four<W> by_y[kTileRows / 2][kTileColumns / 2] = {}, by_x[kTileRows / 2][kTileColumns / 2] = {};
   tile.load(p.first);
   for (int l = 0; l < p.levels; ++l) {
     tile.for_each_quad(l, [&](auto& quad, int y, int x) {
       quad.find_dots(cells);
-      p.backward() ? quad.add_slopes(by_y[y][x], by_x[y][x]) : quad.write_volume();
+      quad.add_slopes(by_y[y][x], by_x[y][x]);
     });
   }
-  if (!p.backward()) return;
   for (int y = 0; y < tile.rows(); ++y) {
     for (int x = 0; x < tile.columns(); ++x) {
       const int lane = y % 2 * 2 + x % 2;
@@ -155,7 +166,7 @@ void from_dots(const Problem& p, const Cells<const W>& cells, const Tile& tile) 
 }
 
 template <class Tile, class W>
-void first_gradient(const Problem& p, const Cells<const W>& cells, const Tile& tile) {
+void first_gradient(const BackwardParams& p, const Cells<const W>& cells, const Tile& tile) {
   const auto sum = [&](auto&& gather) {
     tile.clear();
     for (int l = 0; l < p.levels; ++l) tile.for_each_quad(l, gather);
@@ -165,28 +176,25 @@ void first_gradient(const Problem& p, const Cells<const W>& cells, const Tile& t
   tile.store(p.grad_first, p.add_first);
 }
 
-template <class T>
-void by_pixels(const Context& context, const Problem& p) {
+// Calls body(cells, tile) for each tile of pixels, with the cells of its sample.
+template <class T, class Body>
+void for_each_tile(const Context& context, const Problem& p, const Map& volume, Body&& body) {
   using W = Wide<T>;
   const Map second = padded_cells<T>(context, p);
-  const int64_t bands = ceil_div(p.height, kTileRows),
-                worker_size = Tile<T, 16>::scratch_size(p, p.channels);
-  W* scratch = static_cast<W*>(
-      context.scratch(cpu::workers(context, p.batch * bands) * worker_size * sizeof(W)));
+  const int64_t bands = ceil_div(p.height, kTileRows);
+  const cpu::PerWorker<W> scratch(context, p.batch * bands,
+                                  Tile<T, 16>::scratch_size(p, p.channels));
   cpu::parallel_for(context, p.batch * bands, [&](auto bytes, int64_t sample, int worker) {
     const int top = int(peel(sample, bands)) * kTileRows;
     const Cells<const W> cells{second.at<W>(sample, 0, 0, 0), second.x};
     for (int left = 0; left < p.width; left += kTileColumns) {
-      const Tile<T, bytes> tile{p,         scratch + worker * worker_size, sample, top, left, 0,
-                                p.channels};
-      if (!p.backward() || p.grad_coords.data) from_dots(p, cells, tile);
-      if (p.grad_first.data) first_gradient(p, cells, tile);
+      body(cells, Tile<T, bytes>{p, volume, scratch[worker], sample, top, left, 0, p.channels});
     }
   });
 }
 
 template <class T>
-void second_gradient(const Context& context, const Problem& p) {
+void second_gradient(const Context& context, const BackwardParams& p) {
   using W = Wide<T>;
   const int64_t planes = p.batch * p.levels;
   const int each =
@@ -194,18 +202,17 @@ void second_gradient(const Context& context, const Problem& p) {
   const int64_t parts = ceil_div(p.channels, each);
   const int64_t tile_size = Tile<T, 16>::scratch_size(p, each);
   const int64_t worker_size = tile_size + int64_t{p.level[0].height} * p.level[0].width * each;
-  W* scratch = static_cast<W*>(
-      context.scratch(cpu::workers(context, planes * parts) * worker_size * sizeof(W)));
+  const cpu::PerWorker<W> scratch(context, planes * parts, worker_size);
   cpu::parallel_for(context, planes * parts, [&](auto bytes, int64_t task, int worker) {
     const int first = int(peel(task, parts)) * each, channels = std::min(each, p.channels - first);
     const int64_t sample = peel(task, p.batch);
     const int l = int(task), count = p.level[l].height * p.level[l].width;
-    W* mine = scratch + worker * worker_size;
+    W* mine = scratch[worker];
     const Cells<W> sums{mine + tile_size, each, p.level[l].first_cell};
     std::fill_n(sums.data, int64_t{count} * each, W{});
     for (int top = 0; top < p.height; top += kTileRows) {
       for (int left = 0; left < p.width; left += kTileColumns) {
-        const Tile<T, bytes> tile{p, mine, sample, top, left, first, channels};
+        const Tile<T, bytes> tile{p, p.grad_out, mine, sample, top, left, first, channels};
         tile.load(p.first);
         const bool finite = tile.finite();
         tile.for_each_quad(l, [&](auto& quad, int, int) {
@@ -220,13 +227,27 @@ void second_gradient(const Context& context, const Problem& p) {
 
 }  // namespace
 
-void run_on_cpu(const Context& context, const Problem& p) {
+void run_on_cpu(const Context& context, const ForwardParams& p) {
+  dispatch(p.first.dtype, [&](auto type) {
+    for_each_tile<decltype(type)>(context, p, p.out, [&](const auto& cells, const auto& tile) {
+      write_volume(p, cells, tile);
+    });
+  });
+  record("lookup.cpu_forward");
+}
+
+void run_on_cpu(const Context& context, const BackwardParams& p) {
   dispatch(p.first.dtype, [&](auto type) {
     using T = decltype(type);
-    if (!p.backward() || p.grad_first.data || p.grad_coords.data) by_pixels<T>(context, p);
+    if (p.grad_first.data || p.grad_coords.data) {
+      for_each_tile<T>(context, p, p.grad_out, [&](const auto& cells, const auto& tile) {
+        if (p.grad_coords.data) coords_gradient(p, cells, tile);
+        if (p.grad_first.data) first_gradient(p, cells, tile);
+      });
+    }
     if (p.grad_second.data) second_gradient<T>(context, p);
   });
-  record("lookup.cpu");
+  record("lookup.cpu_backward");
 }
 
 }  // namespace matchops::lookup

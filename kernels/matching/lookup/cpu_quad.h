@@ -29,9 +29,10 @@ class Quad {
     return kQuad * (kRun + p.side() * p.side() + p.taps());
   }
 
-  Quad(const Problem& p, W* scratch, const Multiplier& products, int64_t sample, int level, int top,
-       int left)
+  Quad(const Problem& p, const Map& volume, W* scratch, const Multiplier& products, int64_t sample,
+       int level, int top, int left)
       : p_(p),
+        volume_(volume),
         products_(products),
         level_(level),
         run_(reinterpret_cast<Four<W>*>(scratch)),
@@ -44,7 +45,7 @@ class Quad {
       y_[lane] = at.y.cell, position_.y.fraction[lane] = at.y.fraction;
       x_[lane] = at.x.cell, position_.x.fraction[lane] = at.x.fraction;
       touching_ |= p.touches(at, level) << lane;
-      volume_[lane] = p.volume.at<T>(sample, level * p.taps(), y, x);
+      first_taps_[lane] = volume.at<T>(sample, level * p.taps(), y, x);
     }
   }
 
@@ -124,10 +125,10 @@ class Quad {
   // Calls move(in_volume, in_taps) for each tap of each pixel that is there.
   template <class Move>
   void for_each_in_volume(Move&& move) {
-    const int64_t pitch = p_.volume.channel;
+    const int64_t pitch = volume_.channel;
     const int count = p_.taps();
     for (int lane = 0; lane < kQuad; ++lane) {
-      T* volume = volume_[lane];
+      T* volume = first_taps_[lane];
       W* taps = reinterpret_cast<W*>(taps_) + lane;
       if (!volume) continue;
       for (int tap = 0; tap < count; ++tap) move(volume[tap * pitch], taps[tap * kQuad]);
@@ -135,13 +136,13 @@ class Quad {
   }
 
   // Whether the two pixels of a row are adjacent in the volume, and need no conversion.
-  bool in_pairs() const { return std::is_same_v<T, W> && p_.volume.x == 1 && volume_[kQuad - 1]; }
+  bool in_pairs() const { return std::is_same_v<T, W> && volume_.x == 1 && first_taps_[kQuad - 1]; }
 
   // Calls move(in_volume, in_taps) with the addresses of each such pair.
   template <class Move>
   void for_each_pair(Move&& move) {
-    const int64_t pitch = p_.volume.channel;
-    T *upper = volume_[0], *lower = volume_[2];
+    const int64_t pitch = volume_.channel;
+    T *upper = first_taps_[0], *lower = first_taps_[2];
     W *taps = reinterpret_cast<W*>(taps_), *const end = taps + p_.taps() * kQuad;
     for (; taps < end; taps += kQuad, upper += pitch, lower += pitch) {
       move(upper, taps), move(lower, taps + 2);
@@ -152,7 +153,7 @@ class Quad {
     if (in_pairs()) {
       return for_each_pair([](const T* pair, W* taps) { memcpy(taps, pair, 2 * sizeof(T)); });
     }
-    if (!volume_[kQuad - 1]) std::fill_n(taps_, p_.taps(), Four<W>{});
+    if (!first_taps_[kQuad - 1]) std::fill_n(taps_, p_.taps(), Four<W>{});
     for_each_in_volume([](const T& in_volume, W& tap) { tap = widen(in_volume); });
   }
 
@@ -279,10 +280,12 @@ class Quad {
   }
 
   const Problem& p_;
+  const Map& volume_;
   const Multiplier products_;
   const int level_;
   Four<W>*const run_, *const windows_, *const taps_;
-  T* volume_[kQuad] = {};  // each pixel's first tap in this level; null if the pixel is not there
+  T* first_taps_[kQuad] =
+      {};  // each pixel's first tap in this level; null if the pixel is not there
   unsigned touching_ = 0;
   int y_[kQuad], x_[kQuad];
   Position<Four<W>> position_{};  // only the fractions

@@ -5,13 +5,13 @@
 // all overflowed, as happens under loss scaling, from being much slower than others.
 #pragma once
 
-#include "matching/lookup/bins.cuh"
+#include "matching/lookup/bins.h"
 
 namespace matchops::lookup {
 
 template <class T>
-__device__ __forceinline__ Wide<T> first_gradient_at(const Problem& p, int64_t sample, int c, int y,
-                                                     int x) {
+__device__ __forceinline__ Wide<T> first_gradient_at(const BackwardParams& p, int64_t sample, int c,
+                                                     int y, int x) {
   using W = Wide<T>;
   W sum = 0;
 #pragma unroll 1
@@ -34,9 +34,9 @@ __device__ __forceinline__ Wide<T> first_gradient_at(const Problem& p, int64_t s
 
 // At a cell of level l.
 template <class T>
-__device__ __forceinline__ Wide<T> second_gradient_at(const Problem& p, const WindowBins& bins,
-                                                      int sample, int c, int l, int row,
-                                                      int column) {
+__device__ __forceinline__ Wide<T> second_gradient_at(const BackwardParams& p,
+                                                      const WindowBins& bins, int sample, int c,
+                                                      int l, int row, int column) {
   using W = Wide<T>;
   W sum = 0;
 #pragma unroll 1

@@ -14,7 +14,9 @@ namespace {
 
 constexpr int kMostShift = 2, kResident = 3;
 
-struct DotArgs : WindowArgs {
+template <class Params>
+struct DotArgs : WindowLayout {
+  Params p;
   Divisor levels;  // that have blocks of their own
   int vectors;     // of a pixel
   bool first_in_vectors;
@@ -25,7 +27,8 @@ template <class T, int kSteps>
 class Features {
  public:
   // This lane has every fourth vector from `vector` on, of two pixels.
-  __device__ __forceinline__ Features(const DotArgs& args, const T* const (&pixels)[2],
+  template <class Params>
+  __device__ __forceinline__ Features(const DotArgs<Params>& args, const T* const (&pixels)[2],
                                       int vector) {
     Words words[kSteps][2] = {};
 #pragma unroll
@@ -88,8 +91,8 @@ class Features {
 };
 
 // Leaves the dot products of a tile's pixels in their windows.
-template <class T, int kSteps, bool kRefined>
-__device__ __forceinline__ void fill(const DotArgs& args, const Windows& windows) {
+template <class T, int kSteps, bool kRefined, class Params>
+__device__ __forceinline__ void fill(const DotArgs<Params>& args, const Windows& windows) {
   const Problem& p = args.p;
   const int lane = threadIdx.x % 32;
 #pragma unroll 4
@@ -146,8 +149,10 @@ __device__ __forceinline__ void fill(const DotArgs& args, const Windows& windows
   }
 }
 
-__device__ __forceinline__ Slopes<float> interpolate(const DotArgs& args, const float* window,
-                                                     int tap, float fraction_y, float fraction_x) {
+template <class Params>
+__device__ __forceinline__ Slopes<float> interpolate(const DotArgs<Params>& args,
+                                                     const float* window, int tap, float fraction_y,
+                                                     float fraction_x) {
   const float* upper = window + args.first_cell(tap);
   const float* lower = upper + args.p.side();
   return Position<float>{{0, fraction_y}, {0, fraction_x}}.interpolate(
@@ -156,7 +161,7 @@ __device__ __forceinline__ Slopes<float> interpolate(const DotArgs& args, const 
 
 template <class T, int kSteps>
 __global__ void __launch_bounds__(32 << kMostShift, kResident)
-    forward_kernel(const __grid_constant__ DotArgs args) {
+    forward_kernel(const __grid_constant__ DotArgs<ForwardParams> args) {
   int strip = blockIdx.x;
   const int level = args.levels.peel(strip);
   Windows windows(args, strip, ptx::warp_index());
@@ -172,7 +177,7 @@ __global__ void __launch_bounds__(32 << kMostShift, kResident)
     const Slot its = windows.slots[slot];
     const float* window = windows.floats + slot * args.pitch;
     const float value = interpolate(args, window, tap, its.fraction_y, its.fraction_x).value;
-    ptx::store_if(its.taps, reinterpret_cast<T*>(its.taps) + tap * args.p.volume.channel,
+    ptx::store_if(its.taps, reinterpret_cast<T*>(its.taps) + tap * args.p.out.channel,
                   narrow<T>(args.scale * value));
   }
 }
@@ -180,8 +185,8 @@ __global__ void __launch_bounds__(32 << kMostShift, kResident)
 // Two lanes share a pixel's taps.
 template <class T, int kSteps>
 __global__ void __launch_bounds__(32 << kMostShift, kResident)
-    coords_gradient_kernel(const __grid_constant__ DotArgs args) {
-  const Problem& p = args.p;
+    coords_gradient_kernel(const __grid_constant__ DotArgs<BackwardParams> args) {
+  const BackwardParams& p = args.p;
   const int lane = threadIdx.x % 32;
   Windows windows(args, blockIdx.x, ptx::warp_index());
   const Pixel& mine = windows.pixel;
@@ -193,12 +198,12 @@ __global__ void __launch_bounds__(32 << kMostShift, kResident)
     fill<T, kSteps, true>(args, windows);
     __syncwarp();
     by_y /= 2, by_x /= 2;
-    const T* grads = p.volume.at<T>(mine.sample, level * p.taps(), mine.y, mine.x);
+    const T* grads = p.grad_out.at<T>(mine.sample, level * p.taps(), mine.y, mine.x);
 #pragma unroll 8
     for (int tap = lane / kTilePixels; tap < (windows.touches ? p.taps() : 0); tap += 2) {
       const auto slopes = interpolate(args, windows.floats + windows.slot * args.pitch, tap,
                                       windows.at.y.fraction, windows.at.x.fraction);
-      const float grad = widen(grads[tap * p.volume.channel]);
+      const float grad = widen(grads[tap * p.grad_out.channel]);
       by_y += grad * slopes.by_y;
       by_x += grad * slopes.by_x;
     }
@@ -210,15 +215,15 @@ __global__ void __launch_bounds__(32 << kMostShift, kResident)
     p.write_coords_gradient(mine.sample, mine.y, mine.x, by_y, by_x);
 }
 
-template <class Kernel>
-void launch(const Context& context, const char* name, const Problem& p, int levels,
+template <class Params, class Kernel>
+void launch(const Context& context, const char* name, const Params& p, int levels,
             Kernel&& kernel) {
-  const int shift = WindowArgs::shift_that_fits(context, p, kMostShift, 2);
+  const int shift = WindowLayout::shift_that_fits(context, p, kMostShift, 2);
   const int size = 16 / size_of(p.first.dtype);
-  const DotArgs args{WindowArgs(p, shift), Divisor(levels), ceil_div(p.channels, size),
-                     p.channels % size == 0 && p.first.channel_vectors(size)};
+  const DotArgs<Params> args{WindowLayout(p, shift), p, Divisor(levels), ceil_div(p.channels, size),
+                             p.channels % size == 0 && p.first.channel_vectors(size)};
   const cuda::Grid grid{int64_t{args.strips.count()} * levels, 32 << shift,
-                        WindowArgs::tile_bytes(p) << shift, true};
+                        WindowLayout::tile_bytes(p) << shift, true};
   dispatch_up_to_float32(p.first.dtype, [&](auto type) {
     cuda::launch(context, name,
                  args.vectors > 16 ? kernel(type, std::integral_constant<int, 8>{})
@@ -232,15 +237,15 @@ void launch(const Context& context, const char* name, const Problem& p, int leve
 bool suits_tiles(const Context& context, const Problem& p) {
   const cuda::DeviceInfo device = cuda::device_info(context.device);
   return device.arch >= 80 && p.first.dtype != DType::float64 && p.radius <= kMaxTiledRadius &&
-         WindowArgs::tile_bytes(p) <= device.shared_memory;
+         WindowLayout::tile_bytes(p) <= device.shared_memory;
 }
 
-void tiled_forward(const Context& context, const Problem& p) {
+void tiled_forward(const Context& context, const ForwardParams& p) {
   launch(context, "lookup.tiled_forward", p, p.levels,
          [](auto type, auto steps) { return forward_kernel<decltype(type), steps>; });
 }
 
-void tiled_coords_gradient(const Context& context, const Problem& p) {
+void tiled_coords_gradient(const Context& context, const BackwardParams& p) {
   launch(context, "lookup.tiled_coords", p, 1,
          [](auto type, auto steps) { return coords_gradient_kernel<decltype(type), steps>; });
 }

@@ -12,7 +12,8 @@ namespace {
 
 constexpr int kWarps = 8;
 
-struct FirstGradientArgs : WindowArgs {
+struct FirstGradientArgs : WindowLayout {
+  BackwardParams p;
   Divisor blocks;  // of a strip
   int chunks;      // of a block
   float* weights;
@@ -33,7 +34,7 @@ __device__ __forceinline__ void load_gradients(const FirstGradientArgs& args,
       int slot, tap;
       windows.split(min(first + i * blockDim.x, count - 1), slot, tap);
       const T* taps = reinterpret_cast<const T*>(windows.slots[slot].taps);
-      bits[i] = ptx::load_if<T>(taps, taps + tap * args.p.volume.channel);
+      bits[i] = ptx::load_if<T>(taps, taps + tap * args.p.grad_out.channel);
       places[i] = slot * args.pitch + args.first_cell(tap);
     }
 #pragma unroll
@@ -73,7 +74,7 @@ __device__ __forceinline__ void spread(const FirstGradientArgs& args, const Wind
 // For the gradient of `second`. The warps of a tile take turns with its pixels.
 __device__ __forceinline__ void save_weights(const FirstGradientArgs& args, const Windows& windows,
                                              int level, int chunk) {
-  const Problem& p = args.p;
+  const BackwardParams& p = args.p;
   const Pixel& mine = windows.pixel;
   const int number = (mine.sample * p.levels + level) * p.pixels() + mine.y * p.width + mine.x;
 #pragma unroll 1
@@ -90,7 +91,7 @@ template <class T, int kLines>
 __global__ void __launch_bounds__(32 * kWarps, 2)
     kernel(const __grid_constant__ FirstGradientArgs args) {
   using Sums = WeightedSums<T, kLines>;
-  const Problem& p = args.p;
+  const BackwardParams& p = args.p;
   const int lane = threadIdx.x % 32, warp = ptx::warp_index(), chunk = warp >> args.strips.shift;
   int strip = blockIdx.x;
   const int block = args.blocks.peel(strip);
@@ -139,14 +140,14 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
 
 }  // namespace
 
-void tiled_first_gradient(const Context& context, const Problem& p, float* weights) {
+void tiled_first_gradient(const Context& context, const BackwardParams& p, float* weights) {
   dispatch_sums(p, [&](auto type, auto lines) {
     using Sums = WeightedSums<decltype(type), lines>;
     const int chunks = p.grad_first.data ? ceil_div(p.channels, Sums::kChannels) : 1;
     const int blocks = ceil_div(chunks, kWarps / 2), each = ceil_div(chunks, blocks);
-    const int shift = WindowArgs::shift_that_fits(context, p, each > 2 ? 1 : 2, 2);
-    const FirstGradientArgs args{WindowArgs(p, shift), Divisor(blocks), each, weights};
-    const int bytes = std::max(WindowArgs::tile_bytes(p), each * Sums::kWarpBytes) << shift;
+    const int shift = WindowLayout::shift_that_fits(context, p, each > 2 ? 1 : 2, 2);
+    const FirstGradientArgs args{WindowLayout(p, shift), p, Divisor(blocks), each, weights};
+    const int bytes = std::max(WindowLayout::tile_bytes(p), each * Sums::kWarpBytes) << shift;
     cuda::launch(context, "lookup.tiled_first", kernel<decltype(type), lines>,
                  {int64_t{args.strips.count()} * blocks, 32 * each << shift, bytes, true}, args);
   });

@@ -5,6 +5,8 @@
 // by the results' gradients spread back over it.
 #pragma once
 
+#include <array>
+
 #include "common/bilinear.h"
 #include "common/context.h"
 #include "matching/lookup/levels.h"
@@ -27,7 +29,7 @@ struct Box {
   }
 };
 
-// ops/functions/_lookup.py keeps all counts within a sample under 2^30.
+// What both directions have. ops/functions/_lookup.py keeps all counts within a sample under 2^30.
 struct Problem : Levels {
   int64_t batch;
   int channels, height, width;
@@ -35,17 +37,14 @@ struct Problem : Levels {
   bool x_major;  // whether dx is the slow index of the taps
   double scale;
 
-  // `second` and its gradient have one row, of the levels' cells one after another.
-  Map first, second, coords;
-  Map volume;                                // the result, or in backward its gradient
-  Map grad_first, grad_second, grad_coords;  // any may be null
-  bool add_first, add_second;                // whether those two hold sums already
+  Map first;   // [batch, channels, height, width]
+  Map second;  // [batch, channels, 1, cells]: the cells of the levels, one after another
+  Map coords;  // [batch, 2, height, width]: x and y in the finest level
 
   MATCHOPS_INLINE int pixels() const { return height * width; }
   MATCHOPS_INLINE int across() const { return 2 * radius + 1; }  // taps
   MATCHOPS_INLINE int side() const { return 2 * radius + 2; }    // of a window
   MATCHOPS_INLINE int taps() const { return across() * across(); }
-  bool backward() const { return grad_first.data || grad_second.data || grad_coords.data; }
 
   // Pixels whose windows begin at most so far from that of one of them are multiplied together.
   MATCHOPS_INLINE int reach() const { return radius + 7; }
@@ -72,8 +71,27 @@ struct Problem : Levels {
     return (level[l].height > 0) & inside(window.y.cell + across(), level[l].height + across()) &
            inside(window.x.cell + across(), level[l].width + across());
   }
+};
 
-  // The weight of cell (i, j) of a pixel's window in backward, without the scale.
+struct ForwardParams : Problem {
+  Map out;  // the volume: [batch, levels * taps(), height, width]
+
+  MATCHOPS_INLINE const Map& volume() const { return out; }
+  std::array<Map*, 4> maps() { return {&first, &second, &coords, &out}; }
+};
+
+struct BackwardParams : Problem {
+  Map grad_out;                              // like ForwardParams::out
+  Map grad_first, grad_second, grad_coords;  // like those inputs; null where not wanted
+  bool add_first, add_second;                // whether those two hold sums to add to
+
+  MATCHOPS_INLINE const Map& volume() const { return grad_out; }
+
+  std::array<Map*, 7> maps() {
+    return {&first, &second, &coords, &grad_out, &grad_first, &grad_second, &grad_coords};
+  }
+
+  // The weight of cell (i, j) of a pixel's window, without the scale.
   template <class T>
   MATCHOPS_INLINE Wide<T> spread(int64_t sample, int l, int y, int x,
                                  const Position<Wide<T>>& window, int i, int j) const {
@@ -82,7 +100,7 @@ struct Problem : Levels {
     for (int corner = 0; corner < 4; ++corner) {
       const int row = i - corner / 2, column = j - corner % 2;
       if (inside(row, across()) && inside(column, across())) {
-        sum += shares[corner] * widen(*volume.at<T>(sample, tap(l, row, column), y, x));
+        sum += shares[corner] * widen(*grad_out.at<T>(sample, tap(l, row, column), y, x));
       }
     }
     return sum;
@@ -97,20 +115,11 @@ struct Problem : Levels {
       *grad_coords.at<P>(sample, 1, y, x) = narrow<P>(W(scale) * by_y);
     });
   }
-
-  Problem samples(int64_t begin, int64_t count) const {
-    Problem part = *this;
-    part.batch = count;
-    for (Map* map : {&part.first, &part.second, &part.coords, &part.volume, &part.grad_first,
-                     &part.grad_second, &part.grad_coords}) {
-      *map = map->advanced(begin * map->batch);
-    }
-    return part;
-  }
 };
 
-// These compute the gradients that are wanted, or if none is the volume.
-void run_on_cpu(const Context& context, const Problem& problem);
-void run_on_cuda(const Context& context, const Problem& problem);
+void run_on_cpu(const Context& context, const ForwardParams& params);
+void run_on_cpu(const Context& context, const BackwardParams& params);
+void run_on_cuda(const Context& context, const ForwardParams& params);
+void run_on_cuda(const Context& context, const BackwardParams& params);
 
 }  // namespace matchops::lookup

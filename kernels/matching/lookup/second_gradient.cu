@@ -15,7 +15,7 @@ constexpr int kMostShift = 3, kWarps = 1 << kMostShift;
 constexpr int kWarpWindows = 384;  // a tile that expects more gets more warps
 
 struct SecondGradientArgs {
-  Problem p;
+  BackwardParams p;
   WindowBins bins;
   const float* weights;
   Divisor chunks;
@@ -34,7 +34,7 @@ class Covers {
  public:
   __device__ __forceinline__ Covers(const SecondGradientArgs& args, int level, const Pixel& corner)
       : args_(args) {
-    const Problem& p = args.p;
+    const BackwardParams& p = args.p;
     const int lane = threadIdx.x % 32, span = p.side() + kTile - 1;
     int begin = 0, length = 0;
     bin_ = args.bins.at(p, corner.sample, level, corner.y + lane, corner.x);
@@ -71,7 +71,7 @@ template <class T, int kLines>
 __global__ void __launch_bounds__(32 * kWarps, 2)
     kernel(const __grid_constant__ SecondGradientArgs args) {
   using Sums = WeightedSums<T, kLines>;
-  const Problem& p = args.p;
+  const BackwardParams& p = args.p;
   const int lane = threadIdx.x % 32, warp = ptx::warp_index(), side = p.side();
   int strip = blockIdx.x, level = 0;
   const int channel = args.chunks.peel(strip) * Sums::kChannels;
@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
 
 }  // namespace
 
-void tiled_second_gradient(const Context& context, const Problem& p, const WindowBins& bins,
+void tiled_second_gradient(const Context& context, const BackwardParams& p, const WindowBins& bins,
                            const float* weights) {
   SecondGradientArgs args{p, bins, weights, {}, float(p.scale)};
   int strips = 0;

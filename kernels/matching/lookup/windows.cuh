@@ -12,17 +12,16 @@ struct alignas(16) Slot {
   float fraction_y, fraction_x;
 };
 
-struct WindowArgs {
-  Problem p;
+// How a block's windows lie in shared memory.
+struct WindowLayout {
   Strips strips;
   Divisor across, taps;
   int pitch;                 // floats from a slot's window to the next: odd, for the banks
   int step_slow, step_fast;  // floats in a window for a step of each index of the taps
   float scale;
 
-  WindowArgs(const Problem& p, int shift)
-      : p(p),
-        strips(p.batch, p.height, p.width, shift),
+  WindowLayout(const Problem& p, int shift)
+      : strips(p.batch, p.height, p.width, shift),
         across(p.across()),
         taps(p.taps()),
         pitch(p.side() * p.side() + 1),
@@ -102,15 +101,19 @@ class Cluster {
 
 constexpr int kMaxTiledRadius = 13;
 
-// One warp's view. Lane l looks after pixel l % 16 of its tile.
+// One warp's view. Lane l looks after pixel l % 16 of its tile. It is made from a kernel's
+// arguments, which are a WindowLayout with the params as `p`.
 class Windows {
  public:
-  __device__ __forceinline__ Windows(const WindowArgs& args, int strip, int tile)
+  template <class Args>
+  __device__ __forceinline__ Windows(const Args& args, int strip, int tile)
       : slot(args.strips.slot(tile, threadIdx.x % kTilePixels)),
         pixel(args.strips.pixel(strip, slot)),
         slots(reinterpret_cast<Slot*>(ptx::shared_memory())),
         floats(reinterpret_cast<float*>(slots + args.strips.slots())),
-        args_(args) {}
+        p_(args.p),
+        volume_(args.p.volume()),
+        layout_(args) {}
 
   const int slot;
   const Pixel pixel;
@@ -121,15 +124,14 @@ class Windows {
 
   __device__ __forceinline__ void move_to(int level) {
     level_ = level;
-    at = args_.p.window<float>(pixel.sample, level, pixel.y, pixel.x);
-    touches = pixel.valid && args_.p.touches(at, level);
+    at = p_.window<float>(pixel.sample, level, pixel.y, pixel.x);
+    touches = pixel.valid && p_.touches(at, level);
   }
 
   // Fills in the tile's slots.
   template <class T>
   __device__ __forceinline__ void publish() const {
-    const Problem& p = args_.p;
-    T* taps = p.volume.at<T>(pixel.sample, level_ * p.taps(), pixel.y, pixel.x);
+    T* taps = volume_.at<T>(pixel.sample, level_ * p_.taps(), pixel.y, pixel.x);
     if (threadIdx.x % 32 < kTilePixels) {
       slots[slot] = {pixel.valid ? reinterpret_cast<char*>(taps) : nullptr, at.y.fraction,
                      at.x.fraction};
@@ -138,17 +140,18 @@ class Windows {
 
   // Splits `item`, below slots * taps, so that neighbours are side by side in the volume.
   __device__ __forceinline__ void split(int item, int& its_slot, int& tap) const {
-    if (args_.p.volume.channel == 1) {
-      tap = args_.taps.peel(item), its_slot = item;
+    if (volume_.channel == 1) {
+      tap = layout_.taps.peel(item), its_slot = item;
     } else {
-      its_slot = item & (args_.strips.slots() - 1), tap = item / kTilePixels >> args_.strips.shift;
+      its_slot = item & (layout_.strips.slots() - 1),
+      tap = item / kTilePixels >> layout_.strips.shift;
     }
   }
 
   // A smooth field gives one cluster, a motion edge two, and a random one as many as it has pixels.
   template <class Body>
   __device__ __forceinline__ void for_each_cluster(Body&& body) const {
-    const Problem& p = args_.p;
+    const Problem& p = p_;
     constexpr int kAway = 1 << 28;
     const int y = at.y.cell, x = at.x.cell;
 #pragma unroll 1
@@ -162,12 +165,14 @@ class Windows {
       const Box box =
           Box::around(least(y), least(x), -least(-y), -least(-x), p.side(), p.level[level_]);
       body(Cluster(box, p.level[level_], member ? y : box.top - p.side(), member ? x : box.left,
-                   slot * args_.pitch, p.side()));
+                   slot * layout_.pitch, p.side()));
     }
   }
 
  private:
-  const WindowArgs& args_;
+  const Problem& p_;
+  const Map& volume_;
+  const WindowLayout& layout_;
   int level_;
 };
 

@@ -17,10 +17,8 @@ sampling::Points points_of(const Tensor& location, const Tensor& weight) {
           query(location), head(location), query(weight),  head(weight)};
 }
 
-// The levels' shapes are in `shapes`, on a GPU, or else in `sizes`.
-void run(const Context& context, Tensor out, Tensor value, Tensor location, Tensor weight,
-         Tensor shapes, Tensor grad_value, Tensor grad_location, Tensor grad_weight,
-         std::vector<int64_t> sizes, bool softmax, bool deterministic) {
+Problem problem_of(const Tensor& value, const Tensor& location, const Tensor& weight,
+                   const Tensor& shapes, bool softmax) {
   Problem p{};
   p.batch = value.size[0];
   p.cells = int(value.size[1]);
@@ -34,11 +32,14 @@ void run(const Context& context, Tensor out, Tensor value, Tensor location, Tens
   p.softmax = softmax;
   p.dtype = value.dtype;
   p.value = value.data;
-  p.out = out.data;
   p.in = points_of(location, weight);
-  p.grad_value = grad_value.data;
-  p.grad = points_of(grad_location, grad_weight);
-  p.deterministic = deterministic;
+  return p;
+}
+
+// The levels' shapes are in the tensor `shapes`, on a GPU, or else in `sizes`.
+template <class Params>
+void run(const Context& context, Params p, std::vector<int64_t> sizes) {
+  if (p.shapes.unchecked) sizes.clear();
 #ifdef MATCHOPS_WITH_CUDA
   if (context.on_cuda()) return run_on_cuda(context, p, sizes);
 #endif
@@ -49,7 +50,28 @@ void run(const Context& context, Tensor out, Tensor value, Tensor location, Tens
   run_on_cpu(context, p);
 }
 
-MATCHOPS_BINDINGS(module) { bind(module, "attention", run); }
+void run_forward(const Context& context, Tensor value, Tensor location, Tensor weight,
+                 Tensor shapes, Tensor out, std::vector<int64_t> sizes, bool softmax) {
+  run(context, ForwardParams{problem_of(value, location, weight, shapes, softmax), out.data},
+      std::move(sizes));
+}
+
+void run_backward(const Context& context, Tensor value, Tensor location, Tensor weight,
+                  Tensor shapes, Tensor grad_out, Tensor grad_value, Tensor grad_location,
+                  Tensor grad_weight, std::vector<int64_t> sizes, bool softmax,
+                  bool deterministic) {
+  BackwardParams p{problem_of(value, location, weight, shapes, softmax)};
+  p.grad_out = grad_out.data;
+  p.grad_value = grad_value.data;
+  p.grad = points_of(grad_location, grad_weight);
+  p.deterministic = deterministic;
+  run(context, p, std::move(sizes));
+}
+
+MATCHOPS_BINDINGS(module) {
+  bind(module, "attention", run_forward);
+  bind(module, "attention_backward", run_backward);
+}
 
 }  // namespace
 }  // namespace matchops::attention

@@ -3,9 +3,14 @@
 
 namespace matchops::attention {
 
-void run_on_cpu(const Context& context, const Problem& p) {
-  sampling::run_on_cpu(context, p);
-  record(p.backward() ? "attention.cpu_backward" : "attention.cpu_forward");
+void run_on_cpu(const Context& context, const ForwardParams& p) {
+  sampling::cpu_forward(context, p);
+  record("attention.cpu_forward");
+}
+
+void run_on_cpu(const Context& context, const BackwardParams& p) {
+  sampling::cpu_backward(context, p);
+  record("attention.cpu_backward");
 }
 
 }  // namespace matchops::attention

@@ -3,11 +3,11 @@
 
 #include "common/fast_math.h"
 #include "common/reduce.cuh"
-#include "sampling/attention/params.h"
+#include "sampling/attention/strategies.h"
 
 namespace matchops::attention {
 
-constexpr int kLanes = 4, kChunk = 32;
+constexpr int kLanes = 4;
 
 // A point's weight before the softmax divides it.
 __device__ __forceinline__ float exponential(float logit, float largest) {

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "sampling/shared/problem.h"
+#include "sampling/shared/params.h"
 
 namespace matchops::attention {
 
@@ -83,24 +83,13 @@ struct Problem : sampling::Problem {
   }
 };
 
-// These compute the gradients that are wanted, or if none is the output. `sizes` has the shapes if
-// the host knows them.
-void run_on_cpu(const Context& context, const Problem& problem);
-void run_on_cuda(const Context& context, Problem problem, const std::vector<int64_t>& sizes);
+using ForwardParams = sampling::Forward<Problem>;
+using BackwardParams = sampling::Backward<Problem>;
 
-// CUDA, for most problems. In backward it computes the points' gradients, and fills in `softmax`
-// unless that is null.
-bool suits_records(const Context& context, const Problem& problem);
-void through_records(const Context& context, const Problem& problem, void* softmax = nullptr);
-
-// CUDA, for all of backward in most encoders, where the order of the sums may change.
-bool suits_regions(const Context& context, const Problem& problem);
-void through_regions(const Context& context, Problem problem);
-
-// CUDA, for any problem on any device. `bins` is as scatter::make_table takes it, and `softmax` as
-// sampling::find_softmax leaves it.
-void general_forward(const Context& context, const Problem& problem);
-void general_point_gradients(const Context& context, const Problem& problem);
-void value_gradient(const Context& context, const Problem& problem, int bins, const void* softmax);
+void run_on_cpu(const Context& context, const ForwardParams& params);
+void run_on_cpu(const Context& context, const BackwardParams& params);
+// `sizes` has the levels' heights and widths, unless only the device knows them.
+void run_on_cuda(const Context& context, ForwardParams params, const std::vector<int64_t>& sizes);
+void run_on_cuda(const Context& context, BackwardParams params, const std::vector<int64_t>& sizes);
 
 }  // namespace matchops::attention

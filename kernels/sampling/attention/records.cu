@@ -8,6 +8,17 @@
 namespace matchops::attention {
 namespace {
 
+struct RecordForwardArgs {
+  ForwardParams p;
+  RecordBlocks blocks;
+};
+
+struct RecordBackwardArgs {
+  BackwardParams p;
+  RecordBlocks blocks;
+  Softmax<float>* softmax;  // [batch, heads, queries], if it is to be kept for the scatter
+};
+
 // A record of forward in half the bytes.
 struct Short {
   uint32_t first;  // cell * 4, + 1 if the right corners are other cells, + 2 if the lower ones are
@@ -36,11 +47,11 @@ using ForwardSite = QueryHead<T, kPoints, QueryHead<T, kPoints>::kSparesL1>;
 
 template <class T, int kPoints>
 __global__ void __launch_bounds__(kMostThreads, kResident)
-    forward_kernel(const __grid_constant__ RecordArgs args) {
+    forward_kernel(const __grid_constant__ RecordForwardArgs args) {
   using S = ForwardSite<T, kPoints>;
   constexpr int kVectors = S::kVectors;
-  const Problem& p = args.p;
-  S::for_each(args, [&](S& site) {
+  const ForwardParams& p = args.p;
+  S::for_each(p, args.blocks, [&](S& site) {
 #pragma unroll 1
     for (int chunk = 0; chunk * kChunk < p.channels; ++chunk) {
       const T* value[kVectors];
@@ -89,7 +100,7 @@ __global__ void __launch_bounds__(kMostThreads, kResident)
       for (int v = 0; poison != 0 && site.valid && site.common.valid && v < kVectors; ++v) {
         if (site.channel(chunk, v) >= p.channels) continue;
         sampling::general::sum<S::kVector>(
-            p, sampling::QueryPoints<Problem, T>(p, site.sample, site.query, site.head),
+            p, sampling::QueryPoints<ForwardParams, T>(p, site.sample, site.query, site.head),
             site.channel(chunk, v));
       }
     }
@@ -156,13 +167,13 @@ struct Chunk {
   const T* value[S::kVectors];
   typename Dots<T>::Grad grad[S::kVectors] = {};
 
-  __device__ __forceinline__ Chunk(const S& site, int chunk) {
-    const T* out = site.p.template out_at<T>(site.in_batch(), site.head);
+  __device__ __forceinline__ Chunk(const BackwardParams& p, const S& site, int chunk) {
+    const T* grad_out = p.grad_out_at<T>(site.in_batch(), site.head);
 #pragma unroll
     for (int v = 0; v < S::kVectors; ++v) {
       const int channel = site.channel(chunk, v);
       value[v] = site.value(channel);
-      if (channel < site.p.channels) grad[v] = grad[v].load(out + channel);
+      if (channel < site.p.channels) grad[v] = grad[v].load(grad_out + channel);
     }
   }
 
@@ -196,15 +207,15 @@ __device__ __forceinline__ void write(const S& site, DType dtype, To&& to, Numbe
 
 template <class T, int kPoints, bool kOneChunk>
 __global__ void __launch_bounds__(kMostThreads, kResident)
-    backward_kernel(const __grid_constant__ RecordArgs args) {
+    backward_kernel(const __grid_constant__ RecordBackwardArgs args) {
   using S = QueryHead<T, kPoints>;
-  const Problem& p = args.p;
-  S::for_each(args, [&](S& site) {
+  const BackwardParams& p = args.p;
+  S::for_each(p, args.blocks, [&](S& site) {
     if (args.softmax && site.valid && site.lane == 0) {
       args.softmax[(int64_t{site.sample} * p.groups + site.head) * p.queries + site.query] =
           site.softmax;
     }
-    const Chunk<T, S> first(site, 0);
+    const Chunk<T, S> first(p, site, 0);
     const int in_warp = ptx::pinned(int(threadIdx.x % 32));
     float mean = 0;
     // A point's gradients take the place of its location.
@@ -215,7 +226,7 @@ __global__ void __launch_bounds__(kMostThreads, kResident)
       Vector<float, 4> dots = first.dots(site, in_warp);
 #pragma unroll 1
       for (int chunk = 1; !kOneChunk && chunk * kChunk < p.channels; ++chunk) {
-        const Vector<float, 4> more = Chunk<T, S>(site, chunk).dots(site, in_warp);
+        const Vector<float, 4> more = Chunk<T, S>(p, site, chunk).dots(site, in_warp);
 #pragma unroll
         for (int i = 0; i < 4; ++i) dots.value[i] += more.value[i];
       }
@@ -246,52 +257,65 @@ __global__ void __launch_bounds__(kMostThreads, kResident)
   });
 }
 
-template <class T, int kPoints>
-void launch(const Context& context, const Problem& p, void* softmax) {
-  RecordArgs args{p};
-  args.head_shift = p.groups > 1 && p.channels * sizeof(T) < 128;
-  args.head_blocks = Divisor(ceil_div(p.groups, 1 << args.head_shift));
-  args.softmax = static_cast<Softmax<float>*>(softmax);
+// For the threads of a kernel, of which `Site` is the view.
+template <class T, class Site>
+std::pair<RecordBlocks, cuda::Grid> divide(const Context& context, const Problem& p) {
+  RecordBlocks blocks{};
+  blocks.head_shift = p.groups > 1 && p.channels * sizeof(T) < 128;
+  blocks.head_blocks = Divisor(ceil_div(p.groups, 1 << blocks.head_shift));
   // Large blocks are for queries that share cells, if there are enough to go round.
   const int resident_threads =
       kResident * kMostThreads * cuda::device_info(context.device).multiprocessors;
   const bool large = p.queries == p.cells && p.batch * p.queries * p.groups > resident_threads;
-  const int threads = large ? kMostThreads : 128, queries = threads / kLanes >> args.head_shift;
+  const int threads = large ? kMostThreads : 128, queries = threads / kLanes >> blocks.head_shift;
   if (p.queries == p.cells) {
     // Small regions stay in L1, and large ones share the cost of finding them.
-    const int passes = !large ? 1 : QueryHead<T, kPoints>::kSparesL1 ? 2 : 8;
-    args.query_blocks =
+    const int passes = !large ? 1 : Site::kSparesL1 ? 2 : 8;
+    blocks.query_blocks =
         Divisor(count_regions(p.queries, passes * queries * 31 / 32,
-                              p.batch * args.head_blocks.value, resident_threads / threads));
+                              p.batch * blocks.head_blocks.value, resident_threads / threads));
   } else {
-    args.queries = queries;
-    args.query_blocks = Divisor(ceil_div(p.queries, queries));
+    blocks.queries = queries;
+    blocks.query_blocks = Divisor(ceil_div(p.queries, queries));
   }
-  const int bytes = p.backward() ? QueryHead<T, kPoints>::shared_memory(threads)
-                                 : ForwardSite<T, kPoints>::shared_memory(threads);
-  const cuda::Grid grid{p.batch * args.head_blocks.value * args.query_blocks.value, threads, bytes,
-                        true};
-  p.backward()
-      ? cuda::launch(context, "attention.records_backward",
-                     p.channels <= kChunk ? backward_kernel<T, kPoints, true>
-                                          : backward_kernel<T, kPoints, false>,
-                     grid, args)
-      : cuda::launch(context, "attention.records_forward", forward_kernel<T, kPoints>, grid, args);
+  const int64_t count = p.batch * blocks.head_blocks.value * blocks.query_blocks.value;
+  return {blocks, {count, threads, Site::shared_memory(threads), true}};
+}
+
+// Calls `function` with a value of the features' type, and the most points as an integral_constant.
+template <class Function>
+void dispatch_points(const Problem& p, Function&& function) {
+  dispatch_up_to_float32(p.dtype, [&](auto type) {
+    p.points <= 16 ? function(type, std::integral_constant<int, 16>{})
+                   : function(type, std::integral_constant<int, kMostPoints>{});
+  });
 }
 
 }  // namespace
 
 bool suits_records(const Context& context, const Problem& p) {
-  return p.dtype != DType::float64 && p.in_vectors() && p.points <= kMostPoints &&
+  return p.dtype != DType::float64 && p.points <= kMostPoints &&
          cuda::device_info(context.device).arch >= 80 &&
          p.batch * p.groups * ceil_div(p.queries, 8) < int64_t{1} << 31;
 }
 
-void through_records(const Context& context, const Problem& p, void* softmax) {
-  dispatch_up_to_float32(p.dtype, [&](auto type) {
+void records_forward(const Context& context, const ForwardParams& p) {
+  dispatch_points(p, [&](auto type, auto points) {
     using T = decltype(type);
-    p.points <= 16 ? launch<T, 16>(context, p, softmax)
-                   : launch<T, kMostPoints>(context, p, softmax);
+    const auto [blocks, grid] = divide<T, ForwardSite<T, points>>(context, p);
+    cuda::launch(context, "attention.records_forward", forward_kernel<T, points>, grid,
+                 RecordForwardArgs{p, blocks});
+  });
+}
+
+void records_point_gradients(const Context& context, const BackwardParams& p, void* softmax) {
+  dispatch_points(p, [&](auto type, auto points) {
+    using T = decltype(type);
+    const auto [blocks, grid] = divide<T, QueryHead<T, points>>(context, p);
+    cuda::launch(
+        context, "attention.records_backward",
+        p.channels <= kChunk ? backward_kernel<T, points, true> : backward_kernel<T, points, false>,
+        grid, RecordBackwardArgs{p, blocks, static_cast<Softmax<float>*>(softmax)});
   });
 }
 

@@ -21,7 +21,7 @@ struct Round {
 };
 
 struct RegionArgs {
-  Problem p;
+  BackwardParams p;
   float* sums;  // like the value, and zero at first
   Divisor chunks, heads, regions;
   int rounds;
@@ -116,7 +116,7 @@ class Block {
   // Loads the output's gradient and finds the softmax. Returns whether any of the former is wild.
   __device__ __forceinline__ bool stage() const {
     constexpr int kVector = 16 / sizeof(T), kVectors = kChunk / kLanes / kVector;  // of a lane
-    const T* out = p_.out_at<T>(first_query(), head_) + channel_;
+    const T* grad_out = p_.grad_out_at<T>(first_query(), head_) + channel_;
     const int bytes = size_of(p_.in.offset_dtype);
     const char* pairs = p_.in.offsets<char>(first_query() * bytes, head_ * bytes) +
                         lane() * p_.points / kLanes * 2 * bytes;
@@ -130,7 +130,7 @@ class Block {
       for (int v = 0; v < kVectors; ++v) {
         const int channel = (v * kLanes + lane()) * kVector;
         if (channel_ + channel < p_.channels)
-          grads[i][v] = grads[i][v].load(stepped(out + channel, query, p_.pitch()));
+          grads[i][v] = grads[i][v].load(stepped(grad_out + channel, query, p_.pitch()));
       }
     }
     if (p_.softmax) {
@@ -265,7 +265,7 @@ class Block {
   }
 
   const RegionArgs& args_;
-  const Problem& p_;
+  const BackwardParams& p_;
   Shared& shared_;
   int sample_, region_, head_, channel_;
 };
@@ -299,11 +299,11 @@ int count_rounds(const Problem& p) {
 }
 
 template <class T, int kRounds>
-void launch(const Context& context, const Problem& p) {
+void launch(const Context& context, const BackwardParams& p) {
   using B = Block<T, kRounds>;
   const int64_t numbers = p.batch * p.cells * p.pitch();
   RegionArgs args{
-      p, static_cast<float*>(sizeof(T) == 4 ? p.grad_value : context.scratch(4 * numbers))};
+      p, sizeof(T) == 4 ? static_cast<float*>(p.grad_value) : context.scratch<float>(numbers)};
   for (int l = 0, points = p.level_points.value; l < p.shapes.count; ++l) {
     for (int k = 0; k < points; k += kLanes)
       args.round[args.rounds++] = {l, l * points + k, std::min(kLanes, points - k)};
@@ -325,21 +325,15 @@ void launch(const Context& context, const Problem& p) {
 
 }  // namespace
 
-bool suits_regions(const Context& context, const Problem& p) {
+bool suits_regions(const Context& context, const BackwardParams& p) {
   constexpr int kMostBytes = sizeof(Block<float, kMostRounds>::Shared);
   static_assert(kMostBytes >= sizeof(Block<Half, kMostRounds>::Shared));
   const cuda::DeviceInfo device = cuda::device_info(context.device);
   return p.grad_value && !p.deterministic && p.queries == p.cells && device.arch >= 90 &&
-         device.shared_memory >= kMostBytes && suits_records(context, p) &&
-         count_rounds(p) <= kMostRounds;
+         device.shared_memory >= kMostBytes && count_rounds(p) <= kMostRounds;
 }
 
-void through_regions(const Context& context, Problem p) {
-  // The points' gradients need all channels in one block.
-  if (p.channels > kChunk && p.wants_point_gradients()) {
-    through_records(context, p);
-    p.grad = {};
-  }
+void regions_backward(const Context& context, const BackwardParams& p) {
   dispatch_up_to_float32(p.dtype, [&](auto type) {
     using T = decltype(type);
     count_rounds(p) <= 4 ? launch<T, 4>(context, p) : launch<T, kMostRounds>(context, p);

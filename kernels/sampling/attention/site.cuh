@@ -20,12 +20,11 @@ constexpr int kSites = 32 / kLanes;  // of a warp
 // More warps would hide more latency, but leave too few registers.
 constexpr int kMostThreads = 448, kResident = 2;
 
-struct RecordArgs {
-  Problem p;
+// How the heads and queries are divided among blocks.
+struct RecordBlocks {
   Divisor head_blocks, query_blocks;
-  int head_shift;           // a block has 2^head_shift heads
-  int queries;              // of a block, or zero if it has a region
-  Softmax<float>* softmax;  // [B, M, Q], if backward is to keep it for the scatter
+  int head_shift;  // a block has 2^head_shift heads
+  int queries;     // of a block, or zero if it has a region
 };
 
 // What a block knows, at the start of its shared memory.
@@ -52,17 +51,18 @@ class QueryHead {
 
   // Calls body(site) for each of this thread's.
   template <class Body>
-  static __device__ __forceinline__ void for_each(const RecordArgs& args, Body&& body) {
-    const Problem& p = args.p;
+  static __device__ __forceinline__ void for_each(const Problem& p, const RecordBlocks& blocks,
+                                                  Body&& body) {
     auto& common = *reinterpret_cast<Common*>(ptx::shared_memory());
     char* records = reinterpret_cast<char*>(&common + 1);
     int sample = blockIdx.x;
-    const int first_head = args.head_blocks.peel(sample) << args.head_shift;
-    const int part = args.query_blocks.peel(sample), first = part * args.queries;
+    const int first_head = blocks.head_blocks.peel(sample) << blocks.head_shift;
+    const int part = blocks.query_blocks.peel(sample), first = part * blocks.queries;
     ptx::await_previous_kernel();
     if (threadIdx.x < 32) {
-      args.queries ? common.find_run(p, first, min(args.queries, p.queries - first))
-                   : common.find(p, args.query_blocks.value, part, [](const Level&, int, int) {});
+      blocks.queries
+          ? common.find_run(p, first, min(blocks.queries, p.queries - first))
+          : common.find(p, blocks.query_blocks.value, part, [](const Level&, int, int) {});
       if constexpr (kShortRecords) {
         __syncwarp();
         const int point = min(threadIdx.x, p.points - 1);
@@ -75,18 +75,18 @@ class QueryHead {
     records = ptx::shared_pointer(ptx::pinned(
         ptx::shared_address(records + warp * kRecordBytes + threadIdx.x % 32 / kLanes * 16)));
     const auto query_of = [&](int site) {
-      return common.query(min(site >> args.head_shift, common.size - 1));
+      return common.query(min(site >> blocks.head_shift, common.size - 1));
     };
     int base = warp * kSites;
-    if (base >> args.head_shift >= common.size) return;
+    if (base >> blocks.head_shift >= common.size) return;
     int query = query_of(base + threadIdx.x % 32 / kLanes);
 #pragma unroll 1
-    for (; base >> args.head_shift < common.size; base += blockDim.x / kLanes) {
-      const int site = base + threadIdx.x % 32 / kLanes, index = site >> args.head_shift;
-      const int head = first_head + site - (index << args.head_shift);
+    for (; base >> blocks.head_shift < common.size; base += blockDim.x / kLanes) {
+      const int site = base + threadIdx.x % 32 / kLanes, index = site >> blocks.head_shift;
+      const int head = first_head + site - (index << blocks.head_shift);
       QueryHead mine(p, common, records, lane, sample, query, min(head, p.groups - 1),
                      index < common.size && head < p.groups);
-      if ((base + blockDim.x / kLanes) >> args.head_shift < common.size) {
+      if ((base + blockDim.x / kLanes) >> blocks.head_shift < common.size) {
         query = query_of(site + blockDim.x / kLanes);
         mine.prefetch_points(query);
       }

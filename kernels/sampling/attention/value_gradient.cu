@@ -1,6 +1,6 @@
 // The points of the scatter that is the value's gradient. Each level is a layer.
 #include "common/scatter/layers.cuh"
-#include "sampling/attention/params.h"
+#include "sampling/attention/strategies.h"
 #include "sampling/shared/scatter.cuh"
 
 namespace matchops::attention {
@@ -12,14 +12,13 @@ using scatter::kThreads;
 // Up to kCount points of a level, kThreads apart. They are numbered through the queries.
 template <class W, int kCount>
 struct Batch {
-  int count, first;
+  int count;
   int query[kCount];
   Position<W> at[kCount];
   W weight[kCount];
 
   __device__ __forceinline__ Batch(const Problem& p, const Softmax<W>* softmax,
-                                   const scatter::Plane& plane, int first)
-      : first(first) {
+                                   const scatter::Plane& plane, int first) {
     const int all = p.queries * p.level_points.value, skipped = plane.layer * p.level_points.value;
     const int64_t first_query = plane.sample * p.queries;
     count = ceil_div(max(all - first, 0), kThreads);
@@ -56,7 +55,7 @@ struct Batch {
   }
 
   __device__ __forceinline__ scatter::Landing<W> landing(int i) const {
-    return {at[i], weight[i], query[i], first + i * kThreads};
+    return {at[i], weight[i], query[i]};
   }
 };
 
@@ -96,8 +95,18 @@ struct Sizes {
   __device__ __forceinline__ Level size(int level) const { return shapes.find(cells, level); }
 };
 
+// Zero if the host does not know the sizes.
+int count_bins(const Problem& p, const std::vector<int64_t>& sizes) {
+  int bins = 0;
+  if (sizes.empty()) return bins;
+  Shapes{p.shapes.count, sizes.data()}.for_each(p.cells, [&](int, const Level& level) {
+    bins += (level.height + 1) * scatter::Layer::bins_across(level.width);
+  });
+  return bins;
+}
+
 template <class W>
-void run(const Context& context, const Problem& p, int bins, const void* softmax) {
+void run(const Context& context, const BackwardParams& p, int bins, const void* softmax) {
   scatter::Job job = sampling::scatter_job(p);
   job.batches = ceil_div(p.queries * p.level_points.value, kThreads * kBatch) * kThreads;
   const auto layers =
@@ -108,8 +117,9 @@ void run(const Context& context, const Problem& p, int bins, const void* softmax
 
 }  // namespace
 
-void value_gradient(const Context& context, const Problem& p, int bins, const void* softmax) {
-  (p.dtype == DType::float64 ? run<double> : run<float>)(context, p, bins, softmax);
+void value_gradient(const Context& context, const BackwardParams& p,
+                    const std::vector<int64_t>& sizes, const void* softmax) {
+  (p.dtype == DType::float64 ? run<double> : run<float>)(context, p, count_bins(p, sizes), softmax);
 }
 
 }  // namespace matchops::attention

@@ -28,12 +28,10 @@ int exact_scale(const Problem& p) {
   return 0;
 }
 
-// Computes `out` if no gradient is given, and otherwise the gradients from it. Without `weight`,
-// `offset` and its gradient are packed.
-void run(const Context& context, Tensor out, Tensor value, Tensor offset, Tensor weight,
-         Tensor grad_value, Tensor grad_offset, Tensor grad_weight, int groups, Pair kernel,
-         Pair stride, Pair padding, Pair dilation, double scale, bool softmax, bool remove_center,
-         bool deterministic) {
+// Without `weight`, `offset` is packed. `out` may be its gradient, as only its size counts.
+Problem problem_of(const Tensor& value, const Tensor& offset, const Tensor& weight,
+                   const Tensor& out, int groups, Pair kernel, Pair stride, Pair padding,
+                   Pair dilation, double scale, bool softmax, bool remove_center) {
   const auto axis = [&](int i) {
     const int extent = int(dilation.of_axis[i] * (kernel.of_axis[i] - 1));
     Axis a;
@@ -47,7 +45,6 @@ void run(const Context& context, Tensor out, Tensor value, Tensor offset, Tensor
     return a;
   };
   const int taps = int(kernel.of_axis[0] * kernel.of_axis[1]);
-  const bool packed = !weight.data;
   Problem p{};
   p.batch = value.size[0];
   p.groups = groups;
@@ -66,8 +63,26 @@ void run(const Context& context, Tensor out, Tensor value, Tensor offset, Tensor
   p.softmax = softmax;
   p.dtype = value.dtype;
   p.value = value.data;
-  p.out = out.data;
-  p.in = points_of(offset, weight, packed, p.points);
+  p.in = points_of(offset, weight, !weight.data, p.points);
+  return p;
+}
+
+void run_forward(const Context& context, Tensor value, Tensor offset, Tensor weight, Tensor out,
+                 int groups, Pair kernel, Pair stride, Pair padding, Pair dilation, double scale,
+                 bool softmax, bool remove_center) {
+  const Problem problem = problem_of(value, offset, weight, out, groups, kernel, stride, padding,
+                                     dilation, scale, softmax, remove_center);
+  run_on_device(context, ForwardParams{problem, out.data});
+}
+
+void run_backward(const Context& context, Tensor value, Tensor offset, Tensor weight,
+                  Tensor grad_out, Tensor grad_value, Tensor grad_offset, Tensor grad_weight,
+                  int groups, Pair kernel, Pair stride, Pair padding, Pair dilation, double scale,
+                  bool softmax, bool remove_center, bool deterministic) {
+  BackwardParams p{problem_of(value, offset, weight, grad_out, groups, kernel, stride, padding,
+                              dilation, scale, softmax, remove_center)};
+  const bool packed = !weight.data;
+  p.grad_out = grad_out.data;
   p.grad_value = grad_value.data;
   p.grad = points_of(grad_offset, grad_weight, packed, p.points);
   if (packed && grad_offset.data) p.grad_padding = int(offset.size[3] - 3 * groups * p.points);
@@ -75,7 +90,10 @@ void run(const Context& context, Tensor out, Tensor value, Tensor offset, Tensor
   run_on_device(context, p);
 }
 
-MATCHOPS_BINDINGS(module) { bind(module, "deform2d", run); }
+MATCHOPS_BINDINGS(module) {
+  bind(module, "deform2d", run_forward);
+  bind(module, "deform2d_backward", run_backward);
+}
 
 }  // namespace
 }  // namespace matchops::deform2d

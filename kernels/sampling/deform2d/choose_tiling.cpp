@@ -15,7 +15,7 @@ Window window(const Axis& axis, int tile, double scale, int margin) {
   return {before, int(round_up(std::min<int64_t>({cells, axis.size + 2, 1024}), 2))};
 }
 
-Tiling divide(const Problem& p, int cell_bytes, int rows, int runs, int margin) {
+Tiling divide(const Problem& p, int point_floats, int cell_bytes, int rows, int runs, int margin) {
   Tiling t{};
   t.cell_bytes = cell_bytes;
   t.margin = margin;
@@ -30,9 +30,7 @@ Tiling divide(const Problem& p, int cell_bytes, int rows, int runs, int margin) 
   // Forward puts its float sums where the window was.
   const int sums = t.threads / lanes * cell_bytes * (4 / size_of(p.dtype));
   t.points = std::max(t.window_bytes, sums);
-  // Backward keeps a softmax beside the gradients that replace the points. An odd number of floats
-  // spreads the pixels over the banks.
-  t.site_floats = (p.softmax && p.grad.weight ? 4 : 3) * p.points | 1;
+  t.site_floats = point_floats * p.points | 1;  // an odd number spreads the pixels over the banks
   t.shared_memory = t.points + t.threads / lanes * t.site_floats * 4 + 8;
   t.parts.value = ceil_div(p.channels * size_of(p.dtype), cell_bytes);
   t.blocks = p.batch * p.groups * t.parts.value * ceil_div(p.y.cells, rows) *
@@ -52,7 +50,8 @@ double cost(const Tiling& t, const Problem& p, const cuda::DeviceInfo& device) {
   return rounds * busy + ceil_div(rounds, resident) * waiting;
 }
 
-std::optional<Tiling> search(const Problem& p, int cell_bytes, const cuda::DeviceInfo& device) {
+std::optional<Tiling> search(const Problem& p, int point_floats, int cell_bytes,
+                             const cuda::DeviceInfo& device) {
   std::optional<Tiling> best;
   double least = 0;
   // As much as costs little time beside the products.
@@ -60,7 +59,7 @@ std::optional<Tiling> search(const Problem& p, int cell_bytes, const cuda::Devic
   for (int runs = 1; runs <= std::min(4, ceil_div(p.x.cells, kRun)); ++runs) {
     for (const int most : {4, 8, 12, 16, 24, 32}) {
       const int rows = ceil_div(p.y.cells, ceil_div(p.y.cells, most));
-      const Tiling t = divide(p, cell_bytes, rows, runs, margin);
+      const Tiling t = divide(p, point_floats, cell_bytes, rows, runs, margin);
       if (t.threads > kMaxThreads || t.shared_memory > device.shared_memory) break;
       // A window with more cells than half the corners that are read from it saves nothing.
       if (t.y.cells * t.x.cells > 2 * p.points * rows * runs * kRun || t.blocks >> 31) continue;
@@ -70,20 +69,19 @@ std::optional<Tiling> search(const Problem& p, int cell_bytes, const cuda::Devic
   return best;
 }
 
-}  // namespace
-
-std::optional<Tiling> choose_tiling(const cuda::DeviceInfo& device, const Problem& p) {
+// `point_floats` is the shared memory that each point takes.
+std::optional<Tiling> choose(const cuda::DeviceInfo& device, const Problem& p, int point_floats) {
   // The kernels count cells in floats.
   const auto small = [&](const Axis& a) {
     return a.size + std::abs(a.origin) + std::max(1.0, std::abs(p.scale)) * a.reach < 1 << 20;
   };
   const int64_t bytes = int64_t{p.channels} * size_of(p.dtype);
-  if (device.arch < 80 || p.dtype == DType::float64 || !p.in_vectors() ||
-      (bytes > 128 && p.wants_point_gradients()) || p.points > kMaxPoints || !small(p.y) ||
+  if (device.arch < 80 || p.dtype == DType::float64 || p.points > kMaxPoints || !small(p.y) ||
       !small(p.x)) {
     return {};
   }
-  std::optional<Tiling> t = search(p, 1 << std::clamp(ceil_log2(bytes), 5, 7), device);
+  std::optional<Tiling> t =
+      search(p, point_floats, 1 << std::clamp(ceil_log2(bytes), 5, 7), device);
   if (!t) return {};
   t->tiles_x = Divisor(ceil_div(p.x.cells, t->runs.value * kRun));
   t->tiles_y = Divisor(ceil_div(p.y.cells, t->rows));
@@ -95,6 +93,21 @@ std::optional<Tiling> choose_tiling(const cuda::DeviceInfo& device, const Proble
     t->taps[k] = {float(p.exact_scale * p.tap(k).y), float(p.exact_scale * p.tap(k).x)};
   }
   return t;
+}
+
+}  // namespace
+
+std::optional<Tiling> choose_tiling(const cuda::DeviceInfo& device, const ForwardParams& p) {
+  if (!p.in_vectors()) return {};
+  return choose(device, p, 3);
+}
+
+std::optional<Tiling> choose_tiling(const cuda::DeviceInfo& device, const BackwardParams& p) {
+  // A point's gradients are sums over all the group's channels, which one block must therefore
+  // have.
+  if (!p.in_vectors() || int64_t{p.channels} * size_of(p.dtype) > 128) return {};
+  // A softmax's weights are kept beside the gradients that replace the points.
+  return choose(device, p, p.softmax && p.grad.weight ? 4 : 3);
 }
 
 }  // namespace matchops::deform2d

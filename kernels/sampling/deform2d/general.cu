@@ -1,14 +1,14 @@
-#include "sampling/deform2d/params.h"
+#include "sampling/deform2d/strategies.h"
 #include "sampling/shared/general.cuh"
 
 namespace matchops::deform2d {
 
-void general_forward(const Context& context, const Problem& p) {
+void general_forward(const Context& context, const ForwardParams& p) {
   sampling::run_general(context, p, "deform2d.general_forward.vectors",
                         "deform2d.general_forward.scalars");
 }
 
-void general_point_gradients(const Context& context, const Problem& p) {
+void general_point_gradients(const Context& context, const BackwardParams& p) {
   sampling::run_general(context, p, "deform2d.general_backward.vectors",
                         "deform2d.general_backward.scalars");
 }

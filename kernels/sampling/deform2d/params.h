@@ -1,7 +1,7 @@
 // Deformable sampling: out[b, y, x, g] = sum_k weight[k] * sample(value[b, :, :, g], position[k]).
 #pragma once
 
-#include "sampling/shared/problem.h"
+#include "sampling/shared/params.h"
 
 namespace matchops::deform2d {
 
@@ -74,17 +74,12 @@ struct Problem : sampling::Problem {
   }
 };
 
-void run_on_cpu(const Context& context, const Problem& problem);
-void run_on_cuda(const Context& context, const Problem& problem);
+using ForwardParams = sampling::Forward<Problem>;
+using BackwardParams = sampling::Backward<Problem>;
 
-// CUDA, through shared memory. These return false, having done nothing, if the problem or device
-// does not suit.
-bool windowed_forward(const Context& context, const Problem& problem);
-bool windowed_point_gradients(const Context& context, const Problem& problem);
-
-// CUDA, for any problem on any device.
-void general_forward(const Context& context, const Problem& problem);
-void general_point_gradients(const Context& context, const Problem& problem);
-void value_gradient(const Context& context, const Problem& problem);
+void run_on_cpu(const Context& context, const ForwardParams& params);
+void run_on_cpu(const Context& context, const BackwardParams& params);
+void run_on_cuda(const Context& context, const ForwardParams& params);
+void run_on_cuda(const Context& context, const BackwardParams& params);
 
 }  // namespace matchops::deform2d

@@ -7,8 +7,9 @@
 
 namespace matchops::deform2d {
 
+template <class Params>
 struct WindowedArgs {
-  Problem problem;
+  Params p;
   Tiling tiling;
 };
 
@@ -49,8 +50,8 @@ struct Tile {
   bool valid;     // whether it is not
   float* warp_points;
 
-  __device__ __forceinline__ explicit Tile(const WindowedArgs& args)
-      : p(args.problem), t(args.tiling), memory(ptx::shared_memory()), lane(threadIdx.x % 32) {
+  __device__ __forceinline__ Tile(const Problem& p, const Tiling& t)
+      : p(p), t(t), memory(ptx::shared_memory()), lane(threadIdx.x % 32) {
     int block = blockIdx.x;
     channel = t.parts.peel(block) * (kCellBytes / sizeof(T));
     group = t.groups.peel(block);
@@ -204,8 +205,8 @@ struct Tile {
 };
 
 // Launches kernel_of(T{}, the cell's bytes as an integral_constant), if there is a tiling.
-template <class KernelOf>
-bool launch_windowed(const Context& context, const Problem& p, const char* name,
+template <class Params, class KernelOf>
+bool launch_windowed(const Context& context, const Params& p, const char* name,
                      KernelOf&& kernel_of) {
   const std::optional<Tiling> t = choose_tiling(cuda::device_info(context.device), p);
   if (!t) return false;
@@ -214,7 +215,7 @@ bool launch_windowed(const Context& context, const Problem& p, const char* name,
                         : t->cell_bytes == 64 ? kernel_of(type, std::integral_constant<int, 64>{})
                                               : kernel_of(type, std::integral_constant<int, 128>{});
     cuda::launch(context, name, kernel, {t->blocks, t->threads, t->shared_memory},
-                 WindowedArgs{p, *t});
+                 WindowedArgs<Params>{p, *t});
   });
   return true;
 }

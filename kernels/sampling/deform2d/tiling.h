@@ -45,6 +45,7 @@ struct Tiling {
 };
 
 // Nothing, if the windowed kernels cannot run the problem or would gain nothing.
-std::optional<Tiling> choose_tiling(const cuda::DeviceInfo& device, const Problem& problem);
+std::optional<Tiling> choose_tiling(const cuda::DeviceInfo& device, const ForwardParams& params);
+std::optional<Tiling> choose_tiling(const cuda::DeviceInfo& device, const BackwardParams& params);
 
 }  // namespace matchops::deform2d

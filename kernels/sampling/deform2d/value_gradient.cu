@@ -1,5 +1,5 @@
 // The points of the scatter that is the value's gradient.
-#include "sampling/deform2d/params.h"
+#include "sampling/deform2d/strategies.h"
 #include "sampling/shared/scatter.cuh"
 
 namespace matchops::deform2d {
@@ -11,12 +11,12 @@ using scatter::kBatch;
 template <class W, int kCount>
 struct Column {
   const Problem& p;
-  int count, k, first_pixel, anchor_y, anchor_x;
+  int count, first_pixel, anchor_y, anchor_x;
   W by_y[kCount], by_x[kCount], weight[kCount];
 
   __device__ __forceinline__ Column(const Problem& p, const Softmax<W>* softmax, int64_t sample,
                                     int group, int y, int x, int k, int count)
-      : p(p), count(count), k(k), first_pixel(y * p.x.cells + x) {
+      : p(p), count(count), first_pixel(y * p.x.cells + x) {
     const Tap tap = p.tap(k);
     anchor_y = p.y.anchor(y) + p.exact_scale * tap.y;
     anchor_x = p.x.anchor(x) + p.exact_scale * tap.x;
@@ -53,8 +53,7 @@ struct Column {
     const int pixel = first_pixel + i * p.x.cells;
     return {{coordinate(anchor_y + i * p.y.stride, by_y[i]), coordinate(anchor_x, by_x[i])},
             weight[i],
-            pixel,
-            pixel * p.points + k};
+            pixel};
   }
 };
 
@@ -93,7 +92,7 @@ struct Columns {
 };
 
 template <class W>
-void run(const Context& context, const Problem& p) {
+void run(const Context& context, const BackwardParams& p) {
   // A strip is so wide that a block's pixels reach over some 32 rows of the value.
   const int64_t wide =
       ceil_div(int64_t{scatter::kThreads} * kBatch * p.y.stride, int64_t{32} * p.points);
@@ -109,7 +108,7 @@ void run(const Context& context, const Problem& p) {
 
 }  // namespace
 
-void value_gradient(const Context& context, const Problem& p) {
+void value_gradient(const Context& context, const BackwardParams& p) {
   p.dtype == DType::float64 ? run<double>(context, p) : run<float>(context, p);
 }
 

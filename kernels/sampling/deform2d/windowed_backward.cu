@@ -3,14 +3,15 @@
 // Tiling: see tiling.h. A thread keeps its pixel's gradient in registers, and for each point takes
 // its dot products with the four corners. The point's gradients are their interpolation and its
 // slopes, and replace the point in shared memory, from where the warp writes them out.
+#include "sampling/deform2d/strategies.h"
 #include "sampling/deform2d/window.cuh"
 
 namespace matchops::deform2d {
 namespace {
 
 // Replaces a point by its gradients. Those of a softmax are finished later, and need the weight.
-__device__ __forceinline__ void put(const Problem& p, float* offset, float* weight, bool touches,
-                                    const Slopes<float>& slopes) {
+__device__ __forceinline__ void put(const BackwardParams& p, float* offset, float* weight,
+                                    bool touches, const Slopes<float>& slopes) {
   const float factor = touches ? p.float_scale * *weight : 0;
   if (p.softmax && p.grad.weight) weight[p.points] = *weight;
   offset[0] = factor * slopes.by_x;
@@ -25,8 +26,8 @@ struct Gradient {
 
   Packed<T, Me::kSize> of[Me::kVectors] = {};
 
-  __device__ __forceinline__ explicit Gradient(const Me& me) {
-    const T* from = me.p.template out_at<T>(me.pixel(me.y, me.x), me.group);
+  __device__ __forceinline__ Gradient(const BackwardParams& p, const Me& me) {
+    const T* from = p.grad_out_at<T>(me.pixel(me.y, me.x), me.group);
 #pragma unroll
     for (int i = 0; i < Me::kVectors; ++i) {
       const int vector = Me::vector(me.lane, i);
@@ -37,7 +38,8 @@ struct Gradient {
 
 // Returns a bit for each point that is left to far_points.
 template <class T, int kCellBytes>
-__device__ __forceinline__ unsigned near_points(const Tile<T, kCellBytes>& me,
+__device__ __forceinline__ unsigned near_points(const BackwardParams& p,
+                                                const Tile<T, kCellBytes>& me,
                                                 const Gradient<T, kCellBytes>& grad) {
   using Me = Tile<T, kCellBytes>;
   return for_each_near_point(me, [&](const NearPoint<T, kCellBytes>& point) {
@@ -53,18 +55,18 @@ __device__ __forceinline__ unsigned near_points(const Tile<T, kCellBytes>& me,
     slopes = sum_over_lanes(slopes, Me::kLanes);
     if constexpr (Me::kLanes > 1) __syncwarp();
     if (!point.far && me.lane % Me::kLanes == 0) {
-      put(me.p, point.offset, point.weight, point.in_window, slopes);
+      put(p, point.offset, point.weight, point.in_window, slopes);
     }
   });
 }
 
 template <class T, int kCellBytes>
-__device__ __forceinline__ void far_points(const Tile<T, kCellBytes>& me, unsigned far) {
+__device__ __forceinline__ void far_points(const BackwardParams& p, const Tile<T, kCellBytes>& me,
+                                           unsigned far) {
   using Me = Tile<T, kCellBytes>;
-  const Problem& p = me.p;
   const int vector = me.lane % Me::kCellVectors;
   const Image<const T> image = me.image(vector);
-  const T* grads = p.out_at<T>(me.pixel(0, 0), me.group) + vector * Me::kSize;
+  const T* grads = p.grad_out_at<T>(me.pixel(0, 0), me.group) + vector * Me::kSize;
 #pragma unroll 1
   for (int round = 0; round < Me::kVectors; ++round) {
     auto visit = me.visit(round, far);
@@ -97,8 +99,8 @@ __device__ __forceinline__ void finish_softmax(float* grads, int count) {
 }
 
 template <class T, int kCellBytes>
-__device__ __forceinline__ void write_gradients(const Tile<T, kCellBytes>& me) {
-  const Problem& p = me.p;
+__device__ __forceinline__ void write_gradients(const BackwardParams& p,
+                                                const Tile<T, kCellBytes>& me) {
   dispatch_same_or_wide<T>(p.in.offset_dtype, [&](auto type) {
     using P = decltype(type);
     const int numbers = 3 * p.points, padding = me.group == p.groups - 1 ? p.grad_padding : 0;
@@ -126,29 +128,29 @@ __device__ __forceinline__ void write_gradients(const Tile<T, kCellBytes>& me) {
 
 template <class T, int kCellBytes>
 __global__ void __launch_bounds__(kMaxThreads, kResident)
-    backward_kernel(const __grid_constant__ WindowedArgs args) {
+    backward_kernel(const __grid_constant__ WindowedArgs<BackwardParams> args) {
   using Me = Tile<T, kCellBytes>;
-  const Problem& p = args.problem;
-  Me me(args);
+  const BackwardParams& p = args.p;
+  Me me(p, args.tiling);
   ptx::await_previous_kernel();
   start_window(me);
-  const Gradient<T, kCellBytes> grad(me);
+  const Gradient<T, kCellBytes> grad(p, me);
   finish_loading(me);
 
-  const unsigned far = near_points(me, grad);
+  const unsigned far = near_points(p, me, grad);
   __syncwarp();
-  if (__any_sync(~0u, far)) far_points(me, far);
+  if (__any_sync(~0u, far)) far_points(p, me, far);
   __syncwarp();
   if (p.softmax && p.grad.weight && me.lane % Me::kLanes == 0) {
     finish_softmax(me.points() + 2 * p.points, p.points);
   }
   __syncwarp();
-  write_gradients(me);
+  write_gradients(p, me);
 }
 
 }  // namespace
 
-bool windowed_point_gradients(const Context& context, const Problem& p) {
+bool windowed_point_gradients(const Context& context, const BackwardParams& p) {
   return launch_windowed(context, p, "deform2d.windowed_backward", [](auto type, auto bytes) {
     return backward_kernel<decltype(type), bytes>;
   });

@@ -5,6 +5,7 @@
 // points from global memory and writes the output.
 // Why: a pixel reads 4 K corners, which only shared memory serves fast enough, and a thread that
 // has a whole pixel computes each position once.
+#include "sampling/deform2d/strategies.h"
 #include "sampling/deform2d/window.cuh"
 
 namespace matchops::deform2d {
@@ -34,10 +35,10 @@ struct Handover {
 
 template <class T, int kCellBytes>
 __global__ void __launch_bounds__(kMaxThreads, kResident)
-    forward_kernel(const __grid_constant__ WindowedArgs args) {
+    forward_kernel(const __grid_constant__ WindowedArgs<ForwardParams> args) {
   using Me = Tile<T, kCellBytes>;
-  const Problem& p = args.problem;
-  Me me(args);
+  const ForwardParams& p = args.p;
+  Me me(p, args.tiling);
   ptx::await_previous_kernel();
   start_window(me);
   finish_loading(me);
@@ -89,7 +90,7 @@ __global__ void __launch_bounds__(kMaxThreads, kResident)
 
 }  // namespace
 
-bool windowed_forward(const Context& context, const Problem& p) {
+bool windowed_forward(const Context& context, const ForwardParams& p) {
   return launch_windowed(context, p, "deform2d.windowed_forward", [](auto type, auto bytes) {
     return forward_kernel<decltype(type), bytes>;
   });

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "common/cpu.h"
-#include "sampling/shared/problem.h"
+#include "sampling/shared/params.h"
 
 namespace matchops::sampling {
 namespace on_cpu {
@@ -67,27 +67,25 @@ void narrow_all(T* to, const Wide<T>* from, int count) {
 inline int64_t tasks(const Problem& p) { return p.batch * ceil_div(p.queries, kQueries); }
 
 // Calls body(lanes, site, worker) for each query and group.
-template <class T, class Operator, class Body>
-void for_each_site(const Context& context, const Operator& p, Body&& body) {
+template <class T, class Params, class Body>
+void for_each_site(const Context& context, const Params& p, Body&& body) {
   cpu::parallel_for(context, tasks(p), [&](auto bytes, int64_t sample, int worker) {
     const std::integral_constant<int, bytes / sizeof(Wide<T>)> lanes;
     const int first = int(peel(sample, ceil_div(p.queries, kQueries))) * kQueries;
     for (int query = first; query < std::min(first + kQueries, p.queries); ++query) {
       for (int g = 0; g < p.groups; ++g)
-        body(lanes, QueryPoints<Operator, T>(p, sample, query, g), worker);
+        body(lanes, QueryPoints<Params, T>(p, sample, query, g), worker);
     }
   });
 }
 
-template <class T, class Operator>
-void forward(const Context& context, const Operator& p) {
+template <class T, class Params>
+void forward(const Context& context, const Params& p) {
   using W = Wide<T>;
-  const int64_t worker_size =
-      round_up(p.channels, 32);  // so that no two threads share a cache line
-  W* scratch =
-      static_cast<W*>(context.scratch(cpu::workers(context, tasks(p)) * worker_size * sizeof(W)));
-  for_each_site<T>(context, p, [&](auto most, const QueryPoints<Operator, T>& site, int worker) {
-    W* sums = scratch + worker * worker_size;
+  // Rounded up, so that no two threads share a cache line.
+  const cpu::PerWorker<W> scratch(context, tasks(p), round_up(p.channels, 32));
+  for_each_site<T>(context, p, [&](auto most, const QueryPoints<Params, T>& site, int worker) {
+    W* sums = scratch[worker];
     std::fill_n(sums, p.channels, W{});
     for (int k = 0; k < p.points; ++k) {
       const Sample<W> point = site.point(k);
@@ -105,11 +103,11 @@ void forward(const Context& context, const Operator& p) {
   });
 }
 
-template <class T, class Operator>
-void point_gradients(const Context& context, const Operator& p) {
+template <class T, class Params>
+void point_gradients(const Context& context, const Params& p) {
   using W = Wide<T>;
-  for_each_site<T>(context, p, [&](auto most, const QueryPoints<Operator, T>& site, int) {
-    const T* grad = site.out();
+  for_each_site<T>(context, p, [&](auto most, const QueryPoints<Params, T>& site, int) {
+    const T* grad = site.grad_out();
     site.write_gradients(true, [&](const Sample<W>& point) {
       if (!point.touches()) return Slopes<W>{};
       const Image<const T> image = site.image(point);
@@ -125,10 +123,10 @@ void point_gradients(const Context& context, const Operator& p) {
 }
 
 // `band` has the sums of `count` cells from `first` on.
-template <int kLanes, class Operator, class T>
-void add_to_band(const Operator& p, const QueryPoints<Operator, T>& site, Wide<T>* band, int first,
+template <int kLanes, class Params, class T>
+void add_to_band(const Params& p, const QueryPoints<Params, T>& site, Wide<T>* band, int first,
                  int count) {
-  const T* grad = site.out();
+  const T* grad = site.grad_out();
   for (int k = 0; k < p.points; ++k) {
     const Sample<Wide<T>> point = site.point(k);
     if (!point.touches()) continue;
@@ -149,22 +147,21 @@ void add_to_band(const Operator& p, const QueryPoints<Operator, T>& site, Wide<T
   }
 }
 
-template <class T, class Operator>
-void value_gradient(const Context& context, const Operator& p) {
+template <class T, class Params>
+void value_gradient(const Context& context, const Params& p) {
   using W = Wide<T>;
   const int64_t planes = p.batch * p.groups;
   const int each = ceil_div(p.cells, ceil_div(context.threads, planes));
   const int bands = ceil_div(p.cells, each);
   const int64_t worker_size = round_up(int64_t{each} * p.channels, 32);
-  const int workers = cpu::workers(context, planes * bands);
-  W* scratch = static_cast<W*>(context.scratch(workers * worker_size * sizeof(W)));
+  const cpu::PerWorker<W> scratch(context, planes * bands, worker_size);
   cpu::parallel_for(context, planes * bands, [&](auto bytes, int64_t sample, int worker) {
     const int first = int(peel(sample, bands)) * each, group = int(peel(sample, p.groups));
     const int count = std::min(each, p.cells - first);
-    W* band = scratch + worker * worker_size;
+    W* band = scratch[worker];
     std::fill_n(band, worker_size, W{});
     for (int query = 0; query < p.queries; ++query) {
-      add_to_band<bytes / sizeof(W)>(p, QueryPoints<Operator, T>(p, sample, query, group), band,
+      add_to_band<bytes / sizeof(W)>(p, QueryPoints<Params, T>(p, sample, query, group), band,
                                      first, count);
     }
     T* to = static_cast<T*>(p.grad_value) + (sample * p.cells + first) * p.pitch();
@@ -176,12 +173,15 @@ void value_gradient(const Context& context, const Operator& p) {
 
 }  // namespace on_cpu
 
-// Computes the gradients that are wanted, or if none is the output.
 template <class Operator>
-void run_on_cpu(const Context& context, const Operator& p) {
+void cpu_forward(const Context& context, const Forward<Operator>& p) {
+  dispatch(p.dtype, [&](auto type) { on_cpu::forward<decltype(type)>(context, p); });
+}
+
+template <class Operator>
+void cpu_backward(const Context& context, const Backward<Operator>& p) {
   dispatch(p.dtype, [&](auto type) {
     using T = decltype(type);
-    if (!p.backward()) on_cpu::forward<T>(context, p);
     if (p.wants_point_gradients()) on_cpu::point_gradients<T>(context, p);
     if (p.grad_value) on_cpu::value_gradient<T>(context, p);
   });

@@ -7,27 +7,28 @@
 
 #include "common/launch.cuh"
 #include "sampling/shared/corners.cuh"
-#include "sampling/shared/problem.h"
+#include "sampling/shared/params.h"
 
 namespace matchops::sampling {
 namespace general {
 
-template <class Operator>
-struct GeneralArgs {
-  Operator problem;
+// A kernel's arguments. A site is one group of one query.
+template <class Params>
+struct QueryLanes {
+  Params p;
   int64_t sites;
   int lanes;  // threads for each
 
   template <class T>
-  __device__ __forceinline__ QueryPoints<Operator, T> site(int64_t index) const {
-    const int group = peel(index, problem.groups), query = peel(index, problem.queries);
-    return QueryPoints<Operator, T>(problem, index, query, group);
+  __device__ __forceinline__ QueryPoints<Params, T> site(int64_t index) const {
+    const int group = peel(index, p.groups), query = peel(index, p.queries);
+    return QueryPoints<Params, T>(p, index, query, group);
   }
 };
 
 // Writes kRun channels of a site's output.
-template <int kRun, class Operator, class T>
-__device__ __forceinline__ void sum(const Operator& p, const QueryPoints<Operator, T>& site,
+template <int kRun, class Params, class T>
+__device__ __forceinline__ void sum(const Params& p, const QueryPoints<Params, T>& site,
                                     int channel) {
   using W = Wide<T>;
   W sums[kRun] = {};
@@ -41,22 +42,22 @@ __device__ __forceinline__ void sum(const Operator& p, const QueryPoints<Operato
   store_global(site.out() + channel, narrow<T>(sums));
 }
 
-template <class Operator, class T, int kRun>
-__global__ void forward_kernel(const __grid_constant__ GeneralArgs<Operator> args) {
+template <class Params, class T, int kRun>
+__global__ void forward_kernel(const __grid_constant__ QueryLanes<Params> args) {
   cuda::for_each_item(args.sites * args.lanes, [&](int64_t index) {
     const int channel = peel(index, args.lanes) * kRun;
-    sum<kRun>(args.problem, args.template site<T>(index), channel);
+    sum<kRun>(args.p, args.template site<T>(index), channel);
   });
 }
 
-template <class Operator, class T, int kRun>
-__global__ void point_gradients_kernel(const __grid_constant__ GeneralArgs<Operator> args) {
+template <class Params, class T, int kRun>
+__global__ void point_gradients_kernel(const __grid_constant__ QueryLanes<Params> args) {
   using W = Wide<T>;
-  const int channels = args.problem.channels;
+  const int channels = args.p.channels;
   cuda::for_each_item(round_up(args.sites * args.lanes, 32), [&](int64_t index) {
     const int lane = peel(index, args.lanes);
     const auto site = args.template site<T>(min(index, args.sites - 1));
-    const T* grad = site.out();
+    const T* grad = site.grad_out();
     site.write_gradients(lane == 0 && index < args.sites, [&](const Sample<W>& point) {
       W dots[4] = {};
       for (int c = lane * kRun; c < channels && point.touches(); c += args.lanes * kRun) {
@@ -69,21 +70,25 @@ __global__ void point_gradients_kernel(const __grid_constant__ GeneralArgs<Opera
 }
 
 template <class T, int kRun, class Operator>
-void launch(const Context& context, const char* name, const Operator& p) {
-  const int runs = p.channels / kRun;
-  const GeneralArgs<Operator> args{
-      p, p.batch * p.queries * p.groups,
-      p.backward() ? std::min(32, 1 << ceil_log2(ceil_div(runs, 2))) : runs};
-  const auto kernel =
-      p.backward() ? point_gradients_kernel<Operator, T, kRun> : forward_kernel<Operator, T, kRun>;
-  cuda::launch(context, name, kernel, cuda::grid_for(args.sites * args.lanes), args);
+void launch(const Context& context, const char* name, const Forward<Operator>& p) {
+  const QueryLanes<Forward<Operator>> args{p, p.batch * p.queries * p.groups, p.channels / kRun};
+  cuda::launch(context, name, forward_kernel<Forward<Operator>, T, kRun>,
+               cuda::grid_for(args.sites * args.lanes), args);
+}
+
+template <class T, int kRun, class Operator>
+void launch(const Context& context, const char* name, const Backward<Operator>& p) {
+  const int lanes = std::min(32, 1 << ceil_log2(ceil_div(p.channels / kRun, 2)));
+  const QueryLanes<Backward<Operator>> args{p, p.batch * p.queries * p.groups, lanes};
+  cuda::launch(context, name, point_gradients_kernel<Backward<Operator>, T, kRun>,
+               cuda::grid_for(args.sites * lanes), args);
 }
 
 }  // namespace general
 
-// Computes the points' gradients in backward, and otherwise the output.
-template <class Operator>
-void run_general(const Context& context, const Operator& p, const char* in_vectors,
+// Computes the output of a Forward, or the points' gradients of a Backward.
+template <class Params>
+void run_general(const Context& context, const Params& p, const char* in_vectors,
                  const char* singly) {
   dispatch(p.dtype, [&](auto type) {
     using T = decltype(type);

@@ -3,20 +3,13 @@
 #pragma once
 
 #include "common/scatter/scatter.cuh"
-#include "sampling/shared/problem.h"
+#include "sampling/shared/query_softmax.h"
 
 namespace matchops::sampling {
 
-// For a Softmax for each of [B, G, queries]. It is null without that option.
-inline void* allocate_softmax(const Context& context, const Problem& p) {
-  return p.softmax ? context.scratch(p.batch * p.groups * p.queries * 2 * size_of(wide(p.dtype)))
-                   : nullptr;
-}
-
-void find_softmax(const Context& context, const Problem& problem, void* softmax);
-
 // Builds the scatter job; the caller sets job.batches.
-inline scatter::Job scatter_job(const Problem& p) {
+template <class Operator>
+scatter::Job scatter_job(const Backward<Operator>& p) {
   scatter::Job job{};
   job.samples = p.batch;
   job.groups = p.groups;
@@ -25,7 +18,7 @@ inline scatter::Job scatter_job(const Problem& p) {
   job.cells = p.cells;
   job.points = p.queries * p.points;
   job.dtype = p.dtype;
-  job.from = p.out;
+  job.from = p.grad_out;
   job.to = p.grad_value;
   job.deterministic = p.deterministic;
   // With the softmax, at most a wide copy of the output and the gradients.

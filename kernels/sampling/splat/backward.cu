@@ -5,6 +5,7 @@
 #include "common/launch.cuh"
 #include "sampling/splat/channels.cuh"
 #include "sampling/splat/source_gradient.h"
+#include "sampling/splat/strategies.h"
 
 namespace matchops::splat {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 constexpr int kThreads = 256;
 
 struct SplatBackwardArgs {
-  Problem p;
+  BackwardParams p;
   int shift;       // 2^shift lanes share a source or a cell
   Divisor blocks;  // for each sample
   void* grad_dot_out;
@@ -36,10 +37,10 @@ template <class T, bool kVectors>
 __global__ void __launch_bounds__(kThreads)
     grad_dot_out_kernel(const __grid_constant__ SplatBackwardArgs args) {
   using W = Wide<T>;
-  const Problem& p = args.p;
+  const BackwardParams& p = args.p;
   const Item item(args, kVectors ? args.shift : 0);
   ptx::await_previous_kernel();
-  const Field grads = p.grad.from(item.sample), outs = p.out.from(item.sample);
+  const Field grads = p.grad_out.from(item.sample), outs = p.out.from(item.sample);
   const int last = p.channels - 1;
   W dot = 0;
 #pragma unroll 2
@@ -78,7 +79,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1
                                                            : 3)
     backward_kernel(const __grid_constant__ SplatBackwardArgs args) {
   using W = Wide<T>;
-  const Problem& p = args.p;
+  const BackwardParams& p = args.p;
   const Item item(args, kVectors ? args.shift : 0);
   ptx::await_previous_kernel();
   const W* grad_dot_out = item.lane == 0 ? static_cast<const W*>(args.grad_dot_out) : nullptr;
@@ -89,7 +90,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1
     Vector<W, 4> value{}, sum{}, grads[source.kCorners];
     if (p.wants_geometry())
       value = load_quad<kVectors, T>(p.value.from(item.sample), c, last, item.index);
-    load_corners<kVectors, T>(grads, p.grad.from(item.sample), c, last, source.cells);
+    load_corners<kVectors, T>(grads, p.grad_out.from(item.sample), c, last, source.cells);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (!kVectors && c + i > last) value.value[i] = 0;
@@ -113,12 +114,12 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1
 }
 
 template <class T, bool kVectors>
-void launch(const Context& context, const char* name, const Problem& p) {
+void launch(const Context& context, const char* name, const BackwardParams& p) {
   SplatBackwardArgs args{p, kVectors ? std::min(ceil_log2(ceil_div(p.channels, 8)), 3) : 0};
   args.blocks = Divisor(ceil_div(p.cells, kThreads >> args.shift));
   const cuda::Grid grid{p.batch * args.blocks.value, kThreads, 0, true};
   if (p.totals && p.wants_geometry()) {
-    args.grad_dot_out = context.scratch(p.batch * p.cells * sizeof(Wide<T>));
+    args.grad_dot_out = context.scratch<Wide<T>>(p.batch * p.cells);
     cuda::launch(context, "splat.grad_dot_out", grad_dot_out_kernel<T, kVectors>, grid, args);
   }
   cuda::launch(context, name,
@@ -128,15 +129,14 @@ void launch(const Context& context, const char* name, const Problem& p) {
 
 }  // namespace
 
-void cuda_backward(const Context& context, const Problem& p) {
-  const auto suits = [](const Field& field) { return !field.data || field.quads; };
-  dispatch(p.value.dtype, [&](auto type) {
-    using T = decltype(type);
-    if (suits(p.value) && suits(p.grad) && suits(p.out) && suits(p.grad_value)) {
-      return launch<T, true>(context, "splat.backward.vectors", p);
-    }
-    launch<T, false>(context, "splat.backward.scalars", p);
-  });
+void vector_backward(const Context& context, const BackwardParams& p) {
+  dispatch(p.value.dtype,
+           [&](auto type) { launch<decltype(type), true>(context, "splat.backward.vectors", p); });
+}
+
+void scalar_backward(const Context& context, const BackwardParams& p) {
+  dispatch(p.value.dtype,
+           [&](auto type) { launch<decltype(type), false>(context, "splat.backward.scalars", p); });
 }
 
 }  // namespace matchops::splat

@@ -26,43 +26,23 @@ Field flow_of(const Tensor& t, int dims, bool xy) {
   return field;
 }
 
-void forward(const Context& context, const Problem& p) {
-#ifdef MATCHOPS_WITH_CUDA
-  if (context.on_cuda()) return cuda_forward(context, p);
-#endif
-  cpu_forward(context, p);
-}
-
 // The gradients of a mean's flow and weight are made of value - out. On smooth data that is no
 // larger than the error of a result in a half type, so the result is computed again in float32.
-void recompute_in_float32(const Context& context, Problem& p) {
+void recompute_in_float32(const Context& context, ForwardParams& p) {
   const int64_t cells = p.batch * p.cells;
   const bool channels_last = p.value.quads;
   constexpr int kBytes = sizeof(float);
-  p.totals = context.scratch(cells * sizeof(Totals<float>));
-  p.out = {static_cast<char*>(context.scratch(cells * p.channels * kBytes)),
-           DType::float32,
-           int64_t{p.cells} * p.channels * kBytes,
-           channels_last ? kBytes : p.cells * kBytes,
-           channels_last ? p.channels * kBytes : kBytes,
-           channels_last};
-  forward(context, p);
+  p.totals = context.scratch<Totals<float>>(cells);
+  p.out = {context.scratch(cells * p.channels * kBytes), DType::float32,
+           int64_t{p.cells} * p.channels * kBytes,       channels_last ? kBytes : p.cells * kBytes,
+           channels_last ? p.channels * kBytes : kBytes, channels_last};
+  run_on_device(context, p);
 }
 
-void backward(const Context& context, Problem p) {
-  if (p.totals && p.wants_geometry() && size_of(p.value.dtype) == 2)
-    recompute_in_float32(context, p);
-#ifdef MATCHOPS_WITH_CUDA
-  if (context.on_cuda()) return cuda_backward(context, p);
-#endif
-  cpu_backward(context, p);
-}
-
-// Computes `out` and `totals`, or if `grad` is given the gradients from them.
-void run(const Context& context, Tensor value, Tensor flow, Tensor weight, Tensor out,
-         Tensor totals, Tensor grad, Tensor grad_value, Tensor grad_flow, Tensor grad_weight,
-         int mode, bool nearest, double eps, bool xy, bool deterministic) {
-  Problem p{};
+ForwardParams forward_params(const Tensor& value, const Tensor& flow, const Tensor& weight,
+                             const Tensor& out, const Tensor& totals, int mode, bool nearest,
+                             double eps, bool xy, bool deterministic) {
+  ForwardParams p{};
   p.batch = value.size[0];
   p.channels = int(value.size[1]);
   p.dims = int(flow.size[1]);
@@ -82,14 +62,34 @@ void run(const Context& context, Tensor value, Tensor flow, Tensor weight, Tenso
   p.flow = flow_of(flow, p.dims, xy);
   p.out = field_of(out, p.dims);
   p.totals = p.mode == Mode::sum ? nullptr : totals.data;
-  p.grad = field_of(grad, p.dims);
+  return p;
+}
+
+void run_forward(const Context& context, Tensor value, Tensor flow, Tensor weight, Tensor out,
+                 Tensor totals, int mode, bool nearest, double eps, bool xy, bool deterministic) {
+  run_on_device(context, forward_params(value, flow, weight, out, totals, mode, nearest, eps, xy,
+                                        deterministic));
+}
+
+void run_backward(const Context& context, Tensor value, Tensor flow, Tensor weight, Tensor out,
+                  Tensor totals, Tensor grad_out, Tensor grad_value, Tensor grad_flow,
+                  Tensor grad_weight, int mode, bool nearest, double eps, bool xy,
+                  bool deterministic) {
+  BackwardParams p{
+      forward_params(value, flow, weight, out, totals, mode, nearest, eps, xy, deterministic)};
+  p.grad_out = field_of(grad_out, p.dims);
   p.grad_value = field_of(grad_value, p.dims);
   p.grad_flow = flow_of(grad_flow, p.dims, xy);
   p.grad_weight = field_of(grad_weight, p.dims);
-  grad.data ? backward(context, p) : forward(context, p);
+  if (p.totals && p.wants_geometry() && size_of(p.value.dtype) == 2)
+    recompute_in_float32(context, p);
+  run_on_device(context, p);
 }
 
-MATCHOPS_BINDINGS(module) { bind(module, "splat", run); }
+MATCHOPS_BINDINGS(module) {
+  bind(module, "splat", run_forward);
+  bind(module, "splat_backward", run_backward);
+}
 
 }  // namespace
 }  // namespace matchops::splat

@@ -1,5 +1,5 @@
 // Sorts the sources by counting, or by radix in deterministic mode.
-#include "common/scatter/sorting.cuh"
+#include "common/sort/counting.cuh"
 #include "sampling/splat/bins.cuh"
 
 namespace matchops::splat {
@@ -11,8 +11,9 @@ struct SourceSortArgs {
   Problem p;
   SourceBins bins;
   int count;
-  // Each source's bin, and its place in that. When counting, a rank that is below
-  // 2^spare_bits - 1 is kept in the label's low bits instead.
+  int* counts;  // of each bin, which become SourceBins::begins
+  // Each source's bin, and its rank in that. A rank below 2^spare_bits - 1 is kept in the label's
+  // low bits instead.
   int *labels, *ranks;
   int *sources, *marks;
   int spare_bits;
@@ -28,7 +29,7 @@ struct SourceSortArgs {
 
 template <class W, int kDims>
 __global__ void __launch_bounds__(kThreads)
-    label_kernel(const __grid_constant__ SourceSortArgs args) {
+    count_kernel(const __grid_constant__ SourceSortArgs args) {
   ptx::await_previous_kernel();
   int bins[kEach], ranks[kEach];
 #pragma unroll
@@ -36,17 +37,7 @@ __global__ void __launch_bounds__(kThreads)
     bins[i] = args.bins.of_source<W, kDims>(args.p, min(args.source(i), args.count - 1));
     if (args.source(i) >= args.count) bins[i] = -1;
   }
-  if (args.p.deterministic) {
-    // The radix sort wants the sources beside their bins, and those that have none last. It finds
-    // where a label ends, so these are one more than the bins.
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      ranks[i] = args.source(i);
-      bins[i] = bins[i] < 0 ? args.bins.count() : bins[i] + 1;
-    }
-  } else {
-    scatter::take_places(ranks, args.bins.begins, bins);
-  }
+  sort::take_places(ranks, args.counts, bins);
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     if (args.source(i) >= args.count) break;
@@ -78,47 +69,64 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+template <class W, int kDims>
+struct BinOfSource {
+  Problem p;
+  SourceBins bins;
+
+  __device__ __forceinline__ int operator()(int source) const {
+    return bins.of_source<W, kDims>(p, source);
+  }
+};
+
 }  // namespace
 
-Sorter::Sorter(const Context& context, const Problem& p, int samples, int64_t extra_bytes)
-    : context_(context), p_(p), pitch_(round_up(int64_t{samples} * p.cells, 64)) {
-  const int64_t arrays = (p.deterministic ? 4 : 3) * pitch_;
-  const int64_t counters =
-      round_up(samples * (bins_per_sample(p) + int64_t{1}) + pitch_ / kLargeBin, 64);
-  arrays_ = static_cast<int*>(context.scratch((arrays + counters) * sizeof(int) + extra_bytes));
-  counters_ = arrays_ + arrays;
-  extra_ = counters_ + counters;
+void Sorter::take(Arena& arena, int samples) {
+  const int64_t sources = int64_t{samples} * p_.cells,
+                bins = int64_t{samples} * bins_per_sample(p_);
+  if (p_.deterministic) return radix_.take(arena, sources, bins - 1);
+  for (int** array : {&labels_, &ranks_, &sources_}) arena.take(*array, sources);
+  arena.take(counters_, bins + samples + ceil_div(sources, kLargeBin));
 }
 
-SourceBins Sorter::sort(int64_t first_sample, int samples) const {
-  const SourceBins bins{first_sample, samples, bins_per_sample(p_), Divisor(p_.cells), counters_};
-  int *taken = counters_ + bins.count(), *marks = taken + samples;
-  SourceSortArgs args{
-      p_, bins, samples * p_.cells, arrays_, arrays_ + pitch_, arrays_ + 2 * pitch_, marks};
-  if (!p_.deterministic) {
-    args.spare_bits = std::min(31 - ceil_log2(bins.count()), 8);
-    cuda::zero(context_, counters_,
-               (marks + ceil_div(args.count, kLargeBin) - counters_) * sizeof(int));
-  }
+SourceBins Sorter::run(int64_t first_sample, int samples) const {
+  const SourceBins bins{first_sample, samples, bins_per_sample(p_), Divisor(p_.cells)};
+  return p_.deterministic ? by_radix(bins) : by_counting(bins);
+}
+
+SourceBins Sorter::by_counting(SourceBins bins) const {
+  // The counters of the bins and of the samples and the marks lie together, to be zeroed at once.
+  const int count = bins.samples * p_.cells, per_row = p_.size[p_.dims - 1].value + 2;
+  int *taken = counters_ + bins.count(), *marks = taken + bins.samples;
+  cuda::zero(context_, counters_, (marks + ceil_div(count, kLargeBin) - counters_) * sizeof(int));
+  bins.begins = counters_;
+  bins.sources = sources_;
+  bins.marks = marks;
+  bins.mark_pitch = 1;
+  const int spare_bits = std::min(31 - ceil_log2(bins.count()), 8);
+  const SourceSortArgs args{p_,     bins,     count, counters_, labels_,
+                            ranks_, sources_, marks, spare_bits};
   p_.dispatch_shape([&](auto type, auto dims) {
-    cuda::launch(context_, "splat.label", label_kernel<decltype(type), dims>, args.grid(), args);
+    cuda::launch(context_, "splat.count", count_kernel<decltype(type), dims>, args.grid(), args);
   });
-  if (p_.deterministic) {
-    const scatter::SortBuffers buffers{args.labels, args.sources, args.ranks, arrays_ + 3 * pitch_};
-    args.bins.sources =
-        scatter::sort_points(context_, buffers, args.count, counters_, bins.count());
-    args.bins.marks = args.bins.sources == args.ranks ? args.labels : args.sources;
-    args.bins.mark_pitch = kLargeBin;
-    return args.bins;
-  }
-  const int per_row = p_.size[p_.dims - 1].value + 2;
-  scatter::counts_to_beginnings(
-      context_, {counters_, samples, bins.per_sample / per_row, per_row, taken}, p_.cells);
+  sort::counts_to_beginnings(
+      context_, {counters_, bins.samples, bins.per_sample / per_row, per_row, taken}, p_.cells);
   cuda::launch(context_, "splat.fill", fill_kernel, args.grid(), args);
-  args.bins.sources = args.sources;
-  args.bins.marks = marks;
-  args.bins.mark_pitch = 1;
-  return args.bins;
+  return bins;
+}
+
+SourceBins Sorter::by_radix(SourceBins bins) const {
+  sort::Sorted sorted;
+  p_.dispatch_shape([&](auto type, auto dims) {
+    // The last bin is empty, and only says where the one before it ends.
+    sorted = sort::sort_by_bin(context_, radix_, bins.samples * p_.cells, bins.count() - 1,
+                               BinOfSource<decltype(type), dims>{p_, bins});
+  });
+  bins.begins = sorted.begins;
+  bins.sources = sorted.points;
+  bins.marks = sorted.labels;
+  bins.mark_pitch = kLargeBin;
+  return bins;
 }
 
 }  // namespace matchops::splat

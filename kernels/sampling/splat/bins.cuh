@@ -5,7 +5,7 @@
 // each row ends with an empty one, which says where the one before it ends.
 #pragma once
 
-#include "common/launch.cuh"
+#include "common/sort/sort_by_bin.cuh"
 #include "sampling/splat/landing.h"
 
 namespace matchops::splat {
@@ -17,7 +17,7 @@ struct SourceBins {
   int samples;
   int per_sample;
   Divisor cells;       // of a sample
-  int* begins;         // of each bin in `sources`
+  const int* begins;   // of each bin in `sources`
   const int* sources;  // numbered through the samples
   const int* marks;  // one more than the bin at every kLargeBin-th place of those, if there is any
   int mark_pitch;
@@ -45,16 +45,16 @@ struct SourceBins {
   }
 };
 
-// Holds the scratch memory for sorting up to `samples` samples at a time.
+// Sorts the sources of some samples at a time.
 class Sorter {
  public:
-  Sorter(const Context& context, const Problem& problem, int samples, int64_t extra_bytes);
+  Sorter(const Context& context, const Problem& problem) : context_(context), p_(problem) {}
 
-  // For the caller, which saves it a request.
-  void* extra() const { return extra_; }
+  // Takes the scratch memory for up to so many samples.
+  void take(Arena& arena, int samples);
 
-  // Within a bin, the order is that of the sources in deterministic mode and otherwise chance's.
-  SourceBins sort(int64_t first_sample, int samples) const;
+  // Within a bin, the order is that of the sources in deterministic mode and otherwise arbitrary.
+  SourceBins run(int64_t first_sample, int samples) const;
 
   static int bins_per_sample(const Problem& p) {
     int bins = 1;
@@ -63,11 +63,13 @@ class Sorter {
   }
 
  private:
+  SourceBins by_counting(SourceBins bins) const;
+  SourceBins by_radix(SourceBins bins) const;
+
   const Context& context_;
   const Problem& p_;
-  int64_t pitch_;  // of the arrays that have an int for each source
-  int *arrays_, *counters_;
-  void* extra_;
+  sort::Buffers radix_;
+  int *labels_, *ranks_, *sources_, *counters_;  // for counting
 };
 
 }  // namespace matchops::splat

@@ -5,12 +5,12 @@ namespace matchops::splat {
 namespace {
 
 template <class W>
-const W* find_grad_dot_out(const Context& context, const Problem& p) {
-  W* grad_dot_out = static_cast<W*>(context.scratch(p.batch * p.cells * sizeof(W)));
+const W* find_grad_dot_out(const Context& context, const BackwardParams& p) {
+  W* grad_dot_out = context.scratch<W>(p.batch * p.cells);
   for_each_run(context, p, [&](auto, int64_t sample, int begin, int end) {
     W grad[kRun], out[kRun], sums[kRun] = {};
     for (int c = 0; c < p.channels; ++c) {
-      read_cells(grad, p.grad.from(sample, c), begin, end - begin);
+      read_cells(grad, p.grad_out.from(sample, c), begin, end - begin);
       read_cells(out, p.out.from(sample, c), begin, end - begin);
       for (int i = 0; i < end - begin; ++i) sums[i] += grad[i] * out[i];
     }
@@ -29,7 +29,7 @@ struct Gradients {
   S sources;
   V parts[kCorners], gains[kCorners], dots[kCorners];
 
-  void weigh(const Problem& p, int64_t sample, const W* grad_dot_out) {
+  void weigh(const BackwardParams& p, int64_t sample, const W* grad_dot_out) {
     const auto magnitude = [](const V& x) { return x < 0 ? -x : x; };
     const Normaliser<W> normaliser = p.normaliser<W>();
     const bool softmax = p.softmax;
@@ -80,7 +80,7 @@ struct Gradients {
   }
 
   // Gives the gradients of the flow's axes, and then the weight's.
-  void finish(const Problem& p, W (&to)[kDims + 1][kRun], int first) const {
+  void finish(const BackwardParams& p, W (&to)[kDims + 1][kRun], int first) const {
     V by_flow[kDims] = {}, by_weight{};
     typename S::Integers lands{};
     MATCHOPS_UNROLL
@@ -105,7 +105,8 @@ struct Gradients {
 
 // A run of sources goes through the channels together, so that few planes are in use at once.
 template <class W, int kDims, int kBytes>
-void run_backward(const Problem& p, int64_t sample, int begin, int end, const W* grad_dot_out) {
+void run_backward(const BackwardParams& p, int64_t sample, int begin, int end,
+                  const W* grad_dot_out) {
   using L = Lanes<W, kBytes>;
   const int count = end - begin, vectors = ceil_div(count, L::kLanes);
   const Run<W, kDims> run(p, sample, begin, end);
@@ -117,7 +118,7 @@ void run_backward(const Problem& p, int64_t sample, int begin, int end, const W*
   W plane[kRun] = {};  // the values, and then their gradient
   for (int c = 0; c < p.channels; ++c) {
     read_cells(plane, p.value.from(sample, c), begin, count);
-    const Field grad = p.grad.from(sample, c);
+    const Field grad = p.grad_out.from(sample, c);
     dispatch_narrower<W>(grad.dtype, [&](auto type) {
       for (int v = 0; v < vectors; ++v) {
         W* at = plane + v * L::kLanes;
@@ -137,7 +138,7 @@ void run_backward(const Problem& p, int64_t sample, int begin, int end, const W*
 
 }  // namespace
 
-void cpu_backward(const Context& context, const Problem& p) {
+void run_on_cpu(const Context& context, const BackwardParams& p) {
   p.dispatch_shape([&](auto type, auto dims) {
     using W = decltype(type);
     const W* grad_dot_out =

@@ -15,9 +15,9 @@ struct Extent {
 
 // The cells that each run of sources may touch.
 template <class W>
-const Extent* find_extents(const Context& context, const Problem& p) {
+const Extent* find_extents(const Context& context, const ForwardParams& p) {
   const int runs = ceil_div(p.cells, kRun), slab = p.cells / p.size[0].value;
-  auto* extents = static_cast<Extent*>(context.scratch(p.batch * runs * sizeof(Extent)));
+  Extent* extents = context.scratch<Extent>(p.batch * runs);
   for_each_run(context, p, [&](auto, int64_t sample, int begin, int end) {
     W flows[kRun], least = INFINITY, most = -INFINITY;
     read_cells(flows, p.flow.from(sample), begin, end - begin);
@@ -39,7 +39,7 @@ struct Band {
 
   // Calls body(begin, end) for each run of sources that may touch it.
   template <class Body>
-  void for_each_run(const Problem& p, const Extent* extents, Body&& body) const {
+  void for_each_run(const ForwardParams& p, const Extent* extents, Body&& body) const {
     const int runs = ceil_div(p.cells, kRun);
     for (int run = 0; run < runs; ++run) {
       const Extent its = extents[sample * runs + run];
@@ -61,7 +61,7 @@ struct Bands {
   int size, slab, depth;
   int64_t count;
 
-  Bands(const Context& context, const Problem& p, int tasks)
+  Bands(const Context& context, const ForwardParams& p, int tasks)
       : size(p.size[0].value),
         slab(p.cells / size),
         depth(int(ceil_div(size, ceil_div(4 * context.threads, p.batch * tasks)))),
@@ -76,7 +76,7 @@ struct Bands {
 
 // Sets softmax's Totals::top.
 template <class W, int kDims>
-void find_tops(const Context& context, const Problem& p, const Extent* extents) {
+void find_tops(const Context& context, const ForwardParams& p, const Extent* extents) {
   const Bands bands(context, p, 1);
   cpu::parallel_for(context, bands.count, [&](auto bytes, int64_t index, int) {
     using S = Sources<W, kDims, bytes>;
@@ -106,7 +106,7 @@ template <int kChannels>
 using Sum = CellSum<double, kChannels, false>;
 
 template <class W, int kDims, int kBytes, int kChannels>
-void add_run(const Problem& p, const Band& band, int channel, int begin, int end,
+void add_run(const ForwardParams& p, const Band& band, int channel, int begin, int end,
              Sum<kChannels>* sums) {
   using S = Sources<W, kDims, kBytes>;
   const Run<W, kDims> run(p, band.sample, begin, end);
@@ -143,7 +143,7 @@ void add_run(const Problem& p, const Band& band, int channel, int begin, int end
 }
 
 template <class W, int kChannels>
-void write_band(const Problem& p, const Band& band, int channel, Sum<kChannels>* sums) {
+void write_band(const ForwardParams& p, const Band& band, int channel, Sum<kChannels>* sums) {
   for (int begin = 0; begin < band.cells; begin += kRun) {
     const int count = std::min(kRun, band.cells - begin), first = band.first + begin;
     W planes[kChannels][kRun];
@@ -164,17 +164,16 @@ void write_band(const Problem& p, const Band& band, int channel, Sum<kChannels>*
 }
 
 template <class W, int kDims, int kChannels>
-void forward(const Context& context, const Problem& p, const Extent* extents) {
+void forward(const Context& context, const ForwardParams& p, const Extent* extents) {
   const int chunks = ceil_div(p.channels, kChannels);
   // With four tasks for each thread, their sums together are smaller than the results.
   const Bands bands(context, p, chunks);
-  const int64_t tasks = bands.count * chunks, worker_size = int64_t{bands.depth} * bands.slab;
-  auto* memory = static_cast<Sum<kChannels>*>(
-      context.scratch(cpu::workers(context, tasks) * worker_size * sizeof(Sum<kChannels>)));
+  const int64_t tasks = bands.count * chunks;
+  const cpu::PerWorker<Sum<kChannels>> scratch(context, tasks, int64_t{bands.depth} * bands.slab);
   cpu::parallel_for(context, tasks, [&](auto bytes, int64_t index, int worker) {
     const int channel = int(peel(index, chunks)) * kChannels;
     const Band band = bands[index];
-    Sum<kChannels>* sums = memory + worker * worker_size;
+    Sum<kChannels>* sums = scratch[worker];
     std::fill_n(sums, band.cells, Sum<kChannels>{});
     band.for_each_run(p, extents, [&](int begin, int end) {
       add_run<W, kDims, bytes>(p, band, channel, begin, end, sums);
@@ -185,7 +184,7 @@ void forward(const Context& context, const Problem& p, const Extent* extents) {
 
 }  // namespace
 
-void cpu_forward(const Context& context, const Problem& p) {
+void run_on_cpu(const Context& context, const ForwardParams& p) {
   p.dispatch_shape([&](auto type, auto dims) {
     using W = decltype(type);
     const Extent* extents = find_extents<W>(context, p);

@@ -8,22 +8,15 @@
 #include <cub/block/block_scan.cuh>
 
 #include "sampling/splat/large_bins.cuh"
+#include "sampling/splat/strategies.h"
+#include "sampling/splat/tiling.h"
 
 namespace matchops::splat {
 namespace {
 
-constexpr int kShift = 8, kThreads = 1 << kShift;
-constexpr int kBinsEach = 2, kMaxBins = kBinsEach * kThreads;
+constexpr int kThreads = kTileCells;
 
 using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-
-// Along each axis.
-struct Tiling {
-  int shift[3];      // a tile has 2^shift cells
-  Divisor bins[3];   // and a bin more, which along the last axis is rounded up to pairs
-  Divisor tiles[3];  // of a sample
-  int bin_count;     // of a tile
-};
 
 template <class J>
 struct SplatForwardArgs : J {
@@ -301,7 +294,7 @@ class Tile {
   }
 
   const SplatForwardArgs<J>& args_;
-  const Problem& p_;
+  const ForwardParams& p_;
   const Tiling& t_;
   Staged& stage_;
   int index_, chunk_;  // the former of the sample, in SourceBins
@@ -324,37 +317,8 @@ __global__ void __launch_bounds__(kThreads, resident<J>())
   tile.run();
 }
 
-// The shape with the fewest bins and rows of bins in all.
-Tiling choose_tiling(const Problem& p) {
-  Tiling best{};
-  int64_t least = 0;
-  const auto bins = [&](int axis, int shift) {
-    return round_up((1 << shift) + 1, axis == p.dims - 1 ? 2 : 1);
-  };
-  for (int last = 0; last <= kShift; ++last) {
-    for (int first = p.dims == 2 ? kShift - last : 0; first + last <= kShift; ++first) {
-      const int shift[3] = {first, p.dims == 2 ? last : kShift - first - last, last};
-      int64_t count = 1, tiles = 1;
-      for (int axis = 0; axis < p.dims; ++axis) {
-        count *= bins(axis, shift[axis]);
-        tiles *= ((p.size[axis].value - 1) >> shift[axis]) + 1;
-      }
-      const int64_t cost = tiles * (kThreads + count + (p.dims == 2 ? 2 : 8) * (count >> last));
-      if (count > kMaxBins || (least && cost >= least)) continue;
-      std::copy_n(shift, 3, best.shift);
-      best.bin_count = int(count);
-      least = cost;
-    }
-  }
-  for (int axis = 0; axis < p.dims; ++axis) {
-    best.bins[axis] = Divisor(bins(axis, best.shift[axis]));
-    best.tiles[axis] = Divisor(ceil_div(p.size[axis].value, 1 << best.shift[axis]));
-  }
-  return best;
-}
-
 template <class J>
-void run(const Context& context, const Problem& p, const char* name) {
+void run(const Context& context, const ForwardParams& p, const char* name) {
   SplatForwardArgs<J> args{{p, {}, Divisor(ceil_div(p.channels, 4 * J::kQuads))}, choose_tiling(p)};
   int64_t blocks = args.chunks.value;  // for each sample
   for (int axis = 0; axis < p.dims; ++axis) blocks *= args.tiling.tiles[axis].value;
@@ -362,10 +326,13 @@ void run(const Context& context, const Problem& p, const char* name) {
   const int64_t most = limits().indices / std::max<int64_t>(Sorter::bins_per_sample(p), blocks);
   const int samples = int(std::clamp<int64_t>(most, 1, p.batch));
   const int64_t pieces = J::slots(samples * p.cells) * args.chunks.value * J::kCorners;
-  const Sorter sorter(context, p, samples, pieces * sizeof(typename J::Sum));
-  args.pieces = static_cast<typename J::Sum*>(sorter.extra());
+  Sorter sorter(context, p);
+  Arena::allocate(context, [&](Arena& arena) {
+    sorter.take(arena, samples);
+    arena.take(args.pieces, pieces);
+  });
   for (int64_t first = 0; first < p.batch; first += samples) {
-    args.bins = sorter.sort(first, int(std::min<int64_t>(samples, p.batch - first)));
+    args.bins = sorter.run(first, int(std::min<int64_t>(samples, p.batch - first)));
     cuda::launch(context, "splat.large_bins", large_bins_kernel<J>,
                  cuda::grid_for(args.large_bin_threads(), 128), J(args));
     cuda::launch(context, name, gather_kernel<J>,
@@ -375,20 +342,19 @@ void run(const Context& context, const Problem& p, const char* name) {
 
 }  // namespace
 
-void cuda_forward(const Context& context, const Problem& p) {
+void gather_forward(const Context& context, const ForwardParams& p, int block_channels) {
   p.dispatch_shape([&](auto type, auto dims) {
     using W = decltype(type);
     const auto with = [&](auto channels, const char* name) {
       p.softmax ? run<ForwardJob<W, dims, channels, true>>(context, p, name)
                 : run<ForwardJob<W, dims, channels, false>>(context, p, name);
     };
-    // In 3D more channels would leave L1 too little beside the shared memory.
     if constexpr (sizeof(W) == 4 && dims == 2) {
-      if (p.channels > 8) return with(std::integral_constant<int, 16>{}, "splat.gather.16");
-      if (p.channels <= 3) return with(std::integral_constant<int, 3>{}, "splat.gather.3");
+      if (block_channels == 16) return with(std::integral_constant<int, 16>{}, "splat.gather.16");
+      if (block_channels == 3) return with(std::integral_constant<int, 3>{}, "splat.gather.3");
     }
     if constexpr (sizeof(W) == 4) {
-      if (p.channels > 4) return with(std::integral_constant<int, 8>{}, "splat.gather.8");
+      if (block_channels == 8) return with(std::integral_constant<int, 8>{}, "splat.gather.8");
     }
     with(std::integral_constant<int, 4>{}, "splat.gather.4");
   });

@@ -21,7 +21,7 @@ struct ForwardJob {
   static constexpr int kAxes = kDims, kCorners = 1 << kDims, kChannels = kChannels_,
                        kQuads = ceil_div(kChannels, 4);
 
-  Problem p;
+  ForwardParams p;
   SourceBins bins;
   Divisor chunks;  // of kChannels
   Sum* pieces;     // [places / kLargeBin][chunks][kCorners]

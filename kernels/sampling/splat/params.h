@@ -138,6 +138,7 @@ struct alignas(2 * sizeof(W)) Totals {
 template <class W>
 constexpr W kNearlyAll = sizeof(W) == 4 ? 1 - 0x1p-22 : 1 - 0x1p-51;
 
+// What both directions have.
 struct Problem {
   int64_t batch;
   int channels;
@@ -150,22 +151,9 @@ struct Problem {
   Normaliser<float> narrow_normaliser;
   Normaliser<double> wide_normaliser;
 
-  Field value, weight;  // the latter may be null
-  Field flow;           // its channels are in the order of `size`
-  // Forward writes these two. Backward reads `out` in the type of the sums, and only for the
-  // gradients of the flow and the weight. A sum has no totals, and no `out` in backward.
-  Field out;
-  void* totals;  // [B, cells]
-
-  Field grad;
-  Field grad_value, grad_flow, grad_weight;  // any may be null
-
-  MATCHOPS_INLINE bool wants_geometry() const { return grad_flow.data || grad_weight.data; }
-
-  template <class W>
-  MATCHOPS_INLINE Totals<W>* totals_of(int64_t sample) const {
-    return static_cast<Totals<W>*>(totals) + sample * cells;
-  }
+  Field value;   // [batch, channels, cells]
+  Field weight;  // [batch, 1, cells], or null
+  Field flow;    // [batch, dims, cells], with its channels in the order of `size`
 
   template <class W>
   MATCHOPS_INLINE W weight_of(int64_t sample, int source) const {
@@ -194,9 +182,28 @@ struct Problem {
   }
 };
 
-void cpu_forward(const Context& context, const Problem& problem);
-void cpu_backward(const Context& context, const Problem& problem);
-void cuda_forward(const Context& context, const Problem& problem);
-void cuda_backward(const Context& context, const Problem& problem);
+struct ForwardParams : Problem {
+  Field out;     // like `value`
+  void* totals;  // [batch, cells] of Totals; null for a sum
+
+  template <class W>
+  MATCHOPS_INLINE Totals<W>* totals_of(int64_t sample) const {
+    return static_cast<Totals<W>*>(totals) + sample * cells;
+  }
+};
+
+// Backward reads what forward wrote. It needs `out` only beside totals, for the gradients of the
+// flow and the weight, and in the type of the sums.
+struct BackwardParams : ForwardParams {
+  Field grad_out;                            // like `value`
+  Field grad_value, grad_flow, grad_weight;  // like those inputs; null where not wanted
+
+  MATCHOPS_INLINE bool wants_geometry() const { return grad_flow.data || grad_weight.data; }
+};
+
+void run_on_cpu(const Context& context, const ForwardParams& params);
+void run_on_cpu(const Context& context, const BackwardParams& params);
+void run_on_cuda(const Context& context, const ForwardParams& params);
+void run_on_cuda(const Context& context, const BackwardParams& params);
 
 }  // namespace matchops::splat

@@ -23,7 +23,7 @@ struct SourceGradient {
   SourceGradient() = default;
 
   // `grad_dot_out` are the whole batch's, or null to leave them out.
-  MATCHOPS_INLINE SourceGradient(const Problem& p, int64_t sample, int source,
+  MATCHOPS_INLINE SourceGradient(const BackwardParams& p, int64_t sample, int source,
                                  const W* grad_dot_out) {
     W flow[kDims];
     p.flow.from(sample).read(flow, source);
@@ -72,7 +72,7 @@ struct SourceGradient {
   }
 
   // Writes the gradients of the flow and the weight.
-  MATCHOPS_INLINE void finish(const Problem& p, int64_t sample, int source) const {
+  MATCHOPS_INLINE void finish(const BackwardParams& p, int64_t sample, int source) const {
     W by_flow[kDims] = {}, by_weight[1] = {};
     MATCHOPS_UNROLL
     for (int corner = 0; corner < kCorners; ++corner) {

@@ -6,6 +6,7 @@
 #include "matching/correlation/choose_tiling.h"
 #include "matching/shared/repack.h"
 
+#ifdef MATCHOPS_WITH_CUDA
 namespace matchops::correlation {
 namespace {
 
@@ -24,7 +25,8 @@ bool offsets_fit(const Map& map, int64_t height, int64_t width, int64_t channels
 }
 
 // Whether the kernels' 32-bit arithmetic holds, and their work is not mostly waste.
-bool suits(const Problem& p, const cuda::DeviceInfo& device) {
+template <class Params>
+bool suits(Params p, const cuda::DeviceInfo& device) {
   if (device.arch < 80 || p.second.dtype == DType::float64) return false;
   if (p.planes() > kMaxPlanes || p.y.stride * p.x.stride > kMaxStride) return false;
   for (const Axis& a : {p.y, p.x}) {
@@ -32,11 +34,12 @@ bool suits(const Problem& p, const cuda::DeviceInfo& device) {
     if (a.size + std::abs(a.start) + a.span() + reach >= kMaxIndex) return false;
   }
   // The channels of planar maps are stepped through in 64 bits.
-  for (const Map& map : {p.first, p.second, p.grad_first, p.grad_second}) {
-    if (!offsets_fit(map, p.y.size, p.x.size, map.channels_last() ? p.channels : 1)) return false;
+  for (const Map* map : p.feature_maps()) {
+    if (!offsets_fit(*map, p.y.size, p.x.size, map->channels_last() ? p.channels : 1)) return false;
   }
   const int64_t pixels = p.y.size * p.x.size;
-  return offsets_fit(p.volume, p.y.cells, p.x.cells, p.volume.channels_last() ? p.planes() : 1) &&
+  const Map& volume = p.volume();
+  return offsets_fit(volume, p.y.cells, p.x.cells, volume.channels_last() ? p.planes() : 1) &&
          p.channels < kMaxIndex &&
          p.batch * ceil_div(pixels, 64) * ceil_div(p.channels, 32) < kMaxIndex;  // repack's blocks
 }
@@ -51,10 +54,9 @@ bool has_channel_runs(const Map& map, int64_t channels) {
 }
 
 // In a channels-last volume, all planes of kRun cells side by side are `planes` aligned runs.
-bool has_cell_runs(const Problem& p, int64_t begin) {
+bool has_cell_runs(const Problem& p, const Map& volume, int64_t begin) {
   const Axis& x = p.x;
   if (x.step != 1 || x.stride != 1 || x.cells % kRun || (begin - x.start) % kRun) return false;
-  const Map& volume = p.volume;
   return volume.channels_last() ? volume.x == p.planes() && volume.rows_aligned(kRun)
                                 : volume.pixel_vectors(kRun);
 }
@@ -67,10 +69,9 @@ Layout layout_for(const Problem& p, const std::vector<Input>& inputs) {
   return p.y.patch > 9 && p.x.patch > 9 ? Layout::channels_last : Layout::planar;
 }
 
-std::optional<Plan> make_plan(const Context& context, const Problem& p, int gathers,
-                              std::vector<Input> inputs) {
+std::optional<Plan> make_plan(const Context& context, const Problem& p, const Map& volume,
+                              int gathers, std::vector<Input> inputs) {
   const cuda::DeviceInfo device = cuda::device_info(context.device);
-  if (!suits(p, device)) return {};
   const int element = size_of(p.second.dtype);
   const int64_t begin = gathers ? 0 : p.x.start;
   const Layout layout = layout_for(p, inputs);
@@ -91,13 +92,13 @@ std::optional<Plan> make_plan(const Context& context, const Problem& p, int gath
   }
   const int64_t packed_bytes = p.y.size * p.x.size * round_up(p.channels * element, 16);
   if (!unfit.empty() && packed_bytes >= kMaxIndex) return {};
-  const auto tiling = choose_tiling({p.batch, p.channels, p.y, p.x, element,
-                                     size_of(p.volume.dtype), gathers, layout, slack, device});
+  const auto tiling = choose_tiling({p.batch, p.channels, p.y, p.x, element, size_of(volume.dtype),
+                                     gathers, layout, slack, device});
   if (!tiling) return {};
   if (tiling->preset >= 0) record(kPresets[tiling->preset].name);
   cuda::repack_channels_last(context, unfit, p.batch, p.channels, p.y.size, p.x.size);
 
-  Plan plan{*tiling, layout, {}, {p.volume, has_cell_runs(p, begin)}, {}, float(p.scale)};
+  Plan plan{*tiling, layout, {}, {volume, has_cell_runs(p, volume, begin)}, {}, float(p.scale)};
   Source* source = plan.source;
   for (const Input& input : inputs) {
     const Origin origin{int(input.origin_y), int(input.origin_x) - slack_of(input),
@@ -118,17 +119,19 @@ Operand::Operand(const Map& map, bool runs)
       channels_last(map.channels_last()),
       runs(runs) {}
 
-std::optional<Plan> plan_forward(const Context& context, const Problem& p) {
-  return make_plan(context, p, 0, {{p.second, p.y.origin, p.x.origin}, {p.first, 0, 0}});
+std::optional<Plan> plan_forward(const Context& context, const ForwardParams& p) {
+  if (!suits(p, cuda::device_info(context.device))) return {};
+  return make_plan(context, p, p.out, 0, {{p.second, p.y.origin, p.x.origin}, {p.first, 0, 0}});
 }
 
-std::optional<Plan> plan_backward(const Context& context, const Problem& p) {
+std::optional<Plan> plan_backward(const Context& context, const BackwardParams& p) {
+  if (!suits(p, cuda::device_info(context.device))) return {};
   Gathers gathers(p);
   std::vector<Input> inputs;
   for (const Gather& gather : gathers) {
     inputs.push_back({gather.source, gather.origin(p.y), gather.origin(p.x)});
   }
-  std::optional<Plan> plan = make_plan(context, p, gathers.count, std::move(inputs));
+  std::optional<Plan> plan = make_plan(context, p, p.grad_out, gathers.count, std::move(inputs));
   for (int i = 0; plan && i < gathers.count; ++i) {
     const Map& out = gathers.job[i].out;
     plan->out[i] = {
@@ -138,3 +141,4 @@ std::optional<Plan> plan_backward(const Context& context, const Problem& p) {
 }
 
 }  // namespace matchops::correlation
+#endif

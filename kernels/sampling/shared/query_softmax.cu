@@ -1,6 +1,6 @@
-// The softmax of every site, for a scatter, which meets a site's points one by one.
+#include "common/launch.cuh"
 #include "common/reduce.cuh"
-#include "sampling/shared/scatter.cuh"
+#include "sampling/shared/query_softmax.h"
 
 namespace matchops::sampling {
 namespace {

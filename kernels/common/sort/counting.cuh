@@ -1,9 +1,10 @@
-// The steps of sorting points into bins that do not depend on what the points or the bins are.
+// The steps of a counting sort that do not depend on what the points or the bins are. It is faster
+// than sort_by_bin.cuh, but the order within a bin changes from run to run.
 #pragma once
 
 #include "common/launch.cuh"
 
-namespace matchops::scatter {
+namespace matchops::sort {
 
 // [planes][rows][per_row] counters.
 struct Counts {
@@ -41,14 +42,4 @@ __device__ __forceinline__ void take_places(int (&places)[kCount], int* counts,
   }
 }
 
-// Four arrays with an entry for each point.
-struct SortBuffers {
-  int *bins, *spare_bins, *points, *spare_points;
-};
-
-// Sorts `points` by `bins`, keeping the order within a bin, and fills in `ends`. Entries of
-// bin_count go last and belong to no bin. Returns whichever of the arrays holds the sorted points.
-const int* sort_points(const Context& context, const SortBuffers& buffers, int count, int* ends,
-                       int bin_count);
-
-}  // namespace matchops::scatter
+}  // namespace matchops::sort

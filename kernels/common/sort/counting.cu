@@ -1,10 +1,9 @@
 #include <cub/block/block_scan.cuh>
-#include <cub/device/device_radix_sort.cuh>
 
-#include "common/scatter/sorting.cuh"
+#include "common/sort/counting.cuh"
 #include "common/vector.cuh"
 
-namespace matchops::scatter {
+namespace matchops::sort {
 namespace {
 
 constexpr int kScanThreads = 256, kScanEach = 8, kScanStep = kScanThreads * kScanEach;
@@ -67,54 +66,12 @@ __global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constan
   for (int at = threadIdx.x; at < step && !alone; at += kScanThreads) counts[at] += base;
 }
 
-struct SearchArgs {
-  const int* sorted;
-  int count;
-  int* ends;
-  int bin_count;
-};
-
-__global__ void search_kernel(const __grid_constant__ SearchArgs args) {
-  cuda::for_each_item(args.bin_count, [&](int64_t bin) {
-    int low = 0, high = args.count;
-    while (low < high) {
-      const int middle = low + (high - low) / 2;
-      if (args.sorted[middle] <= bin) {
-        low = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
-    args.ends[bin] = low;
-  });
-}
-
 }  // namespace
 
 void counts_to_beginnings(const Context& context, const Counts& counts, int points) {
   const int rows = std::max(1, kScanStep / counts.per_row), parts = ceil_div(counts.rows, rows);
-  cuda::launch(context, "scatter.scan", scan_kernel, {counts.planes * parts, kScanThreads},
+  cuda::launch(context, "sort.scan", scan_kernel, {counts.planes * parts, kScanThreads},
                ScanArgs{counts, Divisor(parts), rows * counts.per_row, points});
 }
 
-const int* sort_points(const Context& context, const SortBuffers& buffers, int count, int* ends,
-                       int bin_count) {
-  cub::DoubleBuffer keys(reinterpret_cast<unsigned*>(buffers.bins),
-                         reinterpret_cast<unsigned*>(buffers.spare_bins));
-  cub::DoubleBuffer points(buffers.points, buffers.spare_points);
-  size_t bytes = 0;
-  const auto sort = [&](void* scratch) {
-    cuda::check(cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, points, count, 0,
-                                                ceil_log2(bin_count + 1),
-                                                static_cast<cudaStream_t>(context.stream)));
-  };
-  if (!limits().dry_run) {
-    sort(nullptr);  // only sets `bytes`
-    sort(context.scratch(bytes));
-  }
-  cuda::launch(context, "scatter.search", search_kernel, cuda::grid_for(bin_count),
-               SearchArgs{reinterpret_cast<int*>(keys.Current()), count, ends, bin_count});
-  return points.Current();
-}
-
-}  // namespace matchops::scatter
+}  // namespace matchops::sort

@@ -1,10 +1,8 @@
-// Both clouds in compact tiles of 32 points, each with its box, in scratch memory.
+// The CUDA kernels of the search, and what they share: both clouds in compact tiles of 32 points,
+// each with its box, in scratch memory.
 #pragma once
 
 #include "clouds/nearest/params.h"
-#include "clouds/shared/block.cuh"
-#include "common/launch.cuh"
-#include "common/reduce.cuh"
 
 namespace matchops::nearest {
 
@@ -23,7 +21,7 @@ struct Progress {
 
 template <class W>
 struct Tiles {
-  Problem p;
+  ForwardParams p;
   int count[2];  // of a cloud
   Entry<W>* entries;
   Box<W>* boxes;
@@ -37,5 +35,8 @@ struct Tiles {
 
 template <class W>
 void sort_into_tiles(const Context& context, const Tiles<W>& tiles);
+
+template <class W>
+void search_tiles(const Context& context, const Tiles<W>& tiles);
 
 }  // namespace matchops::nearest

@@ -1,9 +1,7 @@
-// The kernels that run_on_cuda launches before and after the sweeps.
+// The CUDA kernels of approx_emd, in the order in which they run.
 #pragma once
 
 #include "clouds/approx_emd/work.h"
-#include "clouds/shared/block.cuh"
-#include "common/launch.cuh"
 
 namespace matchops::approx_emd {
 
@@ -11,6 +9,11 @@ template <class W>
 void launch_sort(const Context& context, const Work<W>& work);
 
 template <class W>
+void launch_sweeps(const Context& context, const Work<W>& work);
+
+template <class W>
 void launch_plan(const Context& context, const Work<W>& work);
+
+void launch_backward(const Context& context, const BackwardParams& params);
 
 }  // namespace matchops::approx_emd

@@ -6,7 +6,6 @@
 // their numbers.
 #pragma once
 
-#include "common/launch.cuh"
 #include "matching/lookup/params.h"
 
 namespace matchops::lookup {

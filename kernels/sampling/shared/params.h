@@ -45,6 +45,7 @@ struct Points {
   }
 };
 
+// What both directions have.
 struct Problem {
   int64_t batch;
   int groups, channels;  // the latter of one group
@@ -53,23 +54,10 @@ struct Problem {
   bool softmax;
 
   DType dtype;
-  const void* value;  // [B, cells, G * channels], dense
-  void* out;          // [B, queries, G * channels], dense; backward reads the gradient from here
+  const void* value;  // [batch, cells, groups, channels], dense
   Points in;
 
-  void* grad_value;  // like `value`, or null
-  Points grad;
-  int grad_padding;  // zeros to write after the last group's weights
-  bool deterministic;
-
   MATCHOPS_INLINE int pitch() const { return groups * channels; }
-  bool wants_point_gradients() const { return grad.offset || grad.weight; }
-  bool backward() const { return grad_value || wants_point_gradients(); }
-
-  // Whether each group's channels are a whole number of aligned vectors of 16 bytes.
-  bool in_vectors() const {
-    return channels % (16 / size_of(dtype)) == 0 && aligned(value, 16) && aligned(out, 16);
-  }
 
   template <class T>
   MATCHOPS_INLINE Image<const T> image(const Level& level, int64_t sample, int group,
@@ -79,19 +67,50 @@ struct Problem {
     return {static_cast<const T*>(value) + first, level.height, level.width, pitch()};
   }
 
-  template <class T>
-  MATCHOPS_INLINE T* out_at(int64_t query, int group) const {
-    return static_cast<T*>(out) + (query * pitch() + group * channels);
+  // Whether each group's channels are a whole number of aligned vectors of 16 bytes, in the value
+  // and in `other`.
+  bool in_vectors_with(const void* other) const {
+    return channels % (16 / size_of(dtype)) == 0 && aligned(value, 16) && aligned(other, 16);
   }
 };
 
-// The points of one query and group, read where they lie.
-template <class Operator, class T>
+// `Operator` is an operator's own Problem.
+template <class Operator>
+struct Forward : Operator {
+  void* out;  // [batch, queries, groups, channels], dense
+
+  bool in_vectors() const { return this->in_vectors_with(out); }
+
+  template <class T>
+  MATCHOPS_INLINE T* out_at(int64_t query, int group) const {
+    return static_cast<T*>(out) + (query * this->pitch() + group * this->channels);
+  }
+};
+
+template <class Operator>
+struct Backward : Operator {
+  const void* grad_out;  // like Forward::out
+  void* grad_value;      // like `value`, or null
+  Points grad;           // like `in`
+  int grad_padding;      // zeros to write after the last group's weights
+  bool deterministic;
+
+  bool in_vectors() const { return this->in_vectors_with(grad_out); }
+  bool wants_point_gradients() const { return grad.offset || grad.weight; }
+
+  template <class T>
+  MATCHOPS_INLINE const T* grad_out_at(int64_t query, int group) const {
+    return static_cast<const T*>(grad_out) + (query * this->pitch() + group * this->channels);
+  }
+};
+
+// The points of one query and group, read where they lie. `Params` is a Forward or a Backward.
+template <class Params, class T>
 class QueryPoints {
  public:
   using W = Wide<T>;
 
-  MATCHOPS_INLINE QueryPoints(const Operator& p, int64_t sample, int query, int group)
+  MATCHOPS_INLINE QueryPoints(const Params& p, int64_t sample, int query, int group)
       : sample(sample),
         group(group),
         p_(p),
@@ -104,6 +123,7 @@ class QueryPoints {
   const int group;
 
   MATCHOPS_INLINE T* out() const { return p_.template out_at<T>(query_, group); }
+  MATCHOPS_INLINE const T* grad_out() const { return p_.template grad_out_at<T>(query_, group); }
 
   MATCHOPS_INLINE Image<const T> image(const Sample<W>& point, int channel = 0) const {
     return p_.template image<T>(point.level, sample, group, channel);
@@ -173,9 +193,9 @@ class QueryPoints {
     });
   }
 
-  const Operator& p_;
+  const Params& p_;
   const int64_t query_;
-  const typename Operator::Anchor anchor_;
+  const typename Params::Anchor anchor_;
   Softmax<W> softmax_{};
 };
 

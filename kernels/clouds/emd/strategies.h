@@ -1,0 +1,16 @@
+// The CUDA strategies of emd: one auction, with a sample's points in either kind of memory.
+#pragma once
+
+#include "clouds/emd/params.h"
+
+namespace matchops::emd {
+
+constexpr int kMostThreads = 1024;
+
+// The bytes of shared memory that a block needs for the first.
+int shared_auction_bytes(const ForwardParams& params);
+
+void auction_in_shared_memory(const Context& context, const ForwardParams& params, int threads);
+void auction_in_global_memory(const Context& context, const ForwardParams& params, int threads);
+
+}  // namespace matchops::emd
