@@ -38,6 +38,8 @@ def test_code_block(code):
     assert "assert " in code
     if "torchvision" in code:
         pytest.importorskip("torchvision")
+    if "dynamo=True" in code and torch.__version__ < (2, 7):
+        pytest.skip("this exporter needs torch 2.7")
     if "install()" in code:  # which would outlast the test
         subprocess.run([sys.executable, "-c", code], check=True)
     else:

@@ -31,7 +31,8 @@ struct Context {
   bool on_cuda() const { return device >= 0; }
 };
 
-// Ceilings under what the hardware offers, with which one machine tests the paths of lesser ones.
+// Limits below what the hardware offers, so that one machine can test the code paths of lesser
+// ones.
 struct Limits {
   std::atomic<int> shared_memory{INT_MAX};  // bytes a block
   std::atomic<int> multiprocessors{INT_MAX};

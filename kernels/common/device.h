@@ -7,6 +7,9 @@
 
 namespace matchops::cuda {
 
+// The bytes of shared memory that the system takes for each block, beside the block's own.
+constexpr int kReservedSharedMemory = 1024;
+
 // What a launcher may count on, after the test limits of context.h.
 struct DeviceInfo {
   int arch;  // of the code that runs there, which may be older than the device: 80 for sm_80

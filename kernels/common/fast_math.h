@@ -47,7 +47,7 @@ using Element = std::decay_t<decltype(V{}[0])>;
 template <class V>
 using Bits = decltype(V{} < V{});
 
-// For x <= 100.
+// 2^x, for x <= 100.
 template <class V>
 inline V exp2(V x) {
   using W = Element<V>;

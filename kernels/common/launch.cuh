@@ -16,14 +16,14 @@ namespace matchops::cuda {
 // Throws std::runtime_error, with advice where the cause is the installation.
 void check(cudaError_t error);
 
-// What a block can have on every GPU, and without asking.
+// The shared memory that a block can have on every GPU without opting in to more.
 constexpr int kPlainSharedMemory = 48 * 1024;
 
 // Lifts that limit for a kernel that has no static shared memory. Throws if `bytes` is more than
 // device_info allows, so that a test's limit refuses what the lesser card would.
 void allow_shared_memory(const char* name, const void* kernel, int bytes, int device);
 
-// The most that one has room for, on the architecture that is being compiled.
+// The most threads that are resident on a multiprocessor of the architecture being compiled.
 #if __CUDA_ARCH__ == 750
 constexpr int kMultiprocessorThreads = 1024;
 #elif __CUDA_ARCH__ == 800 || (__CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1100)

@@ -91,7 +91,7 @@ __device__ __forceinline__ uint32_t load_if(bool wanted, const void* from) {
   return bits;
 }
 
-// 16 bytes of global memory. `to` stays as it is if they are not `wanted`.
+// Loads 16 bytes of global memory if `wanted`, and otherwise leaves `to` as it is.
 __device__ __forceinline__ void load_words_if(bool wanted, uint32_t (&to)[4], const void* from) {
   asm volatile(MATCHOPS_IF("%5") "ld.global.v4.u32 {%0,%1,%2,%3}, [%4]; }"
                : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])
@@ -104,7 +104,7 @@ __device__ __forceinline__ void load_words(uint32_t (&to)[4], const void* from) 
                : "l"(from));
 }
 
-// Into L2.
+// Prefetches an address into L2.
 __device__ __forceinline__ void prefetch(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
@@ -170,7 +170,7 @@ __device__ __forceinline__ void add_if(bool wanted, float* to, float a, float b,
                 "f"(b), "f"(c), "f"(d), "r"(int{wanted}));
 }
 
-// 16 bytes, which the compiler is apt to split.
+// Stores 16 bytes with one instruction. The compiler tends to split such a store in C++.
 __device__ __forceinline__ void store_shared_words(void* to, const uint32_t (&words)[4]) {
   asm volatile("st.shared.v4.u32 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(to)), "r"(words[0]),
                "r"(words[1]), "r"(words[2]), "r"(words[3]));

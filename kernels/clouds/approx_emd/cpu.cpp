@@ -14,7 +14,7 @@ Box<W> bounds_of(const Weighted<W>* points, int count) {
 }
 
 template <class W>
-void sort(const Sample<W>& sample, int side) {
+void sort(const SampleWork<W>& sample, int side) {
   const Cloud& cloud = sample.work.cloud(side);
   const int length = sample.length(side);
   for (int i = 0; i < cloud.size; ++i) sample.clear(side, i);
@@ -46,7 +46,7 @@ void sort(const Sample<W>& sample, int side) {
 }
 
 template <class W>
-void gather_open(const Sample<W>& sample, int step) {
+void gather_open(const SampleWork<W>& sample, int step) {
   int count = 0;
   for (int i = 0; i < sample.progress().counts[step]; ++i) {
     if (!(sample.masses(1)[i] > 0)) continue;
@@ -57,7 +57,7 @@ void gather_open(const Sample<W>& sample, int step) {
 }
 
 template <class W, int kBytes>
-struct Tile {
+struct RowTile {
   static constexpr int kLanes = cpu::Simd<W, kBytes>::kLanes, kVectors = kTile / kLanes;
   using V = typename cpu::Simd<W, kBytes>::Vector;
 
@@ -65,7 +65,7 @@ struct Tile {
   int count;
   Box<W> box;
 
-  Tile(const Weighted<W>* points, int count) : count(count), box(bounds_of(points, count)) {
+  RowTile(const Weighted<W>* points, int count) : count(count), box(bounds_of(points, count)) {
     for (int i = 0; i < kTile; ++i) {
       const Point<W> at = points[std::min(i, count - 1)].at;
       Point<V>& to = rows[i / kLanes];
@@ -90,15 +90,15 @@ struct Tile {
   }
 
   template <class K>
-  void sweep(const Sample<W>& sample, int columns, const Pass<W>& pass,
+  void sweep(const SampleWork<W>& sample, int columns, const Pass<W>& pass,
              Sums<V> (&sums)[kVectors]) const {
-    constexpr int kSide = K::kOverX, kQueue = 8 * kTile;
-    const Weighted<W>* points = sample.points(kSide);
-    const W* masses = sample.masses(kSide);
+    constexpr int kCloud = K::kOverX, kQueue = 8 * kTile;
+    const Weighted<W>* points = sample.points(kCloud);
+    const W* masses = sample.masses(kCloud);
     int queue[kQueue + kTile], queued = 0;
     for (int first = 0; first < columns; first += kTile) {
       const int end = std::min(first + kTile, columns);
-      if (pass.reaches(box.gap(sample.boxes(kSide)[first / kTile]), 1, K::kOverX)) {
+      if (pass.reaches(box.gap(sample.boxes(kCloud)[first / kTile]), 1, K::kOverX)) {
         int wanted[kTile];
         find_reaching<K>(wanted, points + first, masses + first, end - first, pass);
         for (int i = first; i < end; ++i) {
@@ -121,8 +121,8 @@ struct Tile {
 };
 
 template <class K, int kBytes, class W>
-void sweep_tile(const Sample<W>& sample, int step, int index) {
-  using T = Tile<W, kBytes>;
+void sweep_tile(const SampleWork<W>& sample, int step, int index) {
+  using T = RowTile<W, kBytes>;
   const int first = index * kTile, count = std::min(kTile, sample.rows(K::kOverX, step) - first);
   if (count <= 0) return;
   const Weighted<W>* rows = (K::kOverX ? sample.points(0) : sample.open()) + first;
@@ -145,7 +145,7 @@ void sweep(const Context& context, const Work<W>& work, int step) {
   const int tiles = side.places / kTile, items = tiles + (kOverX && step < kLevels);
   cpu::parallel_for(context, work.p.batch * items, [&](auto bytes, int64_t index, int) {
     const int item = int(peel(index, items));
-    const Sample<W> sample{work, index};
+    const SampleWork<W> sample{work, index};
     if (item == tiles) return gather_open(sample, step);
     const cpu::FlushToZero guard;
     dispatch_kind<kOverX>(work.p.squared, side.gradient, [&](auto kind) {
@@ -155,7 +155,7 @@ void sweep(const Context& context, const Work<W>& work, int step) {
 }
 
 template <class W>
-void write_cost(const Sample<W>& sample) {
+void write_cost(const SampleWork<W>& sample) {
   double cost = 0;
   for (int i = 0; i < sample.length(1); ++i) cost += sample.costs()[i];
   sample.write_cost(cost);
@@ -166,7 +166,7 @@ void write_cost(const Sample<W>& sample) {
 
 // A tile of the plan's rows.
 template <int kBytes, class W>
-void write_plan(const Sample<W>& sample, int first) {
+void write_plan(const SampleWork<W>& sample, int first) {
   using Simd = cpu::Simd<W, kBytes>;
   using V = typename Simd::Vector;
   const ForwardParams& p = sample.work.p;
@@ -197,8 +197,9 @@ void write_plan(const Sample<W>& sample, int first) {
 template <class W>
 void solve(const Context& context, const ForwardParams& p) {
   const Work<W> work(context, p);
-  cpu::parallel_for(context, 2 * p.batch,
-                    [&](auto, int64_t task, int) { sort(Sample<W>{work, task / 2}, task % 2); });
+  cpu::parallel_for(context, 2 * p.batch, [&](auto, int64_t task, int) {
+    sort(SampleWork<W>{work, task / 2}, task % 2);
+  });
   for (int step = 0; step <= kLevels; ++step) {
     sweep<true>(context, work, step);
     if (step < kLevels) sweep<false>(context, work, step);
@@ -206,13 +207,13 @@ void solve(const Context& context, const ForwardParams& p) {
   record("approx_emd.cpu");
   if (p.cost) {
     cpu::parallel_for(context, p.batch,
-                      [&](auto, int64_t index, int) { write_cost(Sample<W>{work, index}); });
+                      [&](auto, int64_t index, int) { write_cost(SampleWork<W>{work, index}); });
   }
   if (p.plan) {
     const int tiles = ceil_div(p.x.size, kTile);
     cpu::parallel_for(context, p.batch * tiles, [&](auto bytes, int64_t index, int) {
       const int first = int(peel(index, tiles)) * kTile;
-      write_plan<bytes>(Sample<W>{work, index}, first);
+      write_plan<bytes>(SampleWork<W>{work, index}, first);
     });
   }
 }

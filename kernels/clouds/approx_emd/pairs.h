@@ -43,7 +43,7 @@ MATCHOPS_LOCAL void dispatch_kind(bool squared, bool gradient, Function&& functi
   }
 }
 
-// Of one row, or of a vector V of them.
+// The sums of one row, or of a vector V of rows.
 template <class V>
 struct Sums {
   V weight;  // of E times the column's weight: E v over x, and E' u over y

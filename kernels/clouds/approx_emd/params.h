@@ -24,7 +24,7 @@ using clouds::Point;
 constexpr int kLevels = 10;
 constexpr int kTile = 32;  // points
 
-// 4^7 down to 4^-1, and then 0.
+// The tau of a level: 4^7 down to 4^-1, and then 0.
 MATCHOPS_INLINE float tau(int level) {
   return level < kLevels - 1 ? float(1 << 2 * (8 - level)) / 4 : 0;
 }
@@ -48,7 +48,7 @@ struct ForwardParams {
 
 // One cloud's gradient, from the slopes that forward has found: out[b] = grad[b] * slopes[b].
 struct BackwardParams {
-  int64_t batch, numbers;  // the latter of a sample: N * D
+  int64_t batch, numbers;  // `numbers` is per sample: N * D
   const void* grad;        // [B], of the Wide type of `dtype`
   int64_t grad_stride;
   const void* slopes;  // [B, numbers], dense, of that type too

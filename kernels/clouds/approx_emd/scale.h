@@ -10,7 +10,7 @@ namespace matchops::approx_emd {
 struct Moments {
   double x, y, z, squares;
 
-  // Of every step-th point from `first` on. Neither cloud may be empty.
+  // The moments of every step-th point from `first` on. Neither cloud may be empty.
   template <class W>
   static MATCHOPS_INLINE Moments of(const ForwardParams& p, int64_t sample, int first, int step) {
     const Point<W> pivot = p.x.point<W>(sample, 0);

@@ -27,7 +27,7 @@ template <class W, bool kShared>
 __global__ void __launch_bounds__(kMaxThreads) sort_kernel(const __grid_constant__ Work<W> work) {
   char* memory = ptx::shared_memory();
   auto& partials = *reinterpret_cast<Partials<W>*>(memory);
-  const Sample<W> sample{work, blockIdx.x / 2};
+  const SampleWork<W> sample{work, blockIdx.x / 2};
   const int side = blockIdx.x % 2;
   const Cloud& cloud = work.cloud(side);
   ptx::await_previous_kernel();
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kMaxThreads) sort_kernel(const __grid_constant
     if (threadIdx.x % 32 == 0) partials.moments[threadIdx.x / 32] = of_warp;
   }
   Box<W> bounds;
-  const bool unusable = !survey(cloud, sample.index, bounds, partials.boxes);
+  const bool unusable = !find_bounds(cloud, sample.index, bounds, partials.boxes);
   if (threadIdx.x < 32) {
     W scale = 1;
     if (sample.may_scale()) {

@@ -15,7 +15,7 @@ namespace {
 constexpr int kSweeps = 2 * kLevels + 1;
 constexpr int kMaxWarps = 8, kMaxSplit = 2;
 
-// Warps that share a multiprocessor.
+// The warps that are resident on a multiprocessor.
 template <class W>
 constexpr int kResident = sizeof(W) == 4 ? 24 : 8;
 
@@ -27,7 +27,7 @@ struct SweepArgs {
 
 // Collects the points of y that can still take mass.
 template <class W>
-__device__ void gather_open(const Sample<W>& sample, int step, int* of_warp) {
+__device__ void gather_open(const SampleWork<W>& sample, int step, int* of_warp) {
   constexpr int kEach = 4;
   const int count = sample.progress().counts[step];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -69,7 +69,7 @@ __device__ void gather_open(const Sample<W>& sample, int step, int* of_warp) {
 }
 
 template <class W>
-__device__ void write_cost(const Sample<W>& sample, double* of_warp) {
+__device__ void write_cost(const SampleWork<W>& sample, double* of_warp) {
   double cost = 0;
   const int length = sample.length(1);
 #pragma unroll 8
@@ -92,7 +92,7 @@ __device__ void write_cost(const Sample<W>& sample, double* of_warp) {
 
 // Where there are more items than tiles, several share one.
 template <bool kOverX, bool kSquared, class W>
-__device__ __forceinline__ void sweep(const Sample<W>& sample, WarpMemory<W>* memory, int step,
+__device__ __forceinline__ void sweep(const SampleWork<W>& sample, WarpMemory<W>* memory, int step,
                                       int item, int items) {
   const int rows = sample.rows(kOverX, step), tiles = ceil_div(rows, kTile);
   int split = 0;
@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, kResident<W> / kMaxWarps)
     }
     __syncthreads();
     if (task.sweep >= kSweeps) return;
-    const Sample<W> sample{work, task.sample};
+    const SampleWork<W> sample{work, task.sample};
     const int step = task.sweep / 2, item = task.item - 1;
     if (task.sweep % 2) {
       if (item >= 0) sweep<false, kSquared>(sample, memory, step, item, args.items);

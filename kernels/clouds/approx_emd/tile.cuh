@@ -3,6 +3,11 @@
 // The warps share out the tiles of columns. A warp tests their boxes, then the points of those that
 // pass, and queues in shared memory the columns that count. From there a lane takes four columns at
 // a time against its two rows, so that the loop is bound by arithmetic and not by those reads.
+//
+//                   tiles of 32 columns (points of the other cloud)
+//                  +--------+--------+--------+--------+
+//   a tile of rows | warp 0 | warp 1 | warp 0 | warp 1 | ...   The block adds the warps' sums.
+//                  +--------+--------+--------+--------+
 #pragma once
 
 #include "clouds/approx_emd/strategies.h"
@@ -31,7 +36,7 @@ struct Column {
 
 template <class K, class W>
 class WarpSweep {
-  static constexpr int kSide = K::kOverX, kQueue = WarpMemory<W>::kQueue;
+  static constexpr int kCloud = K::kOverX, kQueue = WarpMemory<W>::kQueue;
 
  public:
   // Lane l has row l of the tile. This takes part `part` of 2^split.
@@ -48,12 +53,12 @@ class WarpSweep {
   }
 
   // Adds this warp's share of the columns to the sums.
-  __device__ __forceinline__ void run(const Sample<W>& sample, int columns, const Box<W>& box,
+  __device__ __forceinline__ void run(const SampleWork<W>& sample, int columns, const Box<W>& box,
                                       const Pass<W>& pass) {
     const int warps = blockDim.x / 32, tiles = ceil_div(columns, kTile), batch = 8 << split_;
-    const Box<W>* boxes = sample.boxes(kSide);
-    const Weighted<W>* points = sample.points(kSide);
-    const W* masses = sample.masses(kSide);
+    const Box<W>* boxes = sample.boxes(kCloud);
+    const Weighted<W>* points = sample.points(kCloud);
+    const W* masses = sample.masses(kCloud);
     int base = threadIdx.x / 32 - 32 * warps, head = 0, queued = 0;
     unsigned near = 0;
     bool more;
@@ -139,8 +144,8 @@ class WarpSweep {
 
 // `memory` has an entry for each warp. It is free again after a barrier.
 template <class K, class W>
-__device__ __forceinline__ void sweep_tile(const Sample<W>& sample, WarpMemory<W>* memory, int step,
-                                           int rows, int index, int split) {
+__device__ __forceinline__ void sweep_tile(const SampleWork<W>& sample, WarpMemory<W>* memory,
+                                           int step, int rows, int index, int split) {
   const int lane = threadIdx.x % 32, tile = index >> split, part = index - (tile << split);
   const int i = tile * kTile + lane, columns = sample.columns(K::kOverX, step);
   // Over x the other parts' blocks may be writing their rows' weights, which this one does not use.

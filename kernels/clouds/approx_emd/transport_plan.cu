@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kMaxThreads) plan_kernel(const __grid_constant
     int64_t index = block;
     const int j = int(peel(index, across)) * blockDim.x + threadIdx.x;
     const int first = int(peel(index, down)) * kTile;
-    const Sample<W> sample{work, index};
+    const SampleWork<W> sample{work, index};
     const int count = min(kTile, sample.length(0) - first);
     __syncthreads();
     if (const int i = threadIdx.x; i < count) {

@@ -79,7 +79,7 @@ struct Work {
 
 // One sample's part of the Work.
 template <class W>
-struct Sample {
+struct SampleWork {
   const Work<W>& work;
   int64_t index;
 
@@ -110,12 +110,14 @@ struct Sample {
 
   MATCHOPS_INLINE bool may_scale() const { return !work.p.classic && length(0) && length(1); }
 
-  // Of point i in its cloud's own order, once both clouds have begun.
+  // The scaled coordinates of point i in its cloud's own order, once `begin` has run for both
+  // clouds.
   MATCHOPS_INLINE Point<W> scaled_point(int side, int i) const {
     return scaled(work.cloud(side).template point<W>(index, i), progress().scale);
   }
 
-  // From the sum of `costs`. An empty cloud is infinitely far from one that is not.
+  // Writes the sample's cost from the sum of `costs`. An empty cloud is infinitely far from one
+  // that is not.
   MATCHOPS_INLINE void write_cost(double sum) const {
     const double unscale = progress().unscale;
     W cost = W(sum * unscale * (work.p.squared ? unscale : 1));
@@ -169,9 +171,9 @@ struct Sample {
   template <class K>
   MATCHOPS_INLINE void update(int step, int i, const Weighted<W>& row, const Sums<W>& sums) const {
     using clouds::larger, clouds::smaller;
-    constexpr int kSide = !K::kOverX;
+    constexpr int kCloud = !K::kOverX;
     constexpr W kEpsilon = 1e-9;
-    const int original = indices(kSide)[i];
+    const int original = indices(kCloud)[i];
     W weight, mass;
     if constexpr (K::kOverX) {
       mass = larger(masses(0)[i] - rounded_product(row.weight, sums.weight), W(0));
@@ -182,16 +184,16 @@ struct Sample {
       weight = row.weight * smaller(row.weight / (offered + kEpsilon), W(1));
       accumulate(costs() + original, weight * sums.other);
     }
-    points(kSide)[i] = {row.at, weight};
-    masses(kSide)[i] = mass;
-    if (work.p.plan && step < kLevels) history(kSide, step)[original] = weight;
+    points(kCloud)[i] = {row.at, weight};
+    masses(kCloud)[i] = mass;
+    if (work.p.plan && step < kLevels) history(kCloud, step)[original] = weight;
     if constexpr (K::kGradient) {
       const W factor =
           (K::kOverX ? row.weight : weight) * (K::kSquared ? 2 * progress().unscale : 1);
-      W* to = gradient(kSide, original);
+      W* to = gradient(kCloud, original);
       accumulate(to, factor * sums.pull.x);
       accumulate(to + 1, factor * sums.pull.y);
-      if (work.cloud(kSide).dims > 2) accumulate(to + 2, factor * sums.pull.z);
+      if (work.cloud(kCloud).dims > 2) accumulate(to + 2, factor * sums.pull.z);
     }
   }
 

@@ -18,14 +18,14 @@ constexpr int kSlots = 32;
 
 // An object and its price, or a bidder and the owner of the object with the same number.
 template <class W>
-struct alignas(16) Entry {
+struct alignas(16) PointState {
   Point<W> at;
   Price<W> tag;
 };
 
 template <class W>
 struct alignas(16) RoundState {
-  Box<W> shared_scratch[kMostThreads / 32];
+  Box<W> shared_scratch[kMaxThreads / 32];
   Bid<W> bids[kSlots];
   int bidders[kSlots];
   int active;
@@ -34,7 +34,7 @@ struct alignas(16) RoundState {
 template <class W>
 struct AuctionArgs {
   ForwardParams p;
-  Entry<W>* entries;  // [B, 2, N], unless they are in shared memory
+  PointState<W>* entries;  // [B, 2, N], unless they are in shared memory
 };
 
 template <class W, bool kSquared>
@@ -42,7 +42,7 @@ struct Market {
   using P = Price<W>;
 
   RoundState<W>& round_state;
-  Entry<W>*bidders, *objects;
+  PointState<W>*bidders, *objects;
   int count;
   W per_cost;
 
@@ -84,7 +84,7 @@ struct Market {
       P least = kNever<W>;
 #pragma unroll 8
       for (int j = 0; j < count; ++j) {
-        const Entry<W> object = objects[j];
+        const PointState<W> object = objects[j];
         least = min(least, cost(mine, object.at) + object.tag);
       }
       sum += least;
@@ -121,7 +121,7 @@ struct Market {
     Bid<W> bid;
 #pragma unroll 4
     for (int j = 32 * part + threadIdx.x % 32; j < count; j += 32 * parts) {
-      const Entry<W> object = objects[j];
+      const PointState<W> object = objects[j];
       const P value =
           cost(mine, object.at) + object.tag + P(j * tie_break.factor >> tie_break.shift);
       bid.second = min(bid.second, max(bid.best, value));
@@ -162,7 +162,7 @@ struct Market {
 };
 
 template <class W, bool kSquared, bool kShared>
-__global__ void __launch_bounds__(kMostThreads, 1)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     auction_kernel(const __grid_constant__ AuctionArgs<W> args) {
   const ForwardParams& p = args.p;
   auto& round_state = *reinterpret_cast<RoundState<W>*>(ptx::shared_memory());
@@ -173,24 +173,24 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   int64_t* match = p.match + sample * size;
   for (int i = threadIdx.x; i < size; i += blockDim.x) match[i] = -1;
   Box<W> bounds, of_y;
-  const bool usable = survey(p.side[0], sample, bounds, round_state.shared_scratch) &
-                      survey(p.side[1], sample, of_y, round_state.shared_scratch);
+  const bool usable = find_bounds(p.side[0], sample, bounds, round_state.shared_scratch) &
+                      find_bounds(p.side[1], sample, of_y, round_state.shared_scratch);
   bounds.include(of_y);
   const State state = p.state(sample, usable);
   W cost = state == State::empty ? 0 : NAN;
-  if (state == State::fine) {
-    const Zoom<W> zoom(bounds);
-    auto* entries =
-        kShared ? reinterpret_cast<Entry<W>*>(&round_state + 1) : args.entries + 2 * sample * size;
+  if (state == State::valid) {
+    const UnitScale<W> scale(bounds);
+    auto* entries = kShared ? reinterpret_cast<PointState<W>*>(&round_state + 1)
+                            : args.entries + 2 * sample * size;
     Market<W, kSquared> market{round_state, entries, entries + size, count};
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
-      market.bidders[i] = {p.side[0].point<W>(sample, i) * zoom.factor(), i};
-      market.objects[i] = {p.side[1].point<W>(sample, i) * zoom.factor(), 0};
+      market.bidders[i] = {p.side[0].point<W>(sample, i) * scale.factor(), i};
+      market.objects[i] = {p.side[1].point<W>(sample, i) * scale.factor(), 0};
     }
     __syncthreads();
     const double total =
-        solve<W>(market, count, longest_in(bounds, zoom.factor(), kSquared), p.tolerance);
-    cost = zoom.undo(total, kSquared);
+        solve<W>(market, count, longest_in(bounds, scale.factor(), kSquared), p.tolerance);
+    cost = scale.undo(total, kSquared);
     for (int j = threadIdx.x; j < count && !isnan(total); j += blockDim.x)
       match[market.bidders[j].tag] = j;
   }
@@ -208,7 +208,7 @@ int shared_auction_bytes(const ForwardParams& p) {
   int bytes;
   p.dispatch([&](auto type) {
     using W = decltype(type);
-    bytes = sizeof(RoundState<W>) + 2 * p.side[0].size * sizeof(Entry<W>);
+    bytes = sizeof(RoundState<W>) + 2 * p.side[0].size * sizeof(PointState<W>);
   });
   return bytes;
 }
@@ -226,7 +226,7 @@ void auction_in_global_memory(const Context& context, const ForwardParams& p, in
     using W = decltype(type);
     cuda::launch(context, "emd.auction.global", kernel_for<W, false>(p),
                  {p.batch, threads, sizeof(RoundState<W>), true},
-                 AuctionArgs<W>{p, context.scratch<Entry<W>>(2 * p.batch * p.side[0].size)});
+                 AuctionArgs<W>{p, context.scratch<PointState<W>>(2 * p.batch * p.side[0].size)});
   });
 }
 

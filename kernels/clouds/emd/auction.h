@@ -31,10 +31,10 @@ constexpr Price<W> kNever = std::numeric_limits<Price<W>>::max();
 
 // A power of two that brings the clouds to about unit size, where no square overflows or vanishes.
 template <class W>
-struct Zoom {
+struct UnitScale {
   int exponent;
 
-  MATCHOPS_INLINE explicit Zoom(const Box<W>& bounds) {
+  MATCHOPS_INLINE explicit UnitScale(const Box<W>& bounds) {
     constexpr int kMost = std::numeric_limits<W>::max_exponent - 8;
     int size, far;
     std::frexp(reach(bounds.high - bounds.low), &size);
@@ -119,8 +119,8 @@ MATCHOPS_LOCAL double solve(Market& market, int count, double longest, double to
 
 // The longest that a pair in a box can cost.
 template <class W>
-MATCHOPS_INLINE double longest_in(const Box<W>& bounds, W zoom, bool squared) {
-  const Point<W> diagonal = (bounds.high - bounds.low) * zoom;
+MATCHOPS_INLINE double longest_in(const Box<W>& bounds, W scale, bool squared) {
+  const Point<W> diagonal = (bounds.high - bounds.low) * scale;
   return 1.001 * (squared ? diagonal.dot(diagonal) : std::sqrt(diagonal.dot(diagonal)));
 }
 

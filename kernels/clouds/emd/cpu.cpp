@@ -20,7 +20,7 @@ class Market {
 
  public:
   // `memory` has kArrays arrays of `pitch` numbers.
-  Market(const ForwardParams& p, int64_t sample, W zoom, W* memory, int pitch)
+  Market(const ForwardParams& p, int64_t sample, W scale, W* memory, int pitch)
       : count_(p.side[0].length(sample)),
         pitch_(pitch),
         points_(memory),
@@ -29,10 +29,11 @@ class Market {
         owners_(zeros_ + pitch) {
     for (int i = 0; i < round_up(count_, kLanes); ++i) {
       for (int side = 0; side < 2; ++side) {
-        const Point<W> point = p.side[side].point<W>(sample, std::min(i, count_ - 1)) * zoom;
+        const Point<W> point = p.side[side].point<W>(sample, std::min(i, count_ - 1)) * scale;
         axis(side, 0)[i] = point.x, axis(side, 1)[i] = point.y, axis(side, 2)[i] = point.z;
       }
-      // Padding is dearer than any object, and leaves room for a cost and a tie break.
+      // Padding has a higher price than any object, and still cannot overflow with a cost and a tie
+      // break added.
       prices_[i] = zeros_[i] = i < count_ ? 0 : 13 * (kCap<W> / 2);
       owners_[i] = i;
     }
@@ -79,7 +80,7 @@ class Market {
     return {axis(side, 0)[i], axis(side, 1)[i], axis(side, 2)[i]};
   }
 
-  // What one point makes of all those of the other side.
+  // One point's best and second best among all points of the other side.
   Bid<W> scan(int side, int index, const P* prices, const TieBreak<W>& tie_break) const {
     const Point<W> mine = point(side, index);
     const W *xs = axis(!side, 0), *ys = axis(!side, 1), *zs = axis(!side, 2);
@@ -131,12 +132,12 @@ void run(const Context& context, const ForwardParams& p) {
     std::fill_n(match, size, -1);
     const State state = p.state(sample, usable);
     W cost = state == State::empty ? 0 : NAN;
-    if (state == State::fine) {
-      const Zoom<W> zoom(bounds);
-      Market<W, bytes, kSquared> market(p, sample, zoom.factor(), scratch[worker], pitch);
+    if (state == State::valid) {
+      const UnitScale<W> scale(bounds);
+      Market<W, bytes, kSquared> market(p, sample, scale.factor(), scratch[worker], pitch);
       const double total =
-          solve<W>(market, count, longest_in(bounds, zoom.factor(), kSquared), p.tolerance);
-      cost = zoom.undo(total, kSquared);
+          solve<W>(market, count, longest_in(bounds, scale.factor(), kSquared), p.tolerance);
+      cost = scale.undo(total, kSquared);
       for (int j = 0; j < count && !std::isnan(total); ++j) match[market.owner(j)] = j;
     }
     if (p.cost) static_cast<W*>(p.cost)[sample] = cost;

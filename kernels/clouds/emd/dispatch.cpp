@@ -12,7 +12,7 @@ void run_on_cuda(const Context& context, const ForwardParams& p) {
   const cuda::DeviceInfo device = cuda::device_info(context.device);
   const int size = p.side[0].size;
   // Small samples share a multiprocessor if there are enough of them.
-  const int most = p.batch > 2 * device.multiprocessors && size <= 1024 ? 256 : kMostThreads;
+  const int most = p.batch > 2 * device.multiprocessors && size <= 1024 ? 256 : kMaxThreads;
   const int threads = std::clamp(1 << ceil_log2(size), 32, most);
   if (shared_auction_bytes(p) <= device.shared_memory) {
     auction_in_shared_memory(context, p, threads);

@@ -5,7 +5,7 @@
 
 namespace matchops::emd {
 
-constexpr int kMostThreads = 1024;
+constexpr int kMaxThreads = 1024;
 
 // The bytes of shared memory that a block needs for the first.
 int shared_auction_bytes(const ForwardParams& params);

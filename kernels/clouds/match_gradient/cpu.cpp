@@ -15,18 +15,18 @@ void run(const Context& context, const BackwardParams& p) {
     if (!p.result[way]) return;
     Point<double>* sums = scratch[worker];
     std::fill_n(sums, p.side[way].size, Point<double>{});
-    bool spoiled = p.state(sample) == State::spoiled;
+    bool invalid = p.state(sample) == State::invalid;
     for (int i = 0; i < p.side[!way].size && p.has_matches(!way); ++i) {
       const auto [slope, other] = p.term<W>(sample, !way, i);
       if (other < 0) {
-        spoiled |= slope.x != 0;
+        invalid |= slope.x != 0;
       } else {
         sums[other].x += slope.x, sums[other].y += slope.y, sums[other].z += slope.z;
       }
     }
     for (int i = 0; i < p.side[way].size; ++i) {
       const Point<W> sum{W(sums[i].x), W(sums[i].y), W(sums[i].z)};
-      p.write(sample, way, i, spoiled ? sum * NAN : sum);
+      p.write(sample, way, i, invalid ? sum * NAN : sum);
     }
   });
 }

@@ -8,8 +8,7 @@ namespace matchops::match_gradient {
 
 void run_on_cuda(const Context& context, const BackwardParams& p) {
   const int size = std::max(p.side[0].size, p.side[1].size);
-  const int parts =
-      size > 2 * kMostThreads ? std::min(ceil_div(size, kMostThreads), kMostParts) : 1;
+  const int parts = size > 2 * kMaxThreads ? std::min(ceil_div(size, kMaxThreads), kMaxParts) : 1;
   scatter_matches(context, p, parts);
 }
 

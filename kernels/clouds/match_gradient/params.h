@@ -27,7 +27,7 @@ struct BackwardParams : clouds::Clouds {
 
   MATCHOPS_INLINE bool has_matches(int way) const { return way == 0 || both; }
 
-  // A point that counts and has no match is one of a spoiled sample, and gives NaN.
+  // A point that counts and has no match is one of an invalid sample, and gives NaN.
   template <class W>
   MATCHOPS_INLINE Term<W> term(int64_t sample, int way, int point) const {
     const int length = side[way].length(sample);
@@ -41,7 +41,7 @@ struct BackwardParams : clouds::Clouds {
     const Point<W> apart =
         side[way].point<W>(sample, point) - side[!way].point<W>(sample, int(other));
     if (squared) return {apart * (2 * factor), int(other)};
-    // Its square could underflow.
+    // The difference is scaled first, as its square could underflow.
     const W most = reach(apart);
     if (most == 0) return {{}, int(other)};
     const Point<W> direction{apart.x / most, apart.y / most, apart.z / most};

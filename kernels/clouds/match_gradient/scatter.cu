@@ -25,9 +25,9 @@ struct MatchScatterArgs {
 };
 
 template <class W>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMaxThreads)
     scatter_kernel(const __grid_constant__ MatchScatterArgs<W> args) {
-  __shared__ W shared_scratch[kMostThreads / 32];
+  __shared__ W shared_scratch[kMaxThreads / 32];
   const BackwardParams& p = args.p;
   int cloud = blockIdx.x;
   const int first = args.parts.peel(cloud) * blockDim.x + threadIdx.x,
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kMostThreads)
 
   unsigned long long* sums = args.sums[way] + int64_t{3} * sample * size;
   const auto larger = [](W a, W b) { return fmax(a, b); };
-  W largest = p.state(sample) == State::spoiled ? INFINITY : 0;
+  W largest = p.state(sample) == State::invalid ? INFINITY : 0;
   if (args.steps & kMeasure) {
     for (int i = first; i < 3 * size; i += step) sums[i] = 0;
 #pragma unroll 2
@@ -58,12 +58,12 @@ __global__ void __launch_bounds__(kMostThreads)
     largest = warp_reduce(
         args.largest[cloud * args.parts.value + threadIdx.x % 32 % args.parts.value], larger);
   }
-  const bool spoiled = isinf(largest);
+  const bool invalid = isinf(largest);
   int exponent = 0;
-  if (!spoiled) frexp(largest, &exponent);
+  if (!invalid) frexp(largest, &exponent);
   const int shift = args.bits - exponent;
 
-  if (args.steps & kAdd && !spoiled) {
+  if (args.steps & kAdd && !invalid) {
 #pragma unroll 2
     for (int i = first; i < p.side[!way].size; i += step) {
       const auto [slope, other] = p.term<W>(sample, !way, i);
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kMostThreads)
   for (int i = first; i < size && args.steps & kWrite; i += step) {
     const auto sum = [&](int axis) {
       const long long units = __ldcg(sums + axis * size + i);
-      return spoiled || units & 1 ? W(NAN) : ldexp(W(units), -shift);
+      return invalid || units & 1 ? W(NAN) : ldexp(W(units), -shift);
     };
     p.write<W>(sample, way, i, {sum(0), sum(1), sum(2)});
   }
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kMostThreads)
 template <class W>
 void run(const Context& context, const BackwardParams& p, int parts) {
   const int most = std::max({p.side[0].size, p.side[1].size, 32});
-  const cuda::Grid grid{2 * p.batch * parts, std::min(round_up(most, 32), kMostThreads)};
+  const cuda::Grid grid{2 * p.batch * parts, std::min(round_up(most, 32), kMaxThreads)};
   MatchScatterArgs<W> args{
       p, {}, {}, 62 - ceil_log2(most), Divisor(parts), kMeasure | kAdd | kWrite};
   Arena::allocate(context, [&](Arena& arena) {

@@ -5,7 +5,7 @@
 
 namespace matchops::match_gradient {
 
-constexpr int kMostThreads = 1024, kMostParts = 32;
+constexpr int kMaxThreads = 1024, kMaxParts = 32;
 
 // With `parts` blocks for each cloud. A single one takes one launch, and several take three.
 void scatter_matches(const Context& context, const BackwardParams& params, int parts);

@@ -78,7 +78,7 @@ void run(const Context& context, ForwardParams p) {
     const int task = int(peel(sample, tasks)), way = task >= x_tasks;
     const int first = (task - way * x_tasks) * kTask,
               end = std::min(first + kTask, p.side[way].size);
-    const int length = states[sample] == State::fine ? p.side[way].length(sample) : 0;
+    const int length = states[sample] == State::valid ? p.side[way].length(sample) : 0;
     const int last = std::clamp(length, first, end);
     search<W, bytes>(p, sample, way, {points(sample, 0), points(sample, 1)}, first, last);
     for (int i = last; i < end; ++i) p.write_none<W>(sample, way, i, states[sample]);

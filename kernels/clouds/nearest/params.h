@@ -30,17 +30,17 @@ struct ForwardParams : clouds::Clouds {
     static_cast<W*>(distance)[place(sample, way, point)] = squared ? square : std::sqrt(square);
   }
 
-  // For padding, and for all of a sample that is not fine. An empty cloud is infinitely far.
+  // For padding, and for all of a sample that is not valid. An empty cloud is infinitely far.
   template <class W>
   MATCHOPS_INLINE void write_none(int64_t sample, int way, int point, State state) const {
-    const W unmatched = state == State::spoiled ? NAN : INFINITY;
+    const W unmatched = state == State::invalid ? NAN : INFINITY;
     write<W>(sample, way, point, point < side[way].length(sample) ? unmatched : 0, -1);
   }
 
   // sum(way) adds up that way's distances.
   template <class W, class Sum>
   MATCHOPS_INLINE W chamfer(int64_t sample, State state, Sum&& sum) const {
-    if (state == State::spoiled) return NAN;
+    if (state == State::invalid) return NAN;
     if (state == State::empty)
       return side[0].length(sample) || side[1].length(sample) ? INFINITY : 0;
     const double there = sum(0) / side[0].length(sample);

@@ -2,6 +2,10 @@
 // visits only those whose boxes are as near to one of its points as what that has found.
 //
 // Distances come from differences of coordinates, so it does not matter where the clouds lie.
+//
+//   this cloud    | tile | tile | tile | ...      A warp has a tile, and a lane one of its points.
+//   other cloud   ... | 3 | 1 | 0 | 2 | 4 | ...   It tests the boxes in this order, 32 at a time,
+//                               ^ the closest     and visits the tiles that pass.
 #include "clouds/nearest/strategies.h"
 #include "clouds/shared/block.cuh"
 #include "common/launch.cuh"
@@ -29,7 +33,7 @@ struct Found {
   }
 };
 
-// Of numbers that are not negative, whose bits are in the same order.
+// The warp's maximum of numbers that are not negative, whose bits order as integers do.
 template <class W>
 __device__ __forceinline__ W warp_max(W value) {
   using Bits = std::conditional_t<sizeof(W) == 4, int, int64_t>;
@@ -38,14 +42,14 @@ __device__ __forceinline__ W warp_max(W value) {
 
 template <class W>
 __device__ __forceinline__ Found<W> search(const Point<W>& mine, const Box<W>& around,
-                                           const Entry<W>* entries, const Box<W>* boxes, int tiles,
-                                           Entry<W>* stage) {
+                                           const IndexedPoint<W>* entries, const Box<W>* boxes,
+                                           int tiles, IndexedPoint<W>* stage) {
   // A gap and a distance may be rounded differently.
-  constexpr W kSafely = 1 - 0x1p-20;
+  constexpr W kGapMargin = 1 - 0x1p-20;
   const int lane = threadIdx.x % 32;
   Found<W> found;
   // Most visits find nothing, so the indices are a second step.
-  const auto visit = [&](const Entry<W>& loaded) {
+  const auto visit = [&](const IndexedPoint<W>& loaded) {
     __syncwarp();
     stage[lane] = loaded;
     __syncwarp();
@@ -55,7 +59,7 @@ __device__ __forceinline__ Found<W> search(const Point<W>& mine, const Box<W>& a
       int indices[kRun], index[2] = {INT_MAX, INT_MAX};
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        const Entry<W> other = stage[first + i];
+        const IndexedPoint<W> other = stage[first + i];
         const Point<W> apart = mine - other.at;
         squares[i] = apart.dot(apart), indices[i] = other.index;
         least[i % 2] = fmin(least[i % 2], squares[i]);
@@ -85,10 +89,10 @@ __device__ __forceinline__ Found<W> search(const Point<W>& mine, const Box<W>& a
     const int k = step + lane, ahead = k % 2 ? tiles - (k + 1) / 2 : k / 2;
     const int tile = k >= tiles ? 0 : start + ahead - (start + ahead >= tiles) * tiles;
     const Box<W> box = boxes[tile];
-    const W gap = k < tiles ? kSafely * box.gap(around) : NAN;
+    const W gap = k < tiles ? kGapMargin * box.gap(around) : NAN;
     unsigned left = __ballot_sync(~0u, gap <= farthest);
     // The next tile that a point may need is loaded while the one before it is visited.
-    const auto fetch = [&](Entry<W>& to) {
+    const auto fetch = [&](IndexedPoint<W>& to) {
 #pragma unroll 1
       while (left) {
         const int owner = __ffs(left) - 1;
@@ -96,16 +100,16 @@ __device__ __forceinline__ Found<W> search(const Point<W>& mine, const Box<W>& a
         const Box<W> other{{its(box.low.x), its(box.low.y), its(box.low.z)},
                            {its(box.high.x), its(box.high.y), its(box.high.z)}};
         left &= left - 1;
-        if (!__any_sync(~0u, kSafely * other.gap(Box<W>::of(mine)) <= found.square)) continue;
+        if (!__any_sync(~0u, kGapMargin * other.gap(Box<W>::of(mine)) <= found.square)) continue;
         to = entries[its(tile) * kTile + lane];
         return true;
       }
       return false;
     };
-    Entry<W> next;
+    IndexedPoint<W> next;
 #pragma unroll 1
     for (bool more = fetch(next); more;) {
-      const Entry<W> loaded = next;
+      const IndexedPoint<W> loaded = next;
       more = fetch(next);
       visit(loaded);
       farthest = warp_max(found.square);
@@ -118,7 +122,7 @@ __device__ __forceinline__ Found<W> search(const Point<W>& mine, const Box<W>& a
 template <class W>
 __global__ void __launch_bounds__(32 * kWarps)
     search_kernel(const __grid_constant__ SearchArgs<W> args) {
-  __shared__ Entry<W> stage[kWarps][kTile];
+  __shared__ IndexedPoint<W> stage[kWarps][kTile];
   __shared__ double shared_scratch[kWarps];
   const ForwardParams& p = args.p;
   const int lane = threadIdx.x % 32, warp = ptx::warp_index();
@@ -126,15 +130,15 @@ __global__ void __launch_bounds__(32 * kWarps)
   const int index = args.blocks.peel(sample) * kWarps + warp;
   const int way = index >= args.count[0], tile = index - way * args.count[0];
   ptx::await_previous_kernel();
-  Progress& progress = args.progress[sample];
+  SampleStatus& progress = args.progress[sample];
   const State state = p.state(sample, progress.usable[0] && progress.usable[1]);
-  const int length = state == State::fine ? p.side[way].length(sample) : 0;
+  const int length = state == State::valid ? p.side[way].length(sample) : 0;
   const int place = tile * kTile + lane;
   if (way < p.ways && place >= length && place < p.side[way].size)
     p.write_none<W>(sample, way, place, state);
   if (way < p.ways && tile * kTile < length) {
     const int64_t ours = args.first(sample, way), theirs = args.first(sample, !way);
-    const Entry<W> mine = args.entries[ours * kTile + min(place, length - 1)];
+    const IndexedPoint<W> mine = args.entries[ours * kTile + min(place, length - 1)];
     const Found<W> found =
         search(mine.at, args.boxes[ours + tile], args.entries + theirs * kTile, args.boxes + theirs,
                ceil_div(p.side[!way].length(sample), kTile), stage[warp]);

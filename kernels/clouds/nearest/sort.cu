@@ -11,10 +11,10 @@
 namespace matchops::nearest {
 namespace {
 
-constexpr int kMostThreads = 1024, kAxisBits = 5;
+constexpr int kMaxThreads = 1024, kAxisBits = 5;
 
 template <class W>
-constexpr int kScratchBytes = kMostThreads / 32 * sizeof(Box<W>);
+constexpr int kScratchBytes = kMaxThreads / 32 * sizeof(Box<W>);
 
 template <class W>
 struct TileSortArgs : Tiles<W> {
@@ -40,7 +40,7 @@ __device__ __forceinline__ void counts_to_beginnings(int* counts, int each, int*
 }
 
 template <class W>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMaxThreads)
     sort_kernel(const __grid_constant__ TileSortArgs<W> args) {
   char* shared_scratch = ptx::shared_memory();
   int* counts = reinterpret_cast<int*>(shared_scratch + kScratchBytes<W>);
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kMostThreads)
   ptx::await_previous_kernel();
 
   Box<W> bounds;
-  const bool usable = survey(cloud, sample, bounds, reinterpret_cast<Box<W>*>(shared_scratch));
+  const bool usable = find_bounds(cloud, sample, bounds, reinterpret_cast<Box<W>*>(shared_scratch));
   if (threadIdx.x == 0) {
     args.progress[sample].usable[side] = usable;
     if (side == 0) args.progress[sample].done = 0;
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kMostThreads)
   const int length = cloud.length(sample);
   const int64_t first = args.first(sample, side);
   int* keys = args.keys + first * kTile;
-  Entry<W>* entries = args.entries + first * kTile;
+  IndexedPoint<W>* entries = args.entries + first * kTile;
 #pragma unroll 2
   for (int i = threadIdx.x; i < length; i += blockDim.x) {
     const uint32_t place = clouds::curve_place<kAxisBits>(cloud.point<W>(sample, i), bounds);
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kMostThreads)
   __syncthreads();
 #pragma unroll 4
   for (int i = threadIdx.x; i < length; i += blockDim.x) {
-    const Entry<W> entry{cloud.point<W>(sample, i), i};
+    const IndexedPoint<W> entry{cloud.point<W>(sample, i), i};
     entries[atomicAdd(counts + keys[i], 1)] = entry;
   }
   __syncthreads();
@@ -93,7 +93,7 @@ void sort_into_tiles(const Context& context, const Tiles<W>& tiles) {
   const auto bytes = [&] { return kScratchBytes<W> + padded(1 << args.bits) * int{sizeof(int)}; };
   while (bytes() > cuda::device_info(context.device).shared_memory) --args.bits;
   cuda::launch(context, "nearest.sort", sort_kernel<W>,
-               {2 * tiles.p.batch, std::min(1 << most, kMostThreads), bytes()}, args);
+               {2 * tiles.p.batch, std::min(1 << most, kMaxThreads), bytes()}, args);
 }
 
 template void sort_into_tiles(const Context&, const Tiles<float>&);

@@ -9,12 +9,12 @@ namespace matchops::nearest {
 constexpr int kTile = 32;
 
 template <class W>
-struct alignas(16) Entry {
+struct alignas(16) IndexedPoint {
   Point<W> at;  // infinitely far, past a cloud's length
   int index;
 };
 
-struct Progress {
+struct SampleStatus {
   int usable[2];
   int done;  // blocks of the search
 };
@@ -23,10 +23,10 @@ template <class W>
 struct Tiles {
   ForwardParams p;
   int count[2];  // of a cloud
-  Entry<W>* entries;
+  IndexedPoint<W>* entries;
   Box<W>* boxes;
   int* keys;  // for the sort
-  Progress* progress;
+  SampleStatus* progress;
 
   MATCHOPS_INLINE int64_t first(int64_t sample, int side) const {
     return sample * (count[0] + count[1]) + side * count[0];

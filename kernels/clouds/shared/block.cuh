@@ -20,7 +20,7 @@ __device__ __forceinline__ Box<W> warp_bounds(Box<W> box) {
   return box;
 }
 
-// The same for all threads, with room in shared memory for a box for each warp.
+// The box around those of all threads. `shared_scratch` holds a box for each warp.
 template <class W>
 __device__ __forceinline__ Box<W> block_bounds(const Box<W>& box, Box<W>* shared_scratch) {
   const int lane = threadIdx.x % 32;
@@ -32,8 +32,8 @@ __device__ __forceinline__ Box<W> block_bounds(const Box<W>& box, Box<W>* shared
 
 // The box around a cloud, and whether all its points are usable, for all threads of a block.
 template <class W>
-__device__ __forceinline__ bool survey(const Cloud& cloud, int64_t sample, Box<W>& bounds,
-                                       Box<W>* shared_scratch) {
+__device__ __forceinline__ bool find_bounds(const Cloud& cloud, int64_t sample, Box<W>& bounds,
+                                            Box<W>* shared_scratch) {
   bool usable = true;
   bounds = Box<W>::empty();
 #pragma unroll 4

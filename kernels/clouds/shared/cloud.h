@@ -28,7 +28,7 @@ struct Point {
   }
 };
 
-// One instruction on either processor. What it makes of a NaN is not defined.
+// The maximum in one instruction on either processor. The result for a NaN is not defined.
 template <class W>
 MATCHOPS_INLINE W larger(W a, W b) {
 #ifdef __CUDA_ARCH__
@@ -91,7 +91,7 @@ struct Cloud {
     return !lengths || (lengths[sample] >= 0 && lengths[sample] <= size);
   }
 
-  // One that is out of range counts as `size`.
+  // A sample's number of points. A length that is out of range counts as `size`.
   MATCHOPS_INLINE int length(int64_t sample) const {
     return lengths && length_in_range(sample) ? int(lengths[sample]) : size;
   }
@@ -109,7 +109,7 @@ struct Cloud {
 };
 
 // Whether a sample has results, has an empty cloud, or gives NaN.
-enum class State { fine, empty, spoiled };
+enum class State { valid, empty, invalid };
 
 // Two batches of clouds. Side 0 is x, and side 1 is y.
 struct Clouds {
@@ -119,9 +119,9 @@ struct Clouds {
 
   // `usable` is whether all points within the lengths are.
   MATCHOPS_INLINE State state(int64_t sample, bool usable = true) const {
-    if (!side[0].length_in_range(sample) || !side[1].length_in_range(sample)) return State::spoiled;
+    if (!side[0].length_in_range(sample) || !side[1].length_in_range(sample)) return State::invalid;
     if (!side[0].length(sample) || !side[1].length(sample)) return State::empty;
-    return usable ? State::fine : State::spoiled;
+    return usable ? State::valid : State::invalid;
   }
 
   // Calls `function` with a value of the type in which they are computed.

@@ -31,7 +31,7 @@ MATCHOPS_INLINE uint32_t curve_place(const Point<W>& point, const Box<W>& bounds
   return gray;
 }
 
-// A fine place, and then the point's index, in the low half.
+// A sort key: the point's place on a fine curve in the high half, and its index in the low half.
 template <class W>
 MATCHOPS_INLINE uint64_t curve_key(const Point<W>& point, const Box<W>& bounds, int index) {
   return uint64_t{curve_place<10>(point, bounds)} << 32 | uint32_t(index);

@@ -4,6 +4,11 @@
 // Along it, the image is cut into spans of 8 columns. The points that straddle the left end of a
 // span have one bin, and those within the span the next, so all that touch a span are in three
 // bins that follow each other, and no point is stored twice.
+//
+//   column x of the left corners   -1 | 0 ... 6 | 7 | 8 ... 14 | 15 | ...
+//   bin in its row                  1 |    2    | 3 |    4     |  5 |       (bin 0 is empty)
+//   span 0, cells 0 to 7, reads    [----------------]
+//   span 1, cells 8 to 15, reads                [-------------------]
 #pragma once
 
 #include "common/bilinear.h"
@@ -16,7 +21,7 @@ constexpr int kSpan = 8;
 // What to compute. A plane is one group of one sample, and has one image or several: its layers.
 struct Job {
   int64_t samples;
-  int groups, channels;  // the latter of one group
+  int groups, channels;  // `channels` is per group
   int sources, cells;    // of a sample
   int points;            // of a plane, at most 2^30; each layer has as many
   int batches;           // of a layer
@@ -27,12 +32,13 @@ struct Job {
   int64_t scratch_bytes;  // is exceeded only if a single plane needs more
 };
 
-constexpr int kPatchBins = 1024;  // that a block of the counting sort counts in shared memory
+constexpr int kPatchBins = 1024;  // the bins that a block counts in shared memory
 constexpr int kMaxBandRows = 31;
 // The most points that a warp sums in one go. Tensor cores truncate as they add, a bias that float
 // would see in much longer sums.
-constexpr int kMostWarpPoints = 512;
-constexpr int kDenseBandWarps = 16;  // share a dense band, one with more points than that in a row
+constexpr int kMaxWarpPoints = 512;
+// The warps that share a dense band, which is one with more than kMaxWarpPoints points in a row.
+constexpr int kDenseBandWarps = 16;
 
 // What summing costs, in points: a row of a span takes about as long as kRowPoints of them.
 constexpr int kRowPoints = 32;
@@ -43,11 +49,11 @@ inline int64_t effort(const Job& job) {
 
 struct Layer {
   int height, width;
-  int first_cell = 0, first_bin = 0, first_band = 0;  // of its plane's
+  int first_cell = 0, first_bin = 0, first_band = 0;  // within its plane
   // It has height + 1 rows of so many bins. The first of each is empty, and so says where the row
   // begins.
   int per_row;
-  Divisor spans, span_bands;  // the latter of each span
+  Divisor spans, span_bands;  // the spans of a row, and the bands of each span
   int band_rows = 0;
   Divisor patch_columns;
   int patch_rows;
@@ -75,7 +81,7 @@ struct Layer {
   // The first bin for the points whose upper corners are in row y.
   MATCHOPS_INLINE int row(int y) const { return first_bin + (y + 1) * per_row; }
 
-  // Within a row, for the points whose left corners are in column x.
+  // The bin within a row of the points whose left corners are in column x.
   static MATCHOPS_INLINE int column(int x) {
     const unsigned right = x + 1;
     return 1 + right / kSpan + ceil_div(right, kSpan);
@@ -89,7 +95,7 @@ struct OneLayer {
   Layer only;
   int per_plane;  // bins
 
-  // An odd number of columns suits the banks.
+  // A patch has an odd number of columns, which avoids bank conflicts.
   OneLayer(int height, int width) : only(height, width, 19), per_plane(only.bins()) {}
 
   MATCHOPS_INLINE int count() const { return 1; }

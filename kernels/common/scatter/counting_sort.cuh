@@ -24,11 +24,11 @@ struct CountingSortArgs : Batches<Points, Layers> {
   bool whole;  // whether a block has all the points and bins of a plane, and so needs no counts
 };
 
-// The bins that have slots in a block.
+// The bins that a block counts in shared memory, where each has a counter: its slot.
 template <class CountingSortArgs>
 struct LocalCounters {
   const CountingSortArgs& args;
-  const typename CountingSortArgs::Chunk chunk;
+  const typename CountingSortArgs::BlockWork chunk;
   int top, left;
 
   __device__ __forceinline__ explicit LocalCounters(const CountingSortArgs& args)

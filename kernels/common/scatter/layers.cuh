@@ -18,19 +18,19 @@ struct TableArgs {
   int layers, layer_points, band_points;
 
   __device__ __forceinline__ Layer layer(int height, int width) const {
-    // Queries that follow each other are a few long rows.
+    // Consecutive queries form a few long rows, so a patch is wide.
     Layer layer(height, width, 127);
     const float spans = float(max(height, 1)) * max(width, kSpan) / kSpan;
     const float points = 1.125f * layer_points / spans;  // in a row of a span
     const float rows = band_points / (points + kRowPoints);
-    const float most = points > kMostWarpPoints * 3 / 4 ? rows * (kDenseBandWarps - 2) : rows;
+    const float most = points > kMaxWarpPoints * 3 / 4 ? rows * (kDenseBandWarps - 2) : rows;
     const int bands = ceil_div(max(height, 1), min(max(int(most), 3), kMaxBandRows));
     layer.cut_into_bands(ceil_div(max(height, 1), bands));
     return layer;
   }
 };
 
-// One warp.
+// Fills in the table, with a single warp.
 template <class Sizes>
 __global__ void table_kernel(const __grid_constant__ TableArgs<Sizes> args) {
   const int lane = threadIdx.x;

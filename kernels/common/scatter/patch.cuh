@@ -3,6 +3,13 @@
 // A bin holds the points whose upper left corners are in 7 cells of a row, and which so touch only
 // 2 x 8 cells. A step is up to 8 points of one bin, which is a tensor-core product. The bins below
 // each other follow each other. Points that miss the patch are strays, and are kept one by one.
+//
+//   left      +7        +14
+//   +---------+---------+-- ...  16 spans
+//   | bin 0   | bin 64  |        A warp takes a run of bins, so it walks down a span,
+//   | bin 1   | bin 65  |        and then down the next.
+//   | ...     | ...     |
+//   +---------+---------+-- ...  64 rows
 #pragma once
 
 #include "common/reduce.cuh"
@@ -12,7 +19,7 @@
 namespace matchops::scatter {
 
 struct Patch {
-  // The last row of bins stays empty. It says where the one above ends, and parts the spans.
+  // The last row of bins stays empty. It marks where the row above ends, and separates the spans.
   static constexpr int kRows = 64, kSpans = 16, kColumns = kSpan - 1, kBins = kRows * kSpans;
 
   int height, width;  // of the image
@@ -39,7 +46,7 @@ class SortedPoints {
  public:
   static constexpr int kPoints = kThreads * kEach, kWarps = kThreads / 32, kOutside = -1;
 
-  struct Point {
+  struct Unsorted {
     Position<float> at;
     float weight;
     int source;
@@ -47,7 +54,7 @@ class SortedPoints {
   };
 
   // A warp's records, which begin with a step, and how many strays the block has.
-  struct Share {
+  struct WarpRecords {
     int begin, end, strays;
   };
 
@@ -55,7 +62,7 @@ class SortedPoints {
   // Of a step's first record, its bin << 16 | where that ends. Of a stray, its upper left cell.
   int tags[kPoints + 1];
 
-  // Before the first sort. A barrier must follow.
+  // Call this before the first sort. A barrier must follow.
   __device__ __forceinline__ void prepare() {
     clear();
     if (threadIdx.x == 0) records[kPoints] = {0, 0, 0, 16 << 16};  // in no column, with no corner
@@ -63,8 +70,8 @@ class SortedPoints {
 
   // Finds the places of the points' records, or kOutside. Those in bins have their weights
   // multiplied by `factor`. The block must call this, and a barrier must come before the next call.
-  __device__ __forceinline__ Share sort(const Patch& patch, const Point (&points)[kEach],
-                                        float factor, int (&places)[kEach]) {
+  __device__ __forceinline__ WarpRecords sort(const Patch& patch, const Unsorted (&points)[kEach],
+                                              float factor, int (&places)[kEach]) {
     int* counts = reinterpret_cast<int*>(counts_);
     int bins[kEach], columns[kEach];
 #pragma unroll
@@ -130,8 +137,8 @@ class SortedPoints {
     if (threadIdx.x == 0) taken_ = 0;
   }
 
-  // Turns each count into the cost << 16 | the records before its bin. A warp has whole spans, so
-  // the warps may take their room in any order.
+  // Turns each count into the cost << 16 | the records before its bin. A warp scans whole spans, so
+  // the warps may reserve their ranges of records in any order.
   __device__ __forceinline__ void scan() {
     Vector<int, 4> bins = counts_[threadIdx.x];
     int mine = 0;

@@ -18,7 +18,7 @@ struct alignas(128) StagedSources {
 
   char bytes[kRows * kRowBytes];
 
-  // What a record knows a row by.
+  // The value of Record::source that stands for a row.
   static __device__ __forceinline__ int source(unsigned row) {
     return row * kRowBytes | row * kRowBytes / 8 & (kRowBytes - 16);
   }
@@ -36,7 +36,7 @@ class PatchProducts {
   // `sums`, for which the weights in bins must have kRounding. Unless `values` is null, each record
   // is replaced by its source's products with its corners there.
   static __device__ __forceinline__ void run(Sorted& sorted, Staged& staged, const Patch& patch,
-                                             const typename Sorted::Share& share, float* sums,
+                                             const typename Sorted::WarpRecords& share, float* sums,
                                              const T* values, int pitch, int channels) {
     PatchProducts products(sorted, staged, patch, sums, values, pitch, channels);
     values ? products.walk_bins<true>(share.begin, share.end)
@@ -44,7 +44,8 @@ class PatchProducts {
     products.walk_strays(share.strays);
   }
 
-  // After that and a barrier. Corners outside the image give zero.
+  // A point's products with its four corners, valid after `run` and a barrier. Corners outside the
+  // image give zero.
   static __device__ __forceinline__ Vector<float, 4> dots_of(const Sorted& sorted, int place) {
     const Record<float> dots = sorted.records[place];
     return {dots.x, dots.bottom, dots.top, bit_cast<float>(dots.source)};
@@ -54,7 +55,7 @@ class PatchProducts {
   static constexpr int kVector = 16 / sizeof(T), kVectors = 8 / kVector;  // of a lane
 
   // Lane l has vector l % 4, and for float the one 4 later, of column l / 4 in both rows.
-  struct Cells {
+  struct CellOperands {
     uint32_t words[kVectors][2][4];
     bool valid[kVectors][2];
 
@@ -97,8 +98,8 @@ class PatchProducts {
       const int y = patch_.y(bin), x = patch_.x(bin) + column_, cell = y * patch_.width + x;
       const bool valid[2] = {inside(y, patch_.height) && inside(x, patch_.width),
                              inside(y + 1, patch_.height) && inside(x, patch_.width)};
-      // These arrive while the points are scattered.
-      Cells cells;
+      // These loads complete while the points are being scattered.
+      CellOperands cells;
 #pragma unroll
       for (int i = 0; i < 2 * kVectors; ++i) {
         const int row = i % 2, v = i / 2;
@@ -152,7 +153,8 @@ class PatchProducts {
     }
   }
 
-  __device__ __forceinline__ void multiply_steps(int first, int last, const Cells& cells) const {
+  __device__ __forceinline__ void multiply_steps(int first, int last,
+                                                 const CellOperands& cells) const {
     const mma::Left<T> parts[4] = {cells.part(0, 0), cells.part(0, 1), cells.part(kVectors - 1, 0),
                                    cells.part(kVectors - 1, 1)};
     const int vector = ptx::opaque(16 * part_), holder = ptx::opaque(8 * part_);
@@ -184,7 +186,7 @@ class PatchProducts {
     } while ((first += 8) < last);
   }
 
-  // Eight lanes share one, without the tensor cores.
+  // Eight lanes share each stray, and do not use the tensor cores.
   __device__ __forceinline__ void walk_strays(int count) const {
     const int lane = threadIdx.x % 32, channel = lane % 8 * 4;
 #pragma unroll 1

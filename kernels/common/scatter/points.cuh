@@ -52,15 +52,15 @@ struct Batches {
     return {int64_t{slice.planes()} * layers.count() * chunks.value, kThreads, shared_memory};
   }
 
-  struct Chunk {
+  struct BlockWork {
     Plane plane;
     Layer layer;
     int index;  // of the plane in the slice
     int first;  // batch
   };
 
-  // This block's. Layers and groups come fastest, as their points share cache lines.
-  __device__ __forceinline__ Chunk chunk() const {
+  // This block's work. Layers and groups vary fastest, as their points share cache lines.
+  __device__ __forceinline__ BlockWork chunk() const {
     if constexpr (Layers::kInMemory) ptx::await_previous_kernel();
     int sample = blockIdx.x;
     const int layer = layers.peel(sample), group = slice.groups.peel(sample),
@@ -74,7 +74,7 @@ struct Batches {
             layers[layer].width};
   }
 
-  // In the slice, for a point that touches its image.
+  // The bin, numbered through the slice, of a point that touches its image.
   template <class W>
   __device__ __forceinline__ int bin(int plane_index, const Layer& layer,
                                      const Position<W>& at) const {

@@ -80,11 +80,11 @@ class RowSums {
     RowSums sums;
     if constexpr (kTensorCores) {
       sums.add_on_tensor_cores(sources, range, next, ahead);
-      // There a share of zero spreads a NaN or an infinity to the whole span.
-      float poison = 0;
+      // On the tensor cores a share of zero spreads a NaN or an infinity to the whole span.
+      float finite_check = 0;  // sums 0 * x, which is NaN if any x is not finite
 #pragma unroll
-      for (int i = 0; i < 4 * kRun; ++i) poison += 0 * sums.of_[i / 4][i % 4];
-      if (__all_sync(~0u, poison == 0)) return sums;
+      for (int i = 0; i < 4 * kRun; ++i) finite_check += 0 * sums.of_[i / 4][i % 4];
+      if (__all_sync(~0u, finite_check == 0)) return sums;
       sums = {};
     }
     sums.add_singly(sources, range);

@@ -5,6 +5,9 @@
 // Why: a point moves 16 bytes once, where atomics would move all its channels four times; every
 // cell has one writer, so nothing is zeroed or converted; and it hardly matters where the points
 // land.
+//
+// This suits channels-last groups with many points in a cell. splat has about one source in a cell,
+// either layout, three dimensions and a softmax, and so gathers in its own way.
 #pragma once
 
 #include "common/scatter/counting_sort.cuh"

@@ -12,13 +12,13 @@ struct NumberedPoints : Batches<Points, Layers> {
   Divisor layer_points;
   const int* sorted;
 
-  struct Point {
+  struct PointAddress {
     Plane plane;
     int plane_index;  // in the slice
     int index;        // in the layer
   };
 
-  __device__ __forceinline__ Point find(int number) const {
+  __device__ __forceinline__ PointAddress find(int number) const {
     const int index = layer_points.peel(number), layer = this->layers.peel(number);
     int sample = number;
     const int group = this->slice.groups.peel(sample);

@@ -3,6 +3,15 @@
 // Tiling: a warp owns a band of up to 31 rows of one span, and up to 32 channels. It walks down the
 // rows of bins, each of which finishes one row of cells and starts the next. A band with a dense
 // row is left to a second kernel, in which a whole block shares each of its rows.
+//
+//              span 0    span 1
+//            +---------+---------+
+//   band 0   | warp  | | warp  | |      Row y of the bins adds to rows y and y + 1 of the cells,
+//            |       v |       v |      so a warp starts with the row of bins above its band.
+//            +---------+---------+
+//   band 1   | warp  | | warp  | |
+//            |       v |       v |
+//            +---------+---------+
 #include "common/reduce.cuh"
 #include "common/scatter/row_sums.cuh"
 #include "common/tensor.h"
@@ -12,7 +21,7 @@ namespace {
 
 constexpr int kWarps = 4;
 
-// So many blocks share a multiprocessor.
+// The blocks that are resident on a multiprocessor.
 template <class T, int kRun>
 constexpr int kResident = sizeof(T) * kRun > 8 ? 6 : 8;
 
@@ -56,7 +65,7 @@ struct BandSumArgs {
 
 // One warp's work. The whole warp must call each of these.
 template <class T, int kRun>
-struct Band {
+struct WarpBand {
   Sources<T, kRun> sources;
   T* to;  // this lane's channels in the first row
   int64_t row_pitch;
@@ -65,7 +74,7 @@ struct Band {
   Range lane_range;  // lane r has that of row r of the bins
 
   template <class BandSumArgs>
-  __device__ __forceinline__ Band(const BandSumArgs& args, int index) {
+  __device__ __forceinline__ WarpBand(const BandSumArgs& args, int index) {
     const Job& job = args.job;
     const int lane = threadIdx.x % 32, pitch = job.groups * job.channels;
     if constexpr (BandSumArgs::kBackwards) index = args.bands() - 1 - index;
@@ -103,7 +112,7 @@ struct Band {
       const int all = warp_sum(threadIdx.x % 32 <= rows ? points : 0);
       if (all > 2 * layers.band_points) return true;
     }
-    return __any_sync(~0u, points > kMostWarpPoints);
+    return __any_sync(~0u, points > kMaxWarpPoints);
   }
 
   __device__ __forceinline__ void write(int row, const Wide<T> (&sums)[2 * kRun]) const {
@@ -119,7 +128,7 @@ struct Band {
 
 template <bool kTensorCores, class T, int kRun, class BandSumArgs>
 __device__ __forceinline__ void walk(const BandSumArgs& args, int index) {
-  const Band<T, kRun> band(args, index);
+  const WarpBand<T, kRun> band(args, index);
   if (band.dense(args.layers)) return;
   Wide<T> from_above[2 * kRun] = {};
   Range range = band.range(0);
@@ -157,14 +166,14 @@ template <bool kTensorCores, class T, int kRun, class BandSumArgs>
 __device__ __forceinline__ void walk_together(const BandSumArgs& args, int index) {
   using W = Wide<T>;
   __shared__ W parts[kDenseBandWarps][2 * kRun][32];
-  const Band<T, kRun> band(args, index);
+  const WarpBand<T, kRun> band(args, index);
   const int lane = threadIdx.x % 32, warp = ptx::warp_index();
   W from_above[2 * kRun] = {};
 #pragma unroll 1
   for (int row = 0; row <= band.rows; ++row) {
     const Range range = band.range(row);
     const int each =
-        min(kMostWarpPoints, round_up(ceil_div(range.end - range.begin, kDenseBandWarps), 8));
+        min(kMaxWarpPoints, round_up(ceil_div(range.end - range.begin, kDenseBandWarps), 8));
 #pragma unroll
     for (int c = 0; c < 2 * kRun; ++c) parts[warp][c][lane] = from_above[c], from_above[c] = 0;
 #pragma unroll 1
@@ -200,7 +209,7 @@ __global__ void __launch_bounds__(kDenseBandWarps * 32, 2)
 #pragma unroll 1
   for (int first = blockIdx.x; first < bands; first += kDenseBandWarps * gridDim.x) {
     const int index = first + warp * gridDim.x;
-    const bool mine = index < bands && Band<T, kRun>(args, index).dense(args.layers);
+    const bool mine = index < bands && WarpBand<T, kRun>(args, index).dense(args.layers);
     if (threadIdx.x % 32 == 0) dense[warp] = mine;
     if (!__syncthreads_or(mine)) continue;
 #pragma unroll 1

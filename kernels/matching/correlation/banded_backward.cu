@@ -57,7 +57,7 @@ __device__ __forceinline__ void recompute_tile(const BackwardParams& p, const Ga
   using T = typename F::T;
   const Tiling& t = block.t;
   int c = threadIdx.x / kQuad;
-  const Point at =
+  const YX at =
       block.pixel(F::corner(t.tile, t.tile_quads.peel(c)) + F::pixel(threadIdx.x % kQuad));
   if (at.y >= t.y.size || at.x >= t.x.size) return;
 #pragma unroll 1
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32)
 
   // The weights pass through the memory of the later stages and the collector.
   char* memory = ptx::shared_memory();
-  auto* table = reinterpret_cast<typename S::Entry*>(memory);
+  auto* table = reinterpret_cast<typename S::PixelSource*>(memory);
   char* stages = memory + t.table_bytes;
   const auto with_weight_reader = [&](auto&& body) {
     F::with_volume_type(args.p.grad_out.dtype, [&](auto type) {

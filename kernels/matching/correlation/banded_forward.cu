@@ -57,7 +57,7 @@ __device__ __forceinline__ void put_band(char* staged, bool channels_last, const
 #pragma unroll
   for (int n = 0; n < kWarpStrips; ++n) {
     if (!warp.has_strip(n)) break;
-    band.for_each(n, [&](int quad, int half, int k, int offset, Point, bool in_patch) {
+    band.for_each(n, [&](int quad, int half, int k, int offset, YX, bool in_patch) {
       const float value = sums[n][quad][half][k] * plan.scale;
       uint32_t bits = bit_cast<uint32_t>(value);
       if constexpr (sizeof(Out) == 2) bits = ptx::pack<Out>(value, 0);
@@ -72,8 +72,8 @@ __device__ __forceinline__ bool write_rows(const char* staged, const Operand& vo
                                            const Block& block) {
   using Word = std::conditional_t<sizeof(Out) * kWidth == 2, uint16_t, float>;
   using Run = Vector<Word, sizeof(Out) * kWidth / sizeof(Word)>;
-  float poison = 0;
-  for_each_share<F, Out, kWidth>(block, volume, [&](const Share& share) {
+  float finite_check = 0;  // sums 0 * x, which is NaN if any x is not finite
+  for_each_share<F, Out, kWidth>(block, volume, [&](const CopyPart& share) {
     if (share.cell < 0) return;
     char* to = volume.at(block.sample) + share.cell + int64_t{share.first} * share.pitch;
     const int64_t step = int64_t{share.step} * share.pitch;
@@ -83,11 +83,11 @@ __device__ __forceinline__ bool write_rows(const char* staged, const Operand& vo
       to += step;
       if constexpr (std::is_same_v<typename F::T, float>) {
 #pragma unroll
-        for (const float value : run.value) poison += 0 * value;
+        for (const float value : run.value) finite_check += 0 * value;
       }
     });
   });
-  return poison == 0;
+  return finite_check == 0;
 }
 
 // Splitting a float for the tensor cores turns infinity into NaN: computes the tile again without.
@@ -97,10 +97,10 @@ __device__ __forceinline__ void recompute_tile(const BandedForwardArgs& args, co
 #pragma unroll 1
   for (int item = threadIdx.x; item < t.tile.quads * kQuad * t.planes; item += t.threads()) {
     int plane = item / kQuad;
-    const Point steps = F::corner(t.tile, t.tile_quads.peel(plane)) + F::pixel(item % kQuad);
+    const YX steps = F::corner(t.tile, t.tile_quads.peel(plane)) + F::pixel(item % kQuad);
     const int cell = block.cell_offset(steps, args.plan.volume);
     if (cell < 0) continue;
-    const Point at = block.pixel(steps);
+    const YX at = block.pixel(steps);
     int i = plane;
     const int j = t.patch_x.peel(i);
     float sum[1] = {};
@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32)
   Warp<F> warp(t);
 
   char* memory = ptx::shared_memory();
-  auto* halo_table = reinterpret_cast<typename S::Entry*>(memory);
+  auto* halo_table = reinterpret_cast<typename S::PixelSource*>(memory);
   auto* tile_table = halo_table + t.halo.quads * kQuad;
   char* stages = memory + t.table_bytes;
   const int tile_start = t.halo.quads * F::kQuadBytes;  // in a stage
@@ -157,8 +157,8 @@ __global__ void __launch_bounds__(kMaxWarps * 32)
       }
       ptx::commit_copies();
     };
-    // With time to spare, half of the warps fetch last, so that not all want the same units at
-    // once.
+    // Where the pipeline is deep enough, half of the warps fetch after they multiply, so that the
+    // copies of some overlap the products of others.
     const bool late = t.staggered && t.ahead > 1 && turn >= t.ahead && warp.index & 4;
     if (!late) fetch();
     if (turn < t.ahead) continue;

@@ -71,13 +71,13 @@ __global__ void __launch_bounds__(kThreads) sliding_kernel(const __grid_constant
 }
 
 struct GeneralArgs {
-  Box box;
+  BoxSum box;
   int64_t bands, items;
 };
 
 template <class In, class Out>
 __global__ void general_kernel(const __grid_constant__ GeneralArgs args) {
-  const Box& box = args.box;
+  const BoxSum& box = args.box;
   cuda::for_each_item(args.items, [&](int64_t b) {
     int64_t plane = box.out.channels_last() ? peel(b, box.planes) : 0;
     const int64_t x = peel(b, box.x.out_size), y = peel(b, args.bands) * kRows;
@@ -103,7 +103,7 @@ __global__ void general_kernel(const __grid_constant__ GeneralArgs args) {
   });
 }
 
-bool slides(const Box& box, int64_t items) {
+bool slides(const BoxSum& box, int64_t items) {
   constexpr int64_t kLimit = int64_t{1} << 30;
   for (const BoxAxis& a : {box.y, box.x}) {
     if (a.stride != 1 || a.divisor != 1) return false;
@@ -114,7 +114,7 @@ bool slides(const Box& box, int64_t items) {
          kRows * box.out.y * size_of(box.out.dtype) < kLimit;
 }
 
-SlidingArgs sliding_args(const Box& box, int64_t bands, int64_t items) {
+SlidingArgs sliding_args(const BoxSum& box, int64_t bands, int64_t items) {
   SlidingArgs a;
   a.in = box.in;
   a.out = box.out;
@@ -138,7 +138,7 @@ SlidingArgs sliding_args(const Box& box, int64_t bands, int64_t items) {
 
 }  // namespace
 
-void box_sum(const Context& context, const Box& box) {
+void box_sum(const Context& context, const BoxSum& box) {
   const int64_t bands = ceil_div(box.y.out_size, kRows);
   const int64_t items = box.batch * box.planes * bands * box.x.out_size;
   dispatch_box(box, [&](auto in, auto out) {

@@ -7,8 +7,6 @@
 namespace matchops::correlation {
 namespace {
 
-constexpr int kReservedBytes = 1024;  // shared memory that the system takes from each block
-
 Lattice lattice(const Axis& axis, bool forward, int tile) {
   const int64_t begin = forward ? axis.start : 0, count = forward ? axis.span() : axis.size;
   Lattice l;
@@ -46,7 +44,7 @@ bool has_long_rows(const Request& r) {
   return r.layout == Layout::planar && r.x.step == 1 && r.x.size % kRun == 0;
 }
 
-// All of a tiling but its shared memory.
+// Fills in all of a tiling except the layout of its shared memory.
 Tiling divide(const Request& r, Shape shape, int splits) {
   const int chunks = int(ceil_div(r.channels * r.element, kChunkBytes));
   Tiling t{};
@@ -67,7 +65,8 @@ Tiling divide(const Request& r, Shape shape, int splits) {
 int fair_share(const Tiling& t, const cuda::DeviceInfo& device) {
   const int64_t blocks =
       std::min<int64_t>(kMaxWarps / t.warps, ceil_div(t.blocks, device.multiprocessors));
-  return int((device.shared_memory + kReservedBytes) / blocks - kReservedBytes);
+  return int((device.shared_memory + cuda::kReservedSharedMemory) / blocks -
+             cuda::kReservedSharedMemory);
 }
 
 // Lays out shared memory for `ahead` chunks in flight.
@@ -85,9 +84,9 @@ void allot(Tiling& t, const Request& r, int ahead) {
 std::optional<Tiling> tiling_of(const Request& r, Shape shape, int splits) {
   Tiling t = divide(r, shape, splits);
   if (t.warps > kMaxWarps || t.blocks >= kMaxIndex) return {};
-  // Planar copies pass through L1, which is what shared memory leaves. A deeper pipeline that
-  // takes more than half of that room costs them more than it gains, unless no other block is
-  // there to hide the wait.
+  // Planar copies pass through L1, which gets what shared memory leaves. A deeper pipeline that
+  // takes more than half of that space costs them more than it gains, unless no other block is
+  // resident to hide the latency.
   const bool alone = r.gathers == 0 && t.warps == kMaxWarps && t.staggered;
   const int budget = fair_share(t, r.device) / (r.layout == Layout::planar && !alone ? 2 : 1);
   for (int ahead = kMaxAhead; ahead > 1; --ahead) {
@@ -108,19 +107,20 @@ double cost(const Tiling& t, const Request& r) {
   const int rows = t.halo.height + (forward ? t.tile.height : 0);
   // Each row of each channel of a planar map is a request of its own.
   const double copies = quads + (r.layout == Layout::planar ? rows * 8.0 / r.element : 0);
-  // What blocks on one multiprocessor take turns at, and what they can wait for together.
+  // Time that the blocks of a multiprocessor spend one after another, and latency that they
+  // overlap.
   const double busy = t.chunks * (6 * copies + t.warps * t.part_strips * strip) +
                       t.warps * t.part_strips * (forward ? 5 : 27);
   const double waiting =
       1830 + 73 * t.warps + t.chunks * (3.7 * t.part_strips * strip + 51 * copies / t.warps);
-  const int resident =
-      std::clamp((r.device.shared_memory + kReservedBytes) / (t.shared_memory + kReservedBytes), 1,
-                 kMaxWarps / t.warps);
+  const int resident = std::clamp((r.device.shared_memory + cuda::kReservedSharedMemory) /
+                                      (t.shared_memory + cuda::kReservedSharedMemory),
+                                  1, kMaxWarps / t.warps);
   const int64_t rounds = ceil_div(t.blocks, r.device.multiprocessors);
   return (rounds * busy + ceil_div(rounds, resident) * waiting) * (t.preset < 0 ? 1 : 0.8);
 }
 
-// Leaves out tiles that the cost would flatter: those of few warps, and very oblong ones.
+// Leaves out tiles whose cost the model underestimates: those of few warps, and very oblong ones.
 bool promising(const Tiling& t, const Request& r) {
   const int columns = t.tile.columns.value, rows = t.tile.quads / columns;
   if (t.warps < 4) return false;

@@ -18,7 +18,7 @@ struct Request {
   cuda::DeviceInfo device;
 };
 
-// Nothing, if none fits the device. Answers are remembered.
+// The fastest tiling, or nothing if none fits the device. Results are cached.
 std::optional<Tiling> choose_tiling(const Request& request);
 
 }  // namespace matchops::correlation

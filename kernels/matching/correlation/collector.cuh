@@ -1,6 +1,6 @@
-// The way out for one chunk of a gather. Each warp puts its float sums into shared memory in the
+// Writes out one chunk of a gather. Each warp puts its float sums into shared memory in the
 // output's layout, [channel][pixel] or [pixel][channel]. Each thread then takes one run of pixels,
-// or one pixel, in every so many channels: it adds the parts in a fixed order, scales and writes.
+// or one pixel, in every nth channel: it adds the parts in a fixed order, scales and writes.
 #pragma once
 
 #include "common/vector.cuh"
@@ -80,7 +80,7 @@ class Collector {
   }
 
   // Whether all sums that this thread has written were finite.
-  __device__ bool finite() const { return poison_ == 0; }
+  __device__ bool finite() const { return finite_check_ == 0; }
 
  private:
   // Each part's warps take `channels_a_part` channels at a time.
@@ -112,7 +112,7 @@ class Collector {
       }
 #pragma unroll
       for (float& value : sum) {
-        poison_ += 0 * value;
+        finite_check_ += 0 * value;
         value *= scale;
       }
       store(reinterpret_cast<T*>(to), narrow<T>(sum));
@@ -123,10 +123,10 @@ class Collector {
   char* memory_;
   int pitch_;  // of the output's channels
   bool channels_last_, runs_;
-  int put_, take_;  // this thread's offsets in `memory_`
-  int channel_;     // its first in a chunk; past the chunk if its pixel is outside
-  char* to_;        // that channel of the next chunk
-  float poison_ = 0;
+  int put_, take_;          // this thread's offsets in `memory_`
+  int channel_;             // its first in a chunk; past the chunk if its pixel is outside
+  char* to_;                // that channel of the next chunk
+  float finite_check_ = 0;  // sums 0 * x, which is NaN if any x is not finite
 };
 
 }  // namespace matchops::correlation

@@ -30,7 +30,7 @@ struct Line {
 };
 
 // The division of `count` pixels of an axis, from `begin` on, into tiles.
-struct Tiles {
+struct AxisTiles {
   const Axis& axis;
   int64_t begin, count, extent;
 
@@ -88,7 +88,7 @@ void for_cells(const Axis& axis, const Line& line, Body&& body) {
 
 // A worker's buffers.
 template <class W>
-struct Buffers {
+struct WorkerBuffers {
   W* volume;  // [row][plane][kColumns]
   W* tile;    // [row][kChannels][kColumns]
   W* halo;    // [row][kChannels][pitch]
@@ -97,7 +97,7 @@ struct Buffers {
 
 // Calls body(vector_bytes, buffers, job, b, rows, columns) for each tile of each job.
 template <class W, class Body>
-void for_each_tile(const Context& context, const Problem& p, const Tiles& y, const Tiles& x,
+void for_each_tile(const Context& context, const Problem& p, const AxisTiles& y, const AxisTiles& x,
                    int jobs, Body&& body) {
   const int64_t tasks = p.batch * y.total() * x.total() * jobs;
   const int64_t pitch = round_up(kColumns + p.x.patch - 1, 8);
@@ -109,7 +109,7 @@ void for_each_tile(const Context& context, const Problem& p, const Tiles& y, con
     W* mine = scratch[worker];
     const Line columns = x.line(peel(task, x.total())), rows = y.line(peel(task, y.total()));
     const int job = int(peel(task, jobs));
-    body(bytes, Buffers<W>{mine, mine + volume, mine + volume + tile, pitch}, job, task, rows,
+    body(bytes, WorkerBuffers<W>{mine, mine + volume, mine + volume + tile, pitch}, job, task, rows,
          columns);
   });
 }
@@ -135,7 +135,7 @@ void add_products(W* sums, const W* first, const W* second, int64_t pitch, int64
 }
 
 template <class T, int kBytes>
-void forward_tile(const ForwardParams& p, const Buffers<Wide<T>>& buffers, int64_t b,
+void forward_tile(const ForwardParams& p, const WorkerBuffers<Wide<T>>& buffers, int64_t b,
                   const Line& rows, const Line& columns) {
   using W = Wide<T>;
   const Line halo_rows = halo_of(rows, p.y, p.y.origin);
@@ -197,8 +197,9 @@ void pack_weights(Wide<Weight>* to, const BackwardParams& p, const Gather& gathe
 }
 
 template <class T, int kBytes>
-void backward_tile(const BackwardParams& p, const Gather& gather, const Buffers<Wide<T>>& buffers,
-                   int64_t b, const Line& rows, const Line& columns) {
+void backward_tile(const BackwardParams& p, const Gather& gather,
+                   const WorkerBuffers<Wide<T>>& buffers, int64_t b, const Line& rows,
+                   const Line& columns) {
   using S = cpu::Simd<Wide<T>, kBytes>;
   const Line halo_rows = halo_of(rows, p.y, gather.origin(p.y));
   const Line halo_columns = halo_of(columns, p.x, gather.origin(p.x));
@@ -238,7 +239,7 @@ void backward_tile(const BackwardParams& p, const Gather& gather, const Buffers<
 
 void cpu_forward(const Context& context, const ForwardParams& p) {
   record("correlation.cpu_forward");
-  const Tiles y{p.y, p.y.start, p.y.span(), kRows}, x{p.x, p.x.start, p.x.span(), kColumns};
+  const AxisTiles y{p.y, p.y.start, p.y.span(), kRows}, x{p.x, p.x.start, p.x.span(), kColumns};
   dispatch(p.second.dtype, [&](auto type) {
     using T = decltype(type);
     for_each_tile<Wide<T>>(context, p, y, x, 1, [&](auto bytes, auto buffers, int, auto... tile) {
@@ -249,7 +250,7 @@ void cpu_forward(const Context& context, const ForwardParams& p) {
 
 void cpu_backward(const Context& context, const BackwardParams& p) {
   record("correlation.cpu_backward");
-  const Tiles y{p.y, 0, p.y.size, kRows}, x{p.x, 0, p.x.size, kColumns};
+  const AxisTiles y{p.y, 0, p.y.size, kRows}, x{p.x, 0, p.x.size, kColumns};
   const Gathers gathers(p);
   dispatch(p.second.dtype, [&](auto type) {
     using T = decltype(type);
@@ -262,7 +263,8 @@ void cpu_backward(const Context& context, const BackwardParams& p) {
 
 // Sums the box's rows into `column`, one value for each input column, and then its columns.
 template <class In, class Out>
-void box_row(const Box& box, Wide<In>* column, Wide<In>* sum, int64_t b, int64_t plane, int64_t y) {
+void box_row(const BoxSum& box, Wide<In>* column, Wide<In>* sum, int64_t b, int64_t plane,
+             int64_t y) {
   const BoxAxis& x = box.x;
   std::fill_n(column, x.in_size, Wide<In>{});
   std::fill_n(sum, x.out_size, Wide<In>{});
@@ -285,7 +287,7 @@ void box_row(const Box& box, Wide<In>* column, Wide<In>* sum, int64_t b, int64_t
   convert(box.out.at<Out>(b, plane, y, 0), box.out.x, sum, 1, x.out_size);
 }
 
-void cpu_box(const Context& context, const Box& box) {
+void cpu_box(const Context& context, const BoxSum& box) {
   record("correlation.cpu_box");
   dispatch_box(box, [&](auto in, auto out) {
     using W = Wide<decltype(in)>;

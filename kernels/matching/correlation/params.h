@@ -103,7 +103,7 @@ struct BoxAxis {
 };
 
 // A box sum over each plane of a volume. One of the two dtypes is the other's Wide type.
-struct Box {
+struct BoxSum {
   int64_t batch, planes;
   BoxAxis y, x;
   Map in, out;
@@ -111,7 +111,7 @@ struct Box {
 
 // Calls `function` with a value of each of a box sum's two types.
 template <class Function>
-void dispatch_box(const Box& box, Function&& function) {
+void dispatch_box(const BoxSum& box, Function&& function) {
   if (box.in.dtype == wide(box.in.dtype)) {
     dispatch(box.out.dtype, [&](auto out) { function(Wide<decltype(out)>{}, out); });
   } else {
@@ -119,11 +119,11 @@ void dispatch_box(const Box& box, Function&& function) {
   }
 }
 
-// What a device has to offer. `forward` and `backward` get single-tap problems.
+// The kernels of one kind of device. `forward` and `backward` get single-tap problems.
 struct Backend {
   void (*forward)(const Context&, const ForwardParams&);
   void (*backward)(const Context&, const BackwardParams&);
-  void (*box)(const Context&, const Box&);
+  void (*box)(const Context&, const BoxSum&);
   void (*zero)(const Context&, void* data, int64_t bytes);
   bool any_layout;  // whether a channels-last volume is as fast as a planar one
 };
@@ -131,7 +131,7 @@ struct Backend {
 Backend cpu_backend();
 Backend cuda_backend();
 
-// Any problem, on the context's device.
+// These run any problem on the context's device.
 void forward(const Context& context, ForwardParams params);
 void backward(const Context& context, BackwardParams params);
 

@@ -42,8 +42,8 @@ __device__ __forceinline__ void load_operand_pair(uint32_t (&to)[2][2], const ch
 template <class F>
 __device__ __forceinline__ int source_offset(const Block& block, const QuadGrid& region,
                                              const Operand& map, Origin origin, int slot) {
-  const Point at = F::position(region, slot);
-  const int offset = block.pixel_offset(at + Point{origin.y, origin.x}, map);
+  const YX at = F::position(region, slot);
+  const int offset = block.pixel_offset(at + YX{origin.y, origin.x}, map);
   return (at.y < region.height) & (at.x < region.width) ? offset : -1;
 }
 
@@ -56,12 +56,12 @@ struct Stage<F, Layout::planar> {
   using T = typename F::T;
   static constexpr int kRowBytes = kOctet * sizeof(T);
 
-  // For a run of pixels, or one.
-  struct alignas(8) Entry {
+  // Where a run of pixels, or a single one, is in global memory.
+  struct alignas(8) PixelSource {
     int from, to;
   };
 
-  __device__ static void fill_table(Entry* table, const Block& block, const QuadGrid& region,
+  __device__ static void fill_table(PixelSource* table, const Block& block, const QuadGrid& region,
                                     const Operand& map, Origin origin) {
     const int shift = map.runs ? 2 : 0;
 #pragma unroll 1
@@ -73,7 +73,7 @@ struct Stage<F, Layout::planar> {
     }
   }
 
-  __device__ static void copy(char* stage, const Entry* table, const QuadGrid& region,
+  __device__ static void copy(char* stage, const PixelSource* table, const QuadGrid& region,
                               const Operand& map, const char* from, int channels, int warp,
                               int warps) {
     dispatch_width<kRun>(map.runs, [&](auto width) {
@@ -83,7 +83,7 @@ struct Stage<F, Layout::planar> {
       const auto copy_item = [&](unsigned item) {
         const int index = item / kGroups * 32 + threadIdx.x % 32, first = item % kGroups * kCount;
         if (index >= entries) return;
-        const Entry entry = table[index];
+        const PixelSource entry = table[index];
         const int valid = entry.from < 0 ? 0 : channels - first;
         char* to = stage + entry.to + first * kRowBytes;
         const unsigned pitch = ptx::opaque(map.channel);
@@ -151,9 +151,9 @@ struct Stage<F, Layout::planar> {
 template <class F>
 struct Stage<F, Layout::channels_last> {
   using T = typename F::T;
-  using Entry = int;  // a quad's are ordered by pixel of an octet, then by octet
+  using PixelSource = int;  // a quad's are ordered by pixel of an octet, then by octet
 
-  __device__ static void fill_table(Entry* table, const Block& block, const QuadGrid& region,
+  __device__ static void fill_table(PixelSource* table, const Block& block, const QuadGrid& region,
                                     const Operand& map, Origin origin) {
     for_each_turn<F::kUnroll>(
         threadIdx.x, block.t.threads(), region.quads * kQuad, [&](unsigned slot) {
@@ -162,10 +162,10 @@ struct Stage<F, Layout::channels_last> {
         });
   }
 
-  __device__ static void copy(char* stage, const Entry* table, const QuadGrid& region,
+  __device__ static void copy(char* stage, const PixelSource* table, const QuadGrid& region,
                               const Operand&, const char* from, int channels, int warp, int warps) {
     const unsigned pixel = threadIdx.x / 4 % kOctet, piece = threadIdx.x % 4;
-    // With no such piece, nothing is at least this.
+    // Offsets below `least` give zeros, as all do if this piece is past the last channel.
     const int least = piece * int(16 / sizeof(T)) < channels ? 0 : INT_MAX;
     stage += warp * F::kQuadBytes + piece_offset(pixel, piece);
     table += warp * kQuad + pixel * 2;

@@ -13,6 +13,6 @@ bool banded_backward(const Context& context, const BackwardParams& params);
 void general_forward(const Context& context, const ForwardParams& params);
 void general_backward(const Context& context, const BackwardParams& params);
 
-void box_sum(const Context& context, const Box& box);
+void box_sum(const Context& context, const BoxSum& box);
 
 }  // namespace matchops::correlation

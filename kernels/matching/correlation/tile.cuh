@@ -9,12 +9,13 @@
 
 namespace matchops::correlation {
 
-struct Point {
+// A pixel, a displacement or a pair of strides.
+struct YX {
   int y, x;
 
-  __device__ Point operator+(Point other) const { return {y + other.y, x + other.x}; }
-  __device__ Point operator-(Point other) const { return {y - other.y, x - other.x}; }
-  __device__ int dot(Point strides) const { return y * strides.y + x * strides.x; }
+  __device__ YX operator+(YX other) const { return {y + other.y, x + other.x}; }
+  __device__ YX operator-(YX other) const { return {y - other.y, x - other.x}; }
+  __device__ int dot(YX strides) const { return y * strides.y + x * strides.x; }
 };
 
 // Calls body(i) for i = first, first + step, ... below count, where first < step. Where step and
@@ -85,10 +86,10 @@ struct Form {
   }
 
   // Pixel n of a quad.
-  __device__ static Point pixel(unsigned n) { return {int(n / kWidth), int(n % kWidth)}; }
+  __device__ static YX pixel(unsigned n) { return {int(n / kWidth), int(n % kWidth)}; }
 
   // The first pixel of a region's quad.
-  __device__ static Point corner(const QuadGrid& region, int quad) {
+  __device__ static YX corner(const QuadGrid& region, int quad) {
     const int column = region.columns.peel(quad);
     return {quad * kHeight, column * kWidth};
   }
@@ -102,7 +103,7 @@ struct Form {
     return ((row >> 1) * region.columns.value + column) * kQuad + (row & 1) * kOctet + n % kOctet;
   }
 
-  __device__ static Point position(const QuadGrid& region, unsigned slot) {
+  __device__ static YX position(const QuadGrid& region, unsigned slot) {
     return corner(region, slot / kQuad) + pixel(slot % kQuad);
   }
 };
@@ -125,7 +126,7 @@ void dispatch_form(const Plan& plan, Function&& function) {
 struct Block {
   const Tiling& t;
   int sample;
-  Point corner;  // the pixel at which its tile begins
+  YX corner;  // the pixel at which its tile begins
 
   __device__ Block(const Tiling& tiling, int index) : t(tiling) {
     corner.x = peel_corner(t.x, index);
@@ -134,19 +135,19 @@ struct Block {
   }
 
   // The pixel so many lattice steps from the corner.
-  __device__ Point pixel(Point steps) const {
+  __device__ YX pixel(YX steps) const {
     return {corner.y + steps.y * t.y.step, corner.x + steps.x * t.x.step};
   }
 
   // The offset of that pixel in a feature map, or -1.
-  __device__ int pixel_offset(Point steps, const Operand& map) const {
-    const Point p = pixel(steps);
+  __device__ int pixel_offset(YX steps, const Operand& map) const {
+    const YX p = pixel(steps);
     return inside(p.y, t.y.size) & inside(p.x, t.x.size) ? p.dot({map.y, map.x}) : -1;
   }
 
   // The offset of its cell in a volume, or -1.
-  __device__ int cell_offset(Point steps, const Operand& volume) const {
-    const Point p = pixel(steps), cell{t.y.cell(p.y), t.x.cell(p.x)};
+  __device__ int cell_offset(YX steps, const Operand& volume) const {
+    const YX p = pixel(steps), cell{t.y.cell(p.y), t.x.cell(p.x)};
     return (cell.y | cell.x) >= 0 ? cell.dot({volume.y, volume.x}) : -1;
   }
 
@@ -165,7 +166,7 @@ template <class F>
 struct Warp {
   const Tiling& t;
   int index, part, quad;
-  Point corner;  // of its quad, in the tile
+  YX corner;  // of its quad, in the tile
 
   __device__ explicit Warp(const Tiling& tiling) : t(tiling), index(warp_index()), part(index) {
     quad = t.tile_quads.peel(part);
@@ -178,7 +179,7 @@ struct Warp {
   }
 
   // Where strip n begins in the window.
-  __device__ Point strip(int n) const {
+  __device__ YX strip(int n) const {
     int row = part * t.part_strips + n;
     const int column = t.strip_columns.peel(row);
     return {row * F::kHeight, column * kStrip * F::kWidth};
@@ -187,8 +188,8 @@ struct Warp {
   // Notes where the strips begin in a stage, with `lane` added, and which touch the image.
   __device__ void find_strips(const Block& block, Origin origin, int lane) {
     const int n = threadIdx.x % 32;  // a lane for each strip
-    const Point in_halo = corner + strip(n);
-    const Point own = block.pixel(corner), low = block.pixel(in_halo + Point{origin.y, origin.x});
+    const YX in_halo = corner + strip(n);
+    const YX own = block.pixel(corner), low = block.pixel(in_halo + YX{origin.y, origin.x});
     live_ = __ballot_sync(~0u, has_strip(n) & (own.y < t.y.end) & (own.x < t.x.end) &
                                    touches(t.y, low.y, F::kHeight) &
                                    touches(t.x, low.x, kStrip * F::kWidth));
@@ -200,7 +201,7 @@ struct Warp {
     }
   }
 
-  // Calls body(n, offset) for those that do.
+  // Calls body(n, offset) for each strip that touches the image.
   template <class Body>
   __device__ __forceinline__ void for_each_strip(Body&& body) const {
 #pragma unroll
@@ -224,25 +225,25 @@ struct Warp {
 template <class F>
 struct Band {
   const Warp<F>& warp;
-  Point own[2];       // by k / 2: the pixel, in the tile
-  Point shift[2][4];  // the displacement, in the window's first quad
-  int offset[2][4];   // of that pixel and displacement
+  YX own[2];         // by k / 2: the pixel, in the tile
+  YX shift[2][4];    // the displacement, in the window's first quad
+  int offset[2][4];  // of that pixel and displacement
 
   // An element lies at pixel.dot(by_pixel) + displacement.dot(by_displacement).
-  Point by_displacement;
+  YX by_displacement;
 
-  __device__ Band(const Warp<F>& w, int slack, Point by_pixel, Point by_displacement)
+  __device__ Band(const Warp<F>& w, int slack, YX by_pixel, YX by_displacement)
       : warp(w), by_displacement(by_displacement) {
     const unsigned lane = threadIdx.x % 32;
-    const Point mine = F::pixel(lane / 4), gap = F::pixel(kOctet);
+    const YX mine = F::pixel(lane / 4), gap = F::pixel(kOctet);
     own[0] = w.corner + mine;
     own[1] = own[0] + gap;
-    shift[0][0] = F::pixel(lane % 4 * 2) - mine - Point{0, slack};
+    shift[0][0] = F::pixel(lane % 4 * 2) - mine - YX{0, slack};
     offset[0][0] = own[0].dot(by_pixel) + shift[0][0].dot(by_displacement);
 #pragma unroll
     for (int i = 1; i < 8; ++i) {
       const int half = i / 4, k = i % 4, gaps = half - k / 2;
-      const Point more{gaps * gap.y, gaps * gap.x + k % 2};
+      const YX more{gaps * gap.y, gaps * gap.x + k % 2};
       shift[half][k] = shift[0][0] + more;
       offset[half][k] = offset[0][0] + k / 2 * gap.dot(by_pixel) + more.dot(by_displacement);
     }
@@ -251,7 +252,7 @@ struct Band {
   // Calls body(quad, half, k, offset, displacement, whether the patch has it) for strip n.
   template <class Body>
   __device__ __forceinline__ void for_each(int n, Body&& body) const {
-    const Point strip = warp.strip(n);
+    const YX strip = warp.strip(n);
     const int start = strip.dot(by_displacement);
 #pragma unroll
     for (int quad = 0; quad < kStrip; ++quad) {
@@ -260,7 +261,7 @@ struct Band {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int half = i / 4, k = i % 4;
-        const Point d = strip + shift[half][k] + Point{0, quad * F::kWidth};
+        const YX d = strip + shift[half][k] + YX{0, quad * F::kWidth};
         const bool in_patch = inside(d.y, warp.t.patch_y) & inside(d.x, warp.t.patch_x.value);
         body(quad, half, k, base + offset[half][k], d, in_patch);
       }

@@ -10,6 +10,22 @@
 // A window is made of `strips` of three quads side by side. A warp takes one quad of the tile and
 // up to three strips of its window; `parts` warps share a larger window. Channels pass through
 // shared memory in chunks of 64 bytes a pixel.
+//
+//   halo, in quads (9x9 patch)     # the block's tile, which has a warp for each quad
+//   +---+---+---+---+---+---+      @ one warp's quad
+//   | a | a | a |   |   |   |      a, b, c: the three strips of that quad's window,
+//   +---+---+---+---+---+---+               of which b passes through the quad itself
+//   | b |b@ |b# | # | # |   |
+//   +---+---+---+---+---+---+
+//   | c |c# |c# | # | # |   |
+//   +---+---+---+---+---+---+
+//   |   |   |   |   |   |   |
+//   +---+---+---+---+---+---+
+//
+// Float32 uses the tensor cores too (common/mma.cuh), so one pair of kernels serves three dtypes.
+// They are bound by instruction issue more than by memory or the tensor cores, so read the SASS
+// after a change. Planar maps are also bound by the number of requests to L2, one for each row of
+// each channel, and so favour wide tiles.
 #pragma once
 
 #include <optional>

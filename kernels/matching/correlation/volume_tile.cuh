@@ -10,7 +10,7 @@ namespace matchops::correlation {
 // The strides, for a Band, of a tile of W whose rows have `columns` cells.
 template <class W>
 struct TileStrides {
-  Point by_pixel, by_displacement;
+  YX by_pixel, by_displacement;
 
   __device__ TileStrides(const Tiling& t, bool channels_last, int columns) {
     const int cell = channels_last ? t.planes * sizeof(W) : sizeof(W);
@@ -23,7 +23,7 @@ struct TileStrides {
 // A thread's share of a copy between the tile and the volume: vectors of kWidth elements, of which
 // number n, for n = first, first + step, ... below `planes`, lies at `staged + n * staged_pitch` in
 // the one and `cell + n * pitch` in the other. `cell` is -1 outside the volume.
-struct Share {
+struct CopyPart {
   int first, step;
   int staged, staged_pitch;
   int cell, pitch;
@@ -48,14 +48,14 @@ __device__ __forceinline__ void for_each_share(const Block& block, const Operand
 #pragma unroll 1
     for (unsigned run = threadIdx.x % 32 / kLanes; run < kRuns; run += 32 / kLanes) {
       const int pixel = quad * kQuad + run * kWidth;
-      body(Share{int(part * kLanes + threadIdx.x % kLanes), int(t.parts * kLanes),
-                 pixel * t.planes * int(sizeof(W)), kBytes, cell_of(pixel), kBytes});
+      body(CopyPart{int(part * kLanes + threadIdx.x % kLanes), int(t.parts * kLanes),
+                    pixel * t.planes * int(sizeof(W)), kBytes, cell_of(pixel), kBytes});
     }
   } else {
     int plane = threadIdx.x / kRuns;
     const int pixel = t.tile_quads.peel(plane) * kQuad + threadIdx.x % kRuns * kWidth;
-    body(Share{plane, int(32 / kRuns * t.parts), pixel * int(sizeof(W)),
-               t.volume_pitch * int(sizeof(W)), cell_of(pixel), volume.channel});
+    body(CopyPart{plane, int(32 / kRuns * t.parts), pixel * int(sizeof(W)),
+                  t.volume_pitch * int(sizeof(W)), cell_of(pixel), volume.channel});
   }
 }
 

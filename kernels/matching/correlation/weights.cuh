@@ -59,7 +59,7 @@ struct WeightReader {
   __device__ int columns() const { return block.t.tile.width + (padded() ? kRun : 0); }
 
   // Of the first displacement.
-  __device__ Point first_shift() const { return {origin.y, origin.x + origin.slack}; }
+  __device__ YX first_shift() const { return {origin.y, origin.x + origin.slack}; }
 
   template <int kWidth>
   __device__ __forceinline__ void copy_own() const {
@@ -68,7 +68,7 @@ struct WeightReader {
     // a thread's planes, or half of them.
     constexpr int kBatch = kBytes < 4 ? (F::kPatch > 9 ? 56 : 21) : F::kPatch ? 14 : 4;
     const int planes = block.t.planes;
-    for_each_share<F, W, kWidth>(block, volume, [&](const Share& share) {
+    for_each_share<F, W, kWidth>(block, volume, [&](const CopyPart& share) {
       const char* from = volume.at(block.sample) + share.cell + int64_t{share.first} * share.pitch;
       const int64_t step = int64_t{share.step} * share.pitch;
       char* to = staged + share.staged + share.first * share.staged_pitch;
@@ -98,13 +98,13 @@ struct WeightReader {
       for (int first = threadIdx.x; first < items; first += together * t.threads()) {
         start_copies<kBytes, together * kSegment>([&](int n) {
           const unsigned item = first + n / kSegment * t.threads(), run = item % plane_runs;
-          const Point d{int(item / plane_runs / segments),
-                        int(item / plane_runs % segments * kSegment)};
+          const YX d{int(item / plane_runs / segments),
+                     int(item / plane_runs % segments * kSegment)};
           const int plane = d.y * t.patch_x.value + d.x, j = n % kSegment;
           const int y = first_shift().y + d.y + run / row_runs;
           const int x = ((first_shift().x + d.x + j) & -kWidth) + run % row_runs * kWidth;
-          const Point cell{cell_of(t.y, block.corner.y + y * t.y.step),
-                           cell_of(t.x, block.corner.x + x * (kWidth > 1 ? 1 : t.x.step))};
+          const YX cell{cell_of(t.y, block.corner.y + y * t.y.step),
+                        cell_of(t.x, block.corner.x + x * (kWidth > 1 ? 1 : t.x.step))};
           const unsigned offset = cell.dot({volume.y, kWidth > 1 ? int(sizeof(W)) : volume.x});
           const char* first_plane = volume.at(block.sample, t.planes - 1 - plane);
           return Copy{staged + (run * kWidth + (plane + j) * t.volume_pitch) * sizeof(W),
@@ -133,7 +133,7 @@ struct WeightReader {
     for (int i = 0; i < 8; ++i) {
       band.offset[i / 4][i % 4] += ((band.shift[0][i % 2].x + first_shift().x) & skip) * sizeof(W);
     }
-    fill(weights, band, [&](int, int offset, Point, bool in_patch) {
+    fill(weights, band, [&](int, int offset, YX, bool in_patch) {
       return ptx::load_shared_if<W>(in_patch, staged + offset);
     });
   }
@@ -142,9 +142,8 @@ struct WeightReader {
                                               const Warp<F>& warp) const {
     // The cell moves with the pixel and, if mirrored, with the displacement.
     const Tiling& t = block.t;
-    const Point moves{mirrored ? t.y.step : 0, mirrored ? t.x.step : 0};
-    const Point corner =
-        block.pixel(mirrored ? first_shift() : Point{0, 0}) - Point{t.y.start, t.x.start};
+    const YX moves{mirrored ? t.y.step : 0, mirrored ? t.x.step : 0};
+    const YX corner = block.pixel(mirrored ? first_shift() : YX{0, 0}) - YX{t.y.start, t.x.start};
     const int plane = mirrored ? -int(sizeof(W)) : int(sizeof(W));
     Band<F> band(warp, origin.slack, {t.y.step * volume.y, t.x.step * volume.x},
                  {moves.y * volume.y + t.patch_x.value * plane, moves.x * volume.x + plane});
@@ -152,7 +151,7 @@ struct WeightReader {
 #pragma unroll
     for (int i = 0; i < 8; ++i) band.offset[i / 4][i % 4] += start;
     const char* sample = volume.at(block.sample);
-    fill(weights, band, [&](int k, int offset, Point d, bool in_patch) {
+    fill(weights, band, [&](int k, int offset, YX d, bool in_patch) {
       const int y = corner.y + band.own[k / 2].y * t.y.step + d.y * moves.y;
       const int x = corner.x + band.own[k / 2].x * t.x.step + d.x * moves.x;
       return ptx::load_if<W>(in_patch & inside(y, t.y.cells) & inside(x, t.x.cells),
@@ -168,7 +167,7 @@ struct WeightReader {
 #pragma unroll
     for (int n = 0; n < kWarpStrips; ++n) {
       if (!band.warp.has_strip(n)) break;
-      band.for_each(n, [&](int quad, int half, int k, int offset, Point d, bool in_patch) {
+      band.for_each(n, [&](int quad, int half, int k, int offset, YX d, bool in_patch) {
         bits[n][quad][half][k] = load(k, offset, d, in_patch);
       });
     }

@@ -5,7 +5,7 @@
 namespace matchops::lookup {
 namespace {
 
-// From [B, C, S], or from [B, C, H, W] with evenly spaced cells.
+// Views a [B, C, S] tensor, or a [B, C, H, W] one with evenly spaced cells, as a single row.
 Map row_of(const Tensor& t) {
   Map map = Map::of(t);
   map.x = t.size[3] > 1 ? t.stride[3] : t.size[2] > 1 ? t.stride[2] : 0;

@@ -1,3 +1,4 @@
+// Sorts the windows into the bins of bins.h, by radix.
 #include "common/sort/sort_by_bin.cuh"
 #include "matching/lookup/bins.h"
 

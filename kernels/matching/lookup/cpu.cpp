@@ -36,7 +36,7 @@ void for_each_number(const Map& map, T* at, int count, int channels, W* rows, in
   }
 }
 
-// Widens them into rows, which are padded with zeros.
+// Reads pixels of a map into rows of Wide numbers, which are padded with zeros.
 template <class T>
 void read(const Map& map, const T* at, int count, int channels, Wide<T>* rows, int64_t pitch) {
   for_each_number(map, at, count, channels, rows, pitch,
@@ -54,7 +54,7 @@ void write(const Map& map, T* at, int count, int channels, const Wide<T>* rows, 
   each([scale](T& to, auto from) { to = narrow<T>(scale * from); });
 }
 
-// `second` as the products take it.
+// `second` in the layout of cpu_products.h: Wide, channels-last and padded.
 template <class T>
 Map padded_cells(const Context& context, const Problem& p) {
   using W = Wide<T>;
@@ -72,10 +72,10 @@ Map padded_cells(const Context& context, const Problem& p) {
 
 // Some channels of a tile's pixels, in a worker's scratch memory.
 template <class T, int kBytes>
-struct Tile {
+struct PixelTile {
   using W = Wide<T>;
 
-  // In numbers.
+  // The scratch memory that it needs, in elements.
   static int64_t scratch_size(const Problem& p, int channels) {
     return int64_t{kTilePixels} * round_up(channels, kPadding) +
            round_up(Quad<T, kBytes>::scratch_size(p), kPadding);
@@ -95,14 +95,14 @@ struct Tile {
   void clear() const { std::fill(scratch, pixel(kTileRows, 0), W{}); }
 
   bool finite() const {
-    W poison = 0;
+    W finite_check = 0;  // sums 0 * x, which is NaN if any x is not finite
     for (int y = 0; y < rows(); ++y) {
       const W* row = pixel(y, 0);
       const int64_t count = int64_t{columns()} * pitch();
-#pragma omp simd reduction(+ : poison)
-      for (int64_t i = 0; i < count; ++i) poison += 0 * row[i];
+#pragma omp simd reduction(+ : finite_check)
+      for (int64_t i = 0; i < count; ++i) finite_check += 0 * row[i];
     }
-    return poison == 0;
+    return finite_check == 0;
   }
 
   void load(const Map& map) const {
@@ -135,8 +135,8 @@ struct Tile {
   }
 };
 
-template <class Tile, class W>
-void write_volume(const ForwardParams& p, const Cells<const W>& cells, const Tile& tile) {
+template <class PixelTile, class W>
+void write_volume(const ForwardParams& p, const WideCells<const W>& cells, const PixelTile& tile) {
   tile.load(p.first);
   for (int l = 0; l < p.levels; ++l) {
     tile.for_each_quad(l, [&](auto& quad, int, int) {
@@ -146,9 +146,11 @@ void write_volume(const ForwardParams& p, const Cells<const W>& cells, const Til
   }
 }
 
-template <class Tile, class W>
-void coords_gradient(const BackwardParams& p, const Cells<const W>& cells, const Tile& tile) {
-  Four<W> by_y[kTileRows / 2][kTileColumns / 2] = {}, by_x[kTileRows / 2][kTileColumns / 2] = {};
+template <class PixelTile, class W>
+void coords_gradient(const BackwardParams& p, const WideCells<const W>& cells,
+                     const PixelTile& tile) {
+  PerPixel<W> by_y[kTileRows / 2][kTileColumns / 2] = {},
+                                                 by_x[kTileRows / 2][kTileColumns / 2] = {};
   tile.load(p.first);
   for (int l = 0; l < p.levels; ++l) {
     tile.for_each_quad(l, [&](auto& quad, int y, int x) {
@@ -165,8 +167,9 @@ void coords_gradient(const BackwardParams& p, const Cells<const W>& cells, const
   }
 }
 
-template <class Tile, class W>
-void first_gradient(const BackwardParams& p, const Cells<const W>& cells, const Tile& tile) {
+template <class PixelTile, class W>
+void first_gradient(const BackwardParams& p, const WideCells<const W>& cells,
+                    const PixelTile& tile) {
   const auto sum = [&](auto&& gather) {
     tile.clear();
     for (int l = 0; l < p.levels; ++l) tile.for_each_quad(l, gather);
@@ -183,12 +186,13 @@ void for_each_tile(const Context& context, const Problem& p, const Map& volume, 
   const Map second = padded_cells<T>(context, p);
   const int64_t bands = ceil_div(p.height, kTileRows);
   const cpu::PerWorker<W> scratch(context, p.batch * bands,
-                                  Tile<T, 16>::scratch_size(p, p.channels));
+                                  PixelTile<T, 16>::scratch_size(p, p.channels));
   cpu::parallel_for(context, p.batch * bands, [&](auto bytes, int64_t sample, int worker) {
     const int top = int(peel(sample, bands)) * kTileRows;
-    const Cells<const W> cells{second.at<W>(sample, 0, 0, 0), second.x};
+    const WideCells<const W> cells{second.at<W>(sample, 0, 0, 0), second.x};
     for (int left = 0; left < p.width; left += kTileColumns) {
-      body(cells, Tile<T, bytes>{p, volume, scratch[worker], sample, top, left, 0, p.channels});
+      body(cells,
+           PixelTile<T, bytes>{p, volume, scratch[worker], sample, top, left, 0, p.channels});
     }
   });
 }
@@ -200,7 +204,7 @@ void second_gradient(const Context& context, const BackwardParams& p) {
   const int each =
       round_up(ceil_div(p.channels, ceil_div(2 * context.threads - 1, planes)), kPadding);
   const int64_t parts = ceil_div(p.channels, each);
-  const int64_t tile_size = Tile<T, 16>::scratch_size(p, each);
+  const int64_t tile_size = PixelTile<T, 16>::scratch_size(p, each);
   const int64_t worker_size = tile_size + int64_t{p.level[0].height} * p.level[0].width * each;
   const cpu::PerWorker<W> scratch(context, planes * parts, worker_size);
   cpu::parallel_for(context, planes * parts, [&](auto bytes, int64_t task, int worker) {
@@ -208,11 +212,11 @@ void second_gradient(const Context& context, const BackwardParams& p) {
     const int64_t sample = peel(task, p.batch);
     const int l = int(task), count = p.level[l].height * p.level[l].width;
     W* mine = scratch[worker];
-    const Cells<W> sums{mine + tile_size, each, p.level[l].first_cell};
+    const WideCells<W> sums{mine + tile_size, each, p.level[l].first_cell};
     std::fill_n(sums.data, int64_t{count} * each, W{});
     for (int top = 0; top < p.height; top += kTileRows) {
       for (int left = 0; left < p.width; left += kTileColumns) {
-        const Tile<T, bytes> tile{p, p.grad_out, mine, sample, top, left, first, channels};
+        const PixelTile<T, bytes> tile{p, p.grad_out, mine, sample, top, left, first, channels};
         tile.load(p.first);
         const bool finite = tile.finite();
         tile.for_each_quad(l, [&](auto& quad, int, int) {

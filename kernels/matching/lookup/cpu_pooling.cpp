@@ -1,4 +1,4 @@
-// A task is a row of blocks, for a cache line's worth of channels.
+// Pooling on the CPU. A task is a row of blocks, and the channels of one cache line.
 #include "common/cpu.h"
 #include "matching/lookup/pooling.h"
 

@@ -15,11 +15,11 @@ constexpr int kPadding = 16;  // channels are padded with zeros to a multiple of
 
 // A number for each pixel of a quad.
 template <class W>
-using Four = typename cpu::Simd<W, kQuad * sizeof(W)>::Vector;
+using PerPixel = typename cpu::Simd<W, kQuad * sizeof(W)>::Vector;
 
 template <class W, int kBytes>
 class Products {
-  using Simd = cpu::Simd<W, std::max<int>(kBytes, sizeof(Four<W>))>;
+  using Simd = cpu::Simd<W, std::max<int>(kBytes, sizeof(PerPixel<W>))>;
   using Vector = typename Simd::Vector;
   static constexpr int kLanes = Simd::kLanes;
   // Sums that each pixel keeps in registers.
@@ -32,7 +32,7 @@ class Products {
   int channels;      // padded
 
   // Cell k of a run begins at cells + offsets[k]. Here `count` is a multiple of kCellsAtOnce.
-  void dots(const W* cells, const int64_t* offsets, int count, Four<W>* to) const {
+  void dots(const W* cells, const int64_t* offsets, int count, PerPixel<W>* to) const {
     for (int first = 0; first < count; first += kSums) {
       Vector sums[kSums][kQuad] = {};
       for (int64_t c = 0; c < channels; c += kLanes) {
@@ -48,7 +48,7 @@ class Products {
   }
 
   // Adds the weighted cells to the pixels.
-  void gather(const W* cells, const int64_t* offsets, int count, const Four<W>* weights) const {
+  void gather(const W* cells, const int64_t* offsets, int count, const PerPixel<W>* weights) const {
     for_each_block([&](int c, auto vectors) {
       Vector sums[kQuad][vectors];
       each<kQuad, vectors>([&](int i, int v) { sums[i][v] = load(pixels[i] + c, v); });
@@ -61,7 +61,7 @@ class Products {
   }
 
   // Adds the weighted pixels to the cells.
-  void scatter(W* cells, const int64_t* offsets, int count, const Four<W>* weights) const {
+  void scatter(W* cells, const int64_t* offsets, int count, const PerPixel<W>* weights) const {
     for_each_block([&](int c, auto vectors) {
       Vector of_pixels[kQuad][vectors];
       each<kQuad, vectors>([&](int i, int v) { of_pixels[i][v] = load(pixels[i] + c, v); });
@@ -101,18 +101,18 @@ class Products {
   }
 
   // The sum of each vector's lanes.
-  static Four<W> totals(const Vector (&vectors)[kQuad]) {
-    Four<W> s[kQuad];
+  static PerPixel<W> totals(const Vector (&vectors)[kQuad]) {
+    PerPixel<W> s[kQuad];
     each<kQuad>([&](int i) {
       const Vector& v = vectors[i];
-      s[i] = Four<W>{v[0], v[1], v[2], v[3]};
+      s[i] = PerPixel<W>{v[0], v[1], v[2], v[3]};
       each<kLanes / 4 - 1>([&](int part) {
         const int at = 4 * part + 4;
-        s[i] += Four<W>{v[at], v[at + 1], v[at + 2], v[at + 3]};
+        s[i] += PerPixel<W>{v[at], v[at + 1], v[at + 2], v[at + 3]};
       });
     });
-    const auto pairs = [](const Four<W>& a, const Four<W>& b) {
-      return Four<W>{a[0], a[2], b[0], b[2]} + Four<W>{a[1], a[3], b[1], b[3]};
+    const auto pairs = [](const PerPixel<W>& a, const PerPixel<W>& b) {
+      return PerPixel<W>{a[0], a[2], b[0], b[2]} + PerPixel<W>{a[1], a[3], b[1], b[3]};
     };
     return pairs(pairs(s[0], s[1]), pairs(s[2], s[3]));
   }

@@ -11,7 +11,7 @@ constexpr int kRun = 240;  // cells of a box whose products or weights are held 
 
 // The cells of a sample, widened and channels-last.
 template <class W>
-struct Cells {
+struct WideCells {
   W* data;
   int64_t pitch;
   int first = 0;  // the number of the cell at `data`
@@ -24,7 +24,7 @@ class Quad {
   using Multiplier = Products<W, kBytes>;
   static_assert(kRun % Multiplier::kCellsAtOnce == 0);
 
-  // Of scratch memory, in numbers.
+  // The scratch memory that it needs, in elements.
   static int64_t scratch_size(const Problem& p) {
     return kQuad * (kRun + p.side() * p.side() + p.taps());
   }
@@ -35,7 +35,7 @@ class Quad {
         volume_(volume),
         products_(products),
         level_(level),
-        run_(reinterpret_cast<Four<W>*>(scratch)),
+        run_(reinterpret_cast<PerPixel<W>*>(scratch)),
         windows_(run_ + kRun),
         taps_(windows_ + p.side() * p.side()) {
     for (int lane = 0; lane < kQuad; ++lane) {
@@ -50,8 +50,8 @@ class Quad {
   }
 
   // Fills the windows with their dot products with the pixels.
-  void find_dots(const Cells<const W>& cells) {
-    std::fill_n(windows_, p_.side() * p_.side(), Four<W>{});
+  void find_dots(const WideCells<const W>& cells) {
+    std::fill_n(windows_, p_.side() * p_.side(), PerPixel<W>{});
     for_each_run(cells, [&](int64_t* offsets, int count, auto&& for_each_cover) {
       const int padded = round_up(count, Multiplier::kCellsAtOnce);
       std::fill(offsets + count, offsets + padded, offsets[0]);
@@ -60,11 +60,11 @@ class Quad {
     });
   }
 
-  // From the dot products.
+  // Needs the dot products of find_dots.
   void write_volume() {
     const W scale = W(p_.scale);
     for_each_tap(
-        [&](int tap, const Slopes<Four<W>>& slopes) { taps_[tap] = scale * slopes.value; });
+        [&](int tap, const Slopes<PerPixel<W>>& slopes) { taps_[tap] = scale * slopes.value; });
     if (in_pairs()) {
       for_each_pair([](T* in_volume, const W* taps) { memcpy(in_volume, taps, 2 * sizeof(T)); });
     } else {
@@ -72,11 +72,11 @@ class Quad {
     }
   }
 
-  // From the dot products.
-  void add_slopes(Four<W>& by_y, Four<W>& by_x) {
+  // Needs the dot products of find_dots.
+  void add_slopes(PerPixel<W>& by_y, PerPixel<W>& by_x) {
     read_volume();
-    Four<W> y{}, x{};
-    for_each_tap([&](int tap, const Slopes<Four<W>>& slopes) {
+    PerPixel<W> y{}, x{};
+    for_each_tap([&](int tap, const Slopes<PerPixel<W>>& slopes) {
       y += taps_[tap] * slopes.by_y;
       x += taps_[tap] * slopes.by_x;
     });
@@ -87,39 +87,39 @@ class Quad {
   }
 
   // Adds the weighted cells to the pixels.
-  void gather(const Cells<const W>& cells) {
+  void gather(const WideCells<const W>& cells) {
     for_each_weighted_run(cells, [&](const int64_t* offsets, int count) {
       products_.gather(cells.data, offsets, count, run_);
     });
   }
 
   // Adds the weighted pixels to the cells.
-  void scatter(const Cells<W>& cells) {
+  void scatter(const WideCells<W>& cells) {
     for_each_weighted_run(cells, [&](const int64_t* offsets, int count) {
       products_.scatter(cells.data, offsets, count, run_);
     });
   }
 
-  // Those two multiply every pixel with its whole cluster's box, where a weight of zero passes on a
-  // NaN or an infinity. These slower ones keep each pixel to its own window.
-  void gather_singly(const Cells<const W>& cells) {
+  // `gather` and `scatter` multiply every pixel with its whole cluster's box, where a weight of
+  // zero passes on a NaN or an infinity. These slower versions keep each pixel to its own window.
+  void gather_singly(const WideCells<const W>& cells) {
     for_each_weight(cells, [&](W* pixel, const W* cell, W weight) {
       for (int c = 0; c < products_.channels; ++c) pixel[c] += weight * cell[c];
     });
   }
 
-  void scatter_singly(const Cells<W>& cells) {
+  void scatter_singly(const WideCells<W>& cells) {
     for_each_weight(cells, [&](const W* pixel, W* cell, W weight) {
       for (int c = 0; c < products_.channels; ++c) cell[c] += weight * pixel[c];
     });
   }
 
  private:
-  using Mask = decltype(Four<W>{} == Four<W>{});
+  using Mask = decltype(PerPixel<W>{} == PerPixel<W>{});
 
-  // To lanes that are still zero.
-  static void add(Four<W>& to, const Four<W>& from, const Mask& lanes) {
-    to = Four<W>(Mask(to) | (Mask(from) & lanes));
+  // Adds `from` to the given lanes of `to`, which must still be zero.
+  static void add(PerPixel<W>& to, const PerPixel<W>& from, const Mask& lanes) {
+    to = PerPixel<W>(Mask(to) | (Mask(from) & lanes));
   }
 
   // Calls move(in_volume, in_taps) for each tap of each pixel that is there.
@@ -153,7 +153,7 @@ class Quad {
     if (in_pairs()) {
       return for_each_pair([](const T* pair, W* taps) { memcpy(taps, pair, 2 * sizeof(T)); });
     }
-    if (!first_taps_[kQuad - 1]) std::fill_n(taps_, p_.taps(), Four<W>{});
+    if (!first_taps_[kQuad - 1]) std::fill_n(taps_, p_.taps(), PerPixel<W>{});
     for_each_in_volume([](const T& in_volume, W& tap) { tap = widen(in_volume); });
   }
 
@@ -161,7 +161,7 @@ class Quad {
   void for_each_tap(Body&& body) const {
     for (int i = 0; i < p_.across(); ++i) {
       for (int j = 0; j < p_.across(); ++j) {
-        const Four<W>*upper = windows_ + i * p_.side() + j, *lower = upper + p_.side();
+        const PerPixel<W>*upper = windows_ + i * p_.side() + j, *lower = upper + p_.side();
         body(p_.tap(0, i, j), position_.interpolate({upper[0], upper[1], lower[0], lower[1]}));
       }
     }
@@ -171,13 +171,13 @@ class Quad {
   void find_weights() {
     read_volume();
     const int across = p_.across(), side = p_.side();
-    std::fill_n(windows_, side, Four<W>{});
-    Four<W> shares[4];
-    position_.share(Four<W>{} + 1, shares);
+    std::fill_n(windows_, side, PerPixel<W>{});
+    PerPixel<W> shares[4];
+    position_.share(PerPixel<W>{} + 1, shares);
     for (int i = 0; i < across; ++i) {
-      Four<W>*upper = windows_ + i * side, *lower = upper + side, before{};
+      PerPixel<W>*upper = windows_ + i * side, *lower = upper + side, before{};
       for (int j = 0; j < side; ++j) {
-        const Four<W> tap = j < across ? taps_[p_.tap(0, i, j)] : Four<W>{};
+        const PerPixel<W> tap = j < across ? taps_[p_.tap(0, i, j)] : PerPixel<W>{};
         upper[j] += shares[0] * tap + shares[1] * before;
         lower[j] = shares[2] * tap + shares[3] * before;
         before = tap;
@@ -207,7 +207,7 @@ class Quad {
   // box. for_each_cover(move) calls move(in_window, in_run, pixels) for each of them and the
   // pixels whose windows have it.
   template <class Number, class Body>
-  void for_each_run(const Cells<Number>& cells, Body&& body) {
+  void for_each_run(const WideCells<Number>& cells, Body&& body) {
     const Level& level = p_.level[level_];
     for (unsigned left = touching_, members; left;) {
       const Box box = take_cluster(left, members);
@@ -242,8 +242,8 @@ class Quad {
       }
       const int left = std::max(x, run.left), count = std::min(x + side, run.right) - left;
       for (int row = std::max(y, run.top); row < std::min(y + side, run.bottom); ++row) {
-        Four<W>* window = windows_ + (row - y) * side + left - x;
-        Four<W>* cell = run_ + (row - run.top) * run.width() + left - run.left;
+        PerPixel<W>* window = windows_ + (row - y) * side + left - x;
+        PerPixel<W>* cell = run_ + (row - run.top) * run.width() + left - run.left;
         for (int i = 0; i < count; ++i) move(window[i], cell[i], same);
       }
     }
@@ -251,10 +251,10 @@ class Quad {
 
   // The same with the cells' weights in run_.
   template <class Number, class Body>
-  void for_each_weighted_run(const Cells<Number>& cells, Body&& body) {
+  void for_each_weighted_run(const WideCells<Number>& cells, Body&& body) {
     if (touching_) find_weights();
     for_each_run(cells, [&](const int64_t* offsets, int count, auto&& for_each_cover) {
-      std::fill_n(run_, count, Four<W>{});
+      std::fill_n(run_, count, PerPixel<W>{});
       for_each_cover([](auto in_window, auto& in_run, Mask has) { add(in_run, in_window, has); });
       body(offsets, count);
     });
@@ -262,7 +262,7 @@ class Quad {
 
   // Calls body(pixel's channels, cell's channels, weight) for each cell of each pixel's window.
   template <class Number, class Body>
-  void for_each_weight(const Cells<Number>& cells, Body&& body) {
+  void for_each_weight(const WideCells<Number>& cells, Body&& body) {
     if (touching_) find_weights();
     const Level& level = p_.level[level_];
     for (int lane = 0; lane < kQuad; ++lane) {
@@ -283,12 +283,12 @@ class Quad {
   const Map& volume_;
   const Multiplier products_;
   const int level_;
-  Four<W>*const run_, *const windows_, *const taps_;
+  PerPixel<W>*const run_, *const windows_, *const taps_;
   T* first_taps_[kQuad] =
       {};  // each pixel's first tap in this level; null if the pixel is not there
   unsigned touching_ = 0;
   int y_[kQuad], x_[kQuad];
-  Position<Four<W>> position_{};  // only the fractions
+  Position<PerPixel<W>> position_{};  // only the fractions
 };
 
 }  // namespace matchops::lookup

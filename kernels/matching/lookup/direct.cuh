@@ -32,7 +32,7 @@ __device__ __forceinline__ Wide<T> first_gradient_at(const BackwardParams& p, in
   return sum;
 }
 
-// At a cell of level l.
+// The gradient of `second` at a cell of level l.
 template <class T>
 __device__ __forceinline__ Wide<T> second_gradient_at(const BackwardParams& p,
                                                       const WindowBins& bins, int sample, int c,

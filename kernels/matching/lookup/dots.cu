@@ -12,7 +12,7 @@
 namespace matchops::lookup {
 namespace {
 
-constexpr int kMostShift = 2, kResident = 3;
+constexpr int kMaxShift = 2, kResident = 3;
 
 template <class Params>
 struct DotArgs : WindowLayout {
@@ -58,20 +58,20 @@ class Features {
     for (int i = 0; i < 4 * kSteps * kParts; ++i) {
       const int part = i / 4 % kParts, k = i / 2 % 2;
       const uint32_t* from = words[i / 4 / kParts][i % 2].value;
-      Two<T>& to = left_[i / 4].part[i % 4];
+      PackedPair<T>& to = left_[i / 4].part[i % 4];
       if constexpr (kSplit<T>) {
-        to = Two<T>::rounded(bit_cast<float>(from[2 * k]), bit_cast<float>(from[2 * k + 1]));
+        to = PackedPair<T>::rounded(bit_cast<float>(from[2 * k]), bit_cast<float>(from[2 * k + 1]));
       } else {
         to = {from[2 * part + k]};
       }
     }
   }
 
-  // Two sums, as a product has to wait for the one before it.
+  // Alternates between two accumulators, as each product has to wait for the one before it.
   template <bool kRefined>
   __device__ __forceinline__ void multiply(float (&sums)[2][4], int step, const Words& b) const {
     if constexpr (kSplit<T>) {
-      const Two<T> b0 = Two<T>::of(b, 0, b, 1), b1 = Two<T>::of(b, 2, b, 3);
+      const PackedPair<T> b0 = PackedPair<T>::of(b, 0, b, 1), b1 = PackedPair<T>::of(b, 2, b, 3);
       // Tensor cores truncate as they add, so refined small terms keep apart from the large ones.
       const int large = kRefined ? 0 : step % 2;
       left_[step].multiply(sums[large], sums[1 - large], b0, b1);
@@ -87,7 +87,7 @@ class Features {
  private:
   static constexpr int kParts = kSplit<T> ? 1 : 2;
 
-  Left<T> left_[kSteps * kParts];
+  SplitLeft<T> left_[kSteps * kParts];
 };
 
 // Leaves the dot products of a tile's pixels in their windows.
@@ -160,7 +160,7 @@ __device__ __forceinline__ Slopes<float> interpolate(const DotArgs<Params>& args
 }
 
 template <class T, int kSteps>
-__global__ void __launch_bounds__(32 << kMostShift, kResident)
+__global__ void __launch_bounds__(32 << kMaxShift, kResident)
     forward_kernel(const __grid_constant__ DotArgs<ForwardParams> args) {
   int strip = blockIdx.x;
   const int level = args.levels.peel(strip);
@@ -184,7 +184,7 @@ __global__ void __launch_bounds__(32 << kMostShift, kResident)
 
 // Two lanes share a pixel's taps.
 template <class T, int kSteps>
-__global__ void __launch_bounds__(32 << kMostShift, kResident)
+__global__ void __launch_bounds__(32 << kMaxShift, kResident)
     coords_gradient_kernel(const __grid_constant__ DotArgs<BackwardParams> args) {
   const BackwardParams& p = args.p;
   const int lane = threadIdx.x % 32;
@@ -218,7 +218,7 @@ __global__ void __launch_bounds__(32 << kMostShift, kResident)
 template <class Params, class Kernel>
 void launch(const Context& context, const char* name, const Params& p, int levels,
             Kernel&& kernel) {
-  const int shift = WindowLayout::shift_that_fits(context, p, kMostShift, 2);
+  const int shift = WindowLayout::shift_that_fits(context, p, kMaxShift, 2);
   const int size = 16 / size_of(p.first.dtype);
   const DotArgs<Params> args{WindowLayout(p, shift), p, Divisor(levels), ceil_div(p.channels, size),
                              p.channels % size == 0 && p.first.channel_vectors(size)};

@@ -71,7 +71,8 @@ __device__ __forceinline__ void spread(const FirstGradientArgs& args, const Wind
   }
 }
 
-// For the gradient of `second`. The warps of a tile take turns with its pixels.
+// Saves the windows' weights for the gradient of `second`. The warps of a tile take turns with its
+// pixels.
 __device__ __forceinline__ void save_weights(const FirstGradientArgs& args, const Windows& windows,
                                              int level, int chunk) {
   const BackwardParams& p = args.p;

@@ -19,12 +19,12 @@ constexpr bool kSplit = std::is_same_v<T, float>;
 template <class T>
 constexpr int kVector = 16 / sizeof(T);
 
-// Two numbers in one register, and for float what that leaves of them.
+// Two 16-bit numbers in one register. For float a second register has their remainders.
 template <class T>
-struct Two {
+struct PackedPair {
   uint32_t high, low;
 
-  static __device__ __forceinline__ Two rounded(float a, float b) {
+  static __device__ __forceinline__ PackedPair rounded(float a, float b) {
     if constexpr (!kSplit<T>) {
       return {ptx::pack<T>(a, b)};
     } else {
@@ -36,7 +36,8 @@ struct Two {
 
   // Element i of one vector and element j of another. Conversions are slow on some devices, so a
   // float is cut; the other operand being rounded keeps the product unbiased.
-  static __device__ __forceinline__ Two of(const Words& first, int i, const Words& second, int j) {
+  static __device__ __forceinline__ PackedPair of(const Words& first, int i, const Words& second,
+                                                  int j) {
     if constexpr (!kSplit<T>) {
       const uint32_t selector = (i % 2 ? 0x32 : 0x10) | (j % 2 ? 0x7600 : 0x5400);
       return {__byte_perm(first.value[i / 2], second.value[j / 2], selector)};
@@ -60,12 +61,12 @@ struct Two {
 
 // A left operand of 16 x 16 numbers, in the register order of ptx::mma.
 template <class T>
-struct Left {
-  Two<T> part[4];
+struct SplitLeft {
+  PackedPair<T> part[4];
 
   // Adds the product of the high parts to `sum`, and the two small terms to `small`.
-  __device__ __forceinline__ void multiply(float (&sum)[4], float (&small)[4], const Two<T>& b0,
-                                           const Two<T>& b1) const {
+  __device__ __forceinline__ void multiply(float (&sum)[4], float (&small)[4],
+                                           const PackedPair<T>& b0, const PackedPair<T>& b1) const {
     using Element = std::conditional_t<kSplit<T>, BFloat16, T>;
     const uint32_t high[4] = {part[0].high, part[1].high, part[2].high, part[3].high};
     ptx::mma<Element>(sum, high, b0.high, b1.high);
@@ -77,8 +78,8 @@ struct Left {
   }
 
   // Adds what `multiply` left out of the product with four floats, of which b0 and b1 are made.
-  __device__ __forceinline__ void refine(float (&small)[4], const Two<T>& b0, const Two<T>& b1,
-                                         const Words& b) const {
+  __device__ __forceinline__ void refine(float (&small)[4], const PackedPair<T>& b0,
+                                         const PackedPair<T>& b1, const Words& b) const {
     ptx::mma<BFloat16>(small, {part[0].low, part[1].low, part[2].low, part[3].low}, b0.low, b1.low);
     ptx::mma<BFloat16>(small, {part[0].high, part[1].high, part[2].high, part[3].high},
                        b0.remainder(b.value[0], b.value[1]), b1.remainder(b.value[2], b.value[3]));

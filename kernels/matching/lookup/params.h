@@ -20,7 +20,7 @@ struct Box {
   MATCHOPS_INLINE int width() const { return right - left; }
   MATCHOPS_INLINE int count() const { return (bottom - top) * width(); }
 
-  // Around the windows whose first cells are from (top, left) to (last_y, last_x).
+  // The box around the windows whose first cells are from (top, left) to (last_y, last_x).
   static MATCHOPS_INLINE Box around(int top, int left, int last_y, int last_x, int side,
                                     const Level& level) {
     const auto least = [](int a, int b) { return a < b ? a : b; };
@@ -49,7 +49,7 @@ struct Problem : Levels {
   // Pixels whose windows begin at most so far from that of one of them are multiplied together.
   MATCHOPS_INLINE int reach() const { return radius + 7; }
 
-  // The channel of the volume.
+  // The channel of the volume that holds tap (i, j) of level l.
   MATCHOPS_INLINE int tap(int l, int i, int j) const {
     return l * taps() + (x_major ? j * across() + i : i * across() + j);
   }

@@ -11,7 +11,7 @@
 namespace matchops::lookup {
 namespace {
 
-constexpr int kMostShift = 3, kWarps = 1 << kMostShift;
+constexpr int kMaxShift = 3, kWarps = 1 << kMaxShift;
 constexpr int kWarpWindows = 384;  // a tile that expects more gets more warps
 
 struct SecondGradientArgs {
@@ -49,7 +49,7 @@ class Covers {
 
   int count;
 
-  // Past the end it is one that misses the tile. The whole warp must call this.
+  // An index past the end gives a window that misses the tile. The whole warp must call this.
   __device__ __forceinline__ Cover operator[](int index) const {
     const int wanted = min(index, count - 1), last = args_.p.across();
     int row = 0;
@@ -137,7 +137,7 @@ void tiled_second_gradient(const Context& context, const BackwardParams& p, cons
     const int span = p.side() + kTile - 1;
     const int64_t expected = int64_t{p.pixels()} * std::min(span, level.height) *
                              std::min(span, level.width) / (level.height * level.width);
-    const int shift = std::max(0, kMostShift - ceil_log2(ceil_div(expected, kWarpWindows)));
+    const int shift = std::max(0, kMaxShift - ceil_log2(ceil_div(expected, kWarpWindows)));
     args.strips[l] = Strips(p.batch, level.height, level.width, shift);
     strips += args.strips[l].count();
   }

@@ -3,6 +3,16 @@
 //
 // A slot is a pixel of a strip, numbered along its rows, so that lanes along the slots read and
 // write a planar tensor in long runs.
+//
+//     warp 0        warp 1
+//   +-------------+-------------+      A strip of two tiles, with the number of each slot.
+//   |  0  1  2  3 |  4  5  6  7 |
+//   |  8  9 10 11 | 12 13 14 15 |
+//   | 16 17 18 19 | 20 21 22 23 |
+//   | 24 25 26 27 | 28 29 30 31 |
+//   +-------------+-------------+
+//
+// All three kernels that use this division are bound by the bandwidth of L1.
 #pragma once
 
 #include "common/launch.cuh"
@@ -36,7 +46,7 @@ struct Strips {
   MATCHOPS_INLINE int count() const { return ceil_div(tiles, 1 << shift); }
   MATCHOPS_INLINE int slots() const { return kTilePixels << shift; }
 
-  // Of a tile's pixel, which is numbered along its rows too.
+  // The slot of a tile's pixel. Pixels are numbered along the tile's rows.
   MATCHOPS_INLINE int slot(int tile, int pixel) const {
     return ((pixel / kTile << shift) + tile) * kTile + pixel % kTile;
   }

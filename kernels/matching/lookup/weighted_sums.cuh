@@ -45,10 +45,10 @@ class WeightedSums {
     for (int line = 0; line < kAhead; ++line) fetch(line);
     float of[2][4];
     weights(of);
-    Left<T> left;
+    SplitLeft<T> left;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      left.part[i] = Two<T>::rounded(of[i % 2][i / 2 * 2], of[i % 2][i / 2 * 2 + 1]);
+      left.part[i] = PackedPair<T>::rounded(of[i % 2][i / 2 * 2], of[i % 2][i / 2 * 2 + 1]);
     }
 #pragma unroll
     for (int line = 0; line < kLines; ++line) {
@@ -56,7 +56,8 @@ class WeightedSums {
 #pragma unroll
       for (int c = 0; c < kVector<T>; ++c) {
         float (&sum)[4] = sums_[line * kVector<T> + c];
-        left.multiply(sum, sum, Two<T>::of(b[0], c, b[1], c), Two<T>::of(b[2], c, b[3], c));
+        left.multiply(sum, sum, PackedPair<T>::of(b[0], c, b[1], c),
+                      PackedPair<T>::of(b[2], c, b[3], c));
       }
       if (line + kAhead < kLines) fetch(line + kAhead);
     }
@@ -92,10 +93,11 @@ class WeightedSums {
                                                        Direct&& direct) {
     constexpr int kCount = 4 * kLines * kVector<T>;
     static_assert(kCount <= 64);
-    float poison[4] = {};
+    float finite_check[4] = {};  // sums 0 * x, which is NaN if any x is not finite
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) poison[i % 4] += 0 * sums_[i / 4][i % 4];
-    if (__all_sync(~0u, poison[0] + poison[1] + poison[2] + poison[3] == 0)) return;
+    for (int i = 0; i < kCount; ++i) finite_check[i % 4] += 0 * sums_[i / 4][i % 4];
+    if (__all_sync(~0u, finite_check[0] + finite_check[1] + finite_check[2] + finite_check[3] == 0))
+      return;
 
     uint64_t pending = 0;
 #pragma unroll

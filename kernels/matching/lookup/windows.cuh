@@ -1,5 +1,12 @@
 // The windows of a strip's pixels in one level: a float for each of their cells in shared memory,
 // and the boxes of cells that a tile has to be multiplied with.
+//
+//   +--------------+                  A level of `second`. Windows that lie close together form
+//   | +------+     |                  a cluster, and the tile is multiplied with every cell of
+//   | |  a +-|----+|    +------+      the box around it. Window c is far from a and b, and so
+//   | +----|-+ b  ||    |  c   |      is a cluster of its own.
+//   |      +------+|    +------+
+//   +--------------+
 #pragma once
 
 #include "common/reduce.cuh"
@@ -69,7 +76,7 @@ class Cluster {
 
   int count;  // of the box's cells, which are numbered along its rows
 
-  // In `second`. Past the end it is the last.
+  // The index in `second` of one of the box's cells. An index past the end gives the last.
   __device__ __forceinline__ int cell(int index) const {
     index = min(index, count - 1);
     return first_ + index + row_of(index) * gap_;
@@ -90,7 +97,7 @@ class Cluster {
   }
 
  private:
-  // Exact in boxes of up to 70 x 70, which is what limits the radius.
+  // The row of a cell. This is exact in boxes of up to 70 x 70, which is what limits the radius.
   __device__ __forceinline__ int row_of(int index) const {
     return unsigned(index * inverse_) >> 20;
   }

@@ -1,3 +1,4 @@
+// Attention with the general kernels of sampling/shared/general.cuh.
 #include "sampling/attention/strategies.h"
 #include "sampling/shared/general.cuh"
 

@@ -32,7 +32,7 @@ struct Shapes {
   static constexpr int kMostInline = 8;
 
   int count;
-  const int64_t* unchecked;  // on the device, or null for the next
+  const int64_t* unchecked;  // on the device, or null to use the next field
   Level checked[kMostInline];
 
   // Calls body(index, level) for each, and returns whether they are valid for so many cells.
@@ -54,7 +54,7 @@ struct Shapes {
     return valid && first == cells;
   }
 
-  // An empty one if they are not valid.
+  // One level, which is empty if the shapes are not valid.
   MATCHOPS_INLINE Level find(int cells, int index) const {
     if (!unchecked) return checked[index];
     Level found{};

@@ -2,6 +2,10 @@
 //
 // Why not a window in shared memory, as in deform2d: it is refilled for each level, and so is at
 // best as fast. Points that miss it make it much slower, and a decoder's all would.
+//
+// Float32 keeps L1's data path busy three quarters of the time, and waits for its misses. The half
+// types are bound by instruction issue, over half of which only widens and multiplies. Prefetching
+// into L2 does not help.
 #include "sampling/attention/site.cuh"
 #include "sampling/shared/general.cuh"
 
@@ -19,14 +23,15 @@ struct RecordBackwardArgs {
   Softmax<float>* softmax;  // [batch, heads, queries], if it is to be kept for the scatter
 };
 
-// A record of forward in half the bytes.
-struct Short {
+// A record of the forward pass, packed into half the bytes.
+struct ShortRecord {
   uint32_t first;  // cell * 4, + 1 if the right corners are other cells, + 2 if the lower ones are
   float right;     // the right corners' part of each row's share
   float top, bottom;
 
-  static __device__ __forceinline__ Short of(const Vector<int, 4>& cells, const Position<float>& at,
-                                             const Vector<float, 4>& shares) {
+  static __device__ __forceinline__ ShortRecord of(const Vector<int, 4>& cells,
+                                                   const Position<float>& at,
+                                                   const Vector<float, 4>& shares) {
     const uint32_t first = cells.value[0], across = cells.value[1] - first;
     return {4 * first + across + 2 * (cells.value[2] != first), across ? at.x.fraction : 0,
             shares.value[0] + shares.value[1], shares.value[2] + shares.value[3]};
@@ -43,10 +48,10 @@ struct Short {
 };
 
 template <class T, int kPoints>
-using ForwardSite = QueryHead<T, kPoints, QueryHead<T, kPoints>::kSparesL1>;
+using ForwardSite = QueryHead<T, kPoints, QueryHead<T, kPoints>::kBoundByL1>;
 
 template <class T, int kPoints>
-__global__ void __launch_bounds__(kMostThreads, kResident)
+__global__ void __launch_bounds__(kMaxThreads, kResident)
     forward_kernel(const __grid_constant__ RecordForwardArgs args) {
   using S = ForwardSite<T, kPoints>;
   constexpr int kVectors = S::kVectors;
@@ -63,23 +68,24 @@ __global__ void __launch_bounds__(kMostThreads, kResident)
       }
       site.for_each_round([&](int round, const Level& level) {
         const Position<float> at = site.position(level);
-        const typename S::Cells cells(at, level);
+        const typename S::CornerCells cells(at, level);
         Vector<float, 4> shares;
         at.share(site.weight[0], shares.value);
 #pragma unroll
         for (int i = 0; i < 4; ++i) shares.value[i] = cells.has[i] ? shares.value[i] : 0;
-        if constexpr (S::kSparesL1) {
-          site.numbers_of(site.lane) = bit_cast<Vector<float, 4>>(Short::of(cells.of, at, shares));
+        if constexpr (S::kBoundByL1) {
+          site.numbers_of(site.lane) =
+              bit_cast<Vector<float, 4>>(ShortRecord::of(cells.of, at, shares));
         } else {
           site.cells_of(site.lane) = cells.of;
           site.numbers_of(site.lane) = shares;
         }
         Vector<int, kLanes> widths{};
-        if constexpr (S::kSparesL1) widths = site.common.widths[round];
+        if constexpr (S::kBoundByL1) widths = site.common.widths[round];
         const auto read = [&](int owner) {
           shares = site.numbers_of(owner);
-          if constexpr (!S::kSparesL1) return site.cells_of(owner);
-          const Short record = bit_cast<Short>(shares);
+          if constexpr (!S::kBoundByL1) return site.cells_of(owner);
+          const ShortRecord record = bit_cast<ShortRecord>(shares);
           shares = record.shares();
           return record.cells(widths.value[owner]);
         };
@@ -88,16 +94,16 @@ __global__ void __launch_bounds__(kMostThreads, kResident)
         });
       });
       T* out = p.out_at<T>(site.in_batch(), site.head);
-      float poison = 0;
+      float finite_check = 0;  // sums 0 * x, which is NaN if any x is not finite
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
         const int channel = site.channel(chunk, v);
         if (site.valid && channel < p.channels) store_global(out + channel, narrow<T>(sums[v]));
-        for (const float sum : sums[v]) poison += 0 * sum;
+        for (const float sum : sums[v]) finite_check += 0 * sum;
       }
       // A share of zero has passed on any NaN or infinity in the cell that stood in for a corner.
 #pragma unroll 1
-      for (int v = 0; poison != 0 && site.valid && site.common.valid && v < kVectors; ++v) {
+      for (int v = 0; finite_check != 0 && site.valid && site.common.valid && v < kVectors; ++v) {
         if (site.channel(chunk, v) >= p.channels) continue;
         sampling::general::sum<S::kVector>(
             p, sampling::QueryPoints<ForwardParams, T>(p, site.sample, site.query, site.head),
@@ -163,11 +169,11 @@ class Dots<float> {
 
 // This lane's part of a chunk of channels in backward.
 template <class T, class S>
-struct Chunk {
+struct ChannelChunk {
   const T* value[S::kVectors];
   typename Dots<T>::Grad grad[S::kVectors] = {};
 
-  __device__ __forceinline__ Chunk(const BackwardParams& p, const S& site, int chunk) {
+  __device__ __forceinline__ ChannelChunk(const BackwardParams& p, const S& site, int chunk) {
     const T* grad_out = p.grad_out_at<T>(site.in_batch(), site.head);
 #pragma unroll
     for (int v = 0; v < S::kVectors; ++v) {
@@ -206,7 +212,7 @@ __device__ __forceinline__ void write(const S& site, DType dtype, To&& to, Numbe
 }
 
 template <class T, int kPoints, bool kOneChunk>
-__global__ void __launch_bounds__(kMostThreads, kResident)
+__global__ void __launch_bounds__(kMaxThreads, kResident)
     backward_kernel(const __grid_constant__ RecordBackwardArgs args) {
   using S = QueryHead<T, kPoints>;
   const BackwardParams& p = args.p;
@@ -215,18 +221,18 @@ __global__ void __launch_bounds__(kMostThreads, kResident)
       args.softmax[(int64_t{site.sample} * p.groups + site.head) * p.queries + site.query] =
           site.softmax;
     }
-    const Chunk<T, S> first(p, site, 0);
+    const ChannelChunk<T, S> first(p, site, 0);
     const int in_warp = ptx::pinned(int(threadIdx.x % 32));
     float mean = 0;
     // A point's gradients take the place of its location.
     site.for_each_round([&](int, const Level& level) {
       const Position<float> at = site.position(level);
-      const typename S::Cells cells(at, level);
+      const typename S::CornerCells cells(at, level);
       site.cells_of(site.lane) = cells.of;
       Vector<float, 4> dots = first.dots(site, in_warp);
 #pragma unroll 1
       for (int chunk = 1; !kOneChunk && chunk * kChunk < p.channels; ++chunk) {
-        const Vector<float, 4> more = Chunk<T, S>(p, site, chunk).dots(site, in_warp);
+        const Vector<float, 4> more = ChannelChunk<T, S>(p, site, chunk).dots(site, in_warp);
 #pragma unroll
         for (int i = 0; i < 4; ++i) dots.value[i] += more.value[i];
       }
@@ -257,7 +263,7 @@ __global__ void __launch_bounds__(kMostThreads, kResident)
   });
 }
 
-// For the threads of a kernel, of which `Site` is the view.
+// Chooses the blocks and the grid of a kernel whose threads see their work as a `Site`.
 template <class T, class Site>
 std::pair<RecordBlocks, cuda::Grid> divide(const Context& context, const Problem& p) {
   RecordBlocks blocks{};
@@ -265,12 +271,12 @@ std::pair<RecordBlocks, cuda::Grid> divide(const Context& context, const Problem
   blocks.head_blocks = Divisor(ceil_div(p.groups, 1 << blocks.head_shift));
   // Large blocks are for queries that share cells, if there are enough to go round.
   const int resident_threads =
-      kResident * kMostThreads * cuda::device_info(context.device).multiprocessors;
+      kResident * kMaxThreads * cuda::device_info(context.device).multiprocessors;
   const bool large = p.queries == p.cells && p.batch * p.queries * p.groups > resident_threads;
-  const int threads = large ? kMostThreads : 128, queries = threads / kLanes >> blocks.head_shift;
+  const int threads = large ? kMaxThreads : 128, queries = threads / kLanes >> blocks.head_shift;
   if (p.queries == p.cells) {
     // Small regions stay in L1, and large ones share the cost of finding them.
-    const int passes = !large ? 1 : Site::kSparesL1 ? 2 : 8;
+    const int passes = !large ? 1 : Site::kBoundByL1 ? 2 : 8;
     blocks.query_blocks =
         Divisor(count_regions(p.queries, passes * queries * 31 / 32,
                               p.batch * blocks.head_blocks.value, resident_threads / threads));
@@ -287,14 +293,14 @@ template <class Function>
 void dispatch_points(const Problem& p, Function&& function) {
   dispatch_up_to_float32(p.dtype, [&](auto type) {
     p.points <= 16 ? function(type, std::integral_constant<int, 16>{})
-                   : function(type, std::integral_constant<int, kMostPoints>{});
+                   : function(type, std::integral_constant<int, kMaxPoints>{});
   });
 }
 
 }  // namespace
 
 bool suits_records(const Context& context, const Problem& p) {
-  return p.dtype != DType::float64 && p.points <= kMostPoints &&
+  return p.dtype != DType::float64 && p.points <= kMaxPoints &&
          cuda::device_info(context.device).arch >= 80 &&
          p.batch * p.groups * ceil_div(p.queries, 8) < int64_t{1} << 31;
 }

@@ -2,6 +2,15 @@
 //
 // Such a query usually looks around its own cell. So the image is cut into regions of equal area,
 // and a block takes the queries of one region from all levels, which then share their corners.
+//
+//   level 0              level 1      level 2
+//   +-------+-------+    +---+---+    +-+-+
+//   |#######|       |    |###|   |    |#| |       # the queries of one block
+//   |#######|       |    +---+---+    +-+-+
+//   +-------+-------+    |   |   |    | | |
+//   |       |       |    +---+---+    +-+-+
+//   |       |       |
+//   +-------+-------+
 #pragma once
 
 #include <algorithm>
@@ -11,8 +20,8 @@
 
 namespace matchops::attention {
 
-// In shared memory.
-template <int kMostLevels>
+// A block's queries. It lives in shared memory.
+template <int kMaxLevels>
 class alignas(16) Region {
  public:
   // Its rectangle of a level, whose queries have the places before `end`, row by row.
@@ -20,8 +29,8 @@ class alignas(16) Region {
     int end, first, columns, width;
   };
 
-  Part parts[kMostLevels];
-  Level levels[kMostLevels];  // all empty if the shapes are not valid
+  Part parts[kMaxLevels];
+  Level levels[kMaxLevels];  // all empty if the shapes are not valid
   int valid;
   int size;  // in queries, which may be well above an equal share
 
@@ -63,7 +72,7 @@ class alignas(16) Region {
     found(level, top + rows / 2, left + columns / 2);
   }
 
-  // For a place below `size`.
+  // The query at a place in the region, which must be below `size`.
   __device__ __forceinline__ int query(int place) const {
     int begin = 0;
     const Part* part = parts;

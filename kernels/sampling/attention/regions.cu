@@ -5,6 +5,9 @@
 // one level: it sorts them there by where they land, and multiplies them with those cells on the
 // tensor cores (common/scatter/patch_products.cuh). Regions overlap at their edges, so the value's
 // gradient is added atomically, but about once for each three points and not four times for each.
+//
+// No record goes through global memory. The kernel needs the vector atomics of sm_90. Older GPUs,
+// deterministic mode and decoders, whose points are too sparse, use value_gradient.cu instead.
 #include "common/launch.cuh"
 #include "common/scatter/patch_products.cuh"
 #include "sampling/attention/lanes.cuh"
@@ -13,7 +16,7 @@
 namespace matchops::attention {
 namespace {
 
-constexpr int kMostRounds = 8;  // of a query
+constexpr int kMaxRounds = 8;  // of a query
 constexpr int kResident = 2;
 
 struct Round {
@@ -25,11 +28,11 @@ struct RegionArgs {
   float* sums;  // like the value, and zero at first
   Divisor chunks, heads, regions;
   int rounds;
-  Round round[kMostRounds];
+  Round round[kMaxRounds];
 };
 
 template <class T, int kRounds>
-class Block {
+class RegionBackward {
  public:
   // More warps would spill. A thread has a point of kEach queries in a round.
   static constexpr int kThreads = sizeof(T) == 4 ? 320 : 384, kEach = 4;
@@ -47,7 +50,7 @@ class Block {
     Softmax<float> softmax[kQueries];
   };
 
-  __device__ __forceinline__ explicit Block(const RegionArgs& args)
+  __device__ __forceinline__ explicit RegionBackward(const RegionArgs& args)
       : args_(args), p_(args.p), shared_(*reinterpret_cast<Shared*>(ptx::shared_memory())) {
     sample_ = blockIdx.x;
     channel_ = args.chunks.peel(sample_) * kChunk;
@@ -71,10 +74,10 @@ class Block {
             done + at < shared_.region.size ? shared_.region.query(done + at) : -1;
       }
       __syncthreads();
-      const bool wild = __syncthreads_or(stage());
-      Vector<float, kEach> products[kMostRounds];  // too many for registers, so local
+      const bool non_finite = __syncthreads_or(stage());
+      Vector<float, kEach> products[kMaxRounds];  // too many for registers, so local
 #pragma unroll 1
-      for (int r = 0; r < args_.rounds; ++r) products[r] = do_round(args_.round[r], wild);
+      for (int r = 0; r < args_.rounds; ++r) products[r] = do_round(args_.round[r], non_finite);
       if (p_.grad.weight) write_weights(products);
       if (done + kQueries >= shared_.region.size) return;
       __syncthreads();
@@ -87,8 +90,11 @@ class Block {
     return i * kThreads / kLanes + threadIdx.x / kLanes;
   }
 
-  // On the tensor cores a share of zero would spread these to cells that they do not touch.
-  static __device__ __forceinline__ bool is_wild(float number) { return !(fabsf(number) < 1e38f); }
+  // On the tensor cores a share of zero would spread such a number to cells that it does not touch.
+  // Numbers just under the largest float count too, as they may round up to infinity.
+  static __device__ __forceinline__ bool is_non_finite(float number) {
+    return !(fabsf(number) < 1e38f);
+  }
 
   __device__ __forceinline__ int64_t first_query() const { return int64_t{sample_} * p_.queries; }
 
@@ -113,7 +119,8 @@ class Block {
     for (int i = 0; i < kEach; ++i) body(i, logits[i]);
   }
 
-  // Loads the output's gradient and finds the softmax. Returns whether any of the former is wild.
+  // Loads the output's gradient and finds the softmax. Returns whether the gradient has a
+  // value that is not finite.
   __device__ __forceinline__ bool stage() const {
     constexpr int kVector = 16 / sizeof(T), kVectors = kChunk / kLanes / kVector;  // of a lane
     const T* grad_out = p_.grad_out_at<T>(first_query(), head_) + channel_;
@@ -148,11 +155,12 @@ class Block {
 #pragma unroll
       for (int c = 0; c < kVector; ++c) size += fabsf(grad[c]);
     }
-    return is_wild(size);
+    return is_non_finite(size);
   }
 
   // Returns the products of this thread's samples with the output's gradient.
-  __device__ __forceinline__ Vector<float, kEach> do_round(const Round& round, bool wild) const {
+  __device__ __forceinline__ Vector<float, kEach> do_round(const Round& round,
+                                                           bool non_finite) const {
     const scatter::Patch patch = shared_.patches[round.level];
     const int k = round.first + lane();
     const auto query_of = [&](int i) {
@@ -176,7 +184,7 @@ class Block {
       for (int i = 0; i < kEach; ++i)
         weight[i] = widen(*stepped(weights, max(query_of(i), 0), p_.in.weight_query));
     });
-    typename Sorted::Point points[kEach];
+    typename Sorted::Unsorted points[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       if (p_.softmax) {
@@ -186,7 +194,7 @@ class Block {
       points[i] = {{scaled(y[i], patch.height), scaled(x[i], patch.width)},
                    weight[i],
                    Staged::source(slot(i)),
-                   wild || is_wild(weight[i])};
+                   non_finite || is_non_finite(weight[i])};
     }
     int places[kEach];
     const auto share = shared_.sorted.sort(patch, points, scatter::kRounding<T>, places);
@@ -225,7 +233,7 @@ class Block {
   }
 
   __device__ __forceinline__ void write_weights(
-      const Vector<float, kEach> (&products)[kMostRounds]) const {
+      const Vector<float, kEach> (&products)[kMaxRounds]) const {
     float grads[kEach][kRounds];
 #pragma unroll
     for (int r = 0; r < kRounds; ++r) {
@@ -271,10 +279,10 @@ class Block {
 };
 
 template <class T, int kRounds>
-__global__ void __launch_bounds__(Block<T, kRounds>::kThreads, kResident)
+__global__ void __launch_bounds__(RegionBackward<T, kRounds>::kThreads, kResident)
     backward_kernel(const __grid_constant__ RegionArgs args) {
 #if __CUDA_ARCH__ >= 900
-  Block<T, kRounds>(args).run();
+  RegionBackward<T, kRounds>(args).run();
 #else
   __trap();
 #endif
@@ -300,7 +308,7 @@ int count_rounds(const Problem& p) {
 
 template <class T, int kRounds>
 void launch(const Context& context, const BackwardParams& p) {
-  using B = Block<T, kRounds>;
+  using B = RegionBackward<T, kRounds>;
   const int64_t numbers = p.batch * p.cells * p.pitch();
   RegionArgs args{
       p, sizeof(T) == 4 ? static_cast<float*>(p.grad_value) : context.scratch<float>(numbers)};
@@ -326,17 +334,17 @@ void launch(const Context& context, const BackwardParams& p) {
 }  // namespace
 
 bool suits_regions(const Context& context, const BackwardParams& p) {
-  constexpr int kMostBytes = sizeof(Block<float, kMostRounds>::Shared);
-  static_assert(kMostBytes >= sizeof(Block<Half, kMostRounds>::Shared));
+  constexpr int kMostBytes = sizeof(RegionBackward<float, kMaxRounds>::Shared);
+  static_assert(kMostBytes >= sizeof(RegionBackward<Half, kMaxRounds>::Shared));
   const cuda::DeviceInfo device = cuda::device_info(context.device);
   return p.grad_value && !p.deterministic && p.queries == p.cells && device.arch >= 90 &&
-         device.shared_memory >= kMostBytes && count_rounds(p) <= kMostRounds;
+         device.shared_memory >= kMostBytes && count_rounds(p) <= kMaxRounds;
 }
 
 void regions_backward(const Context& context, const BackwardParams& p) {
   dispatch_up_to_float32(p.dtype, [&](auto type) {
     using T = decltype(type);
-    count_rounds(p) <= 4 ? launch<T, 4>(context, p) : launch<T, kMostRounds>(context, p);
+    count_rounds(p) <= 4 ? launch<T, 4>(context, p) : launch<T, kMaxRounds>(context, p);
   });
 }
 

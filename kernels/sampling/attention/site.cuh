@@ -5,6 +5,11 @@
 // cell, as in an encoder, they are a region of the image, so that L1 serves most of their corners.
 // The lanes of a site take turns with its points: each works out one point's record, and all read
 // it.
+//
+//   a warp:   | site 0  | site 1  | ... | site 7  |
+//   lanes       0 1 2 3   0 1 2 3         0 1 2 3
+//   round r:  lane i writes the record of point 4 r + i to shared memory; then each lane reads
+//             all four records, and their corners in its own eight channels
 #pragma once
 
 #include "common/launch.cuh"
@@ -15,10 +20,10 @@
 
 namespace matchops::attention {
 
-constexpr int kMostPoints = 32;
+constexpr int kMaxPoints = 32;
 constexpr int kSites = 32 / kLanes;  // of a warp
 // More warps would hide more latency, but leave too few registers.
-constexpr int kMostThreads = 448, kResident = 2;
+constexpr int kMaxThreads = 448, kResident = 2;
 
 // How the heads and queries are divided among blocks.
 struct RecordBlocks {
@@ -27,9 +32,9 @@ struct RecordBlocks {
   int queries;     // of a block, or zero if it has a region
 };
 
-// What a block knows, at the start of its shared memory.
-struct Common : Region<kMostPoints> {
-  Vector<int, kLanes> widths[kMostPoints / kLanes];  // of each point's level, for short records
+// What a block's threads share, at the start of its shared memory.
+struct BlockState : Region<kMaxPoints> {
+  Vector<int, kLanes> widths[kMaxPoints / kLanes];  // of each point's level, for short records
 };
 
 // A point's record is a number for each of the four cells that it reads, and unless it is short,
@@ -43,17 +48,17 @@ class QueryHead {
   static constexpr int kRounds = kPoints / kLanes;
   // float32 is bound by L1, so it spends extra instructions to avoid bank conflicts. The half types
   // are bound by instruction issue, and do not.
-  static constexpr bool kSparesL1 = sizeof(T) == 4;
+  static constexpr bool kBoundByL1 = sizeof(T) == 4;
 
   static constexpr int kRecordBytes = (kShortRecords ? 1 : 2) * kLanes * kRowBytes;  // of a warp
 
-  static int shared_memory(int threads) { return sizeof(Common) + threads / 32 * kRecordBytes; }
+  static int shared_memory(int threads) { return sizeof(BlockState) + threads / 32 * kRecordBytes; }
 
-  // Calls body(site) for each of this thread's.
+  // Calls body(site) for each site that this thread works on.
   template <class Body>
   static __device__ __forceinline__ void for_each(const Problem& p, const RecordBlocks& blocks,
                                                   Body&& body) {
-    auto& common = *reinterpret_cast<Common*>(ptx::shared_memory());
+    auto& common = *reinterpret_cast<BlockState*>(ptx::shared_memory());
     char* records = reinterpret_cast<char*>(&common + 1);
     int sample = blockIdx.x;
     const int first_head = blocks.head_blocks.peel(sample) << blocks.head_shift;
@@ -95,7 +100,7 @@ class QueryHead {
   }
 
   const Problem& p;
-  const Common& common;
+  const BlockState& common;
   const int sample, query, head;
   const bool valid;  // false for padding lanes, which duplicate a valid (query, head)
   const int lane;    // in the site
@@ -117,9 +122,8 @@ class QueryHead {
     return {scaled(y[0], level.height), scaled(x[0], level.width)};
   }
 
-  // Calls body(round, level) for each round, whose point is then first in the arrays. They turn
-  // instead of the loop being unrolled, for which the assembler would want more registers than
-  // there are.
+  // Calls body(round, level) for each round, whose point is then first in the arrays. The arrays
+  // are rotated, because unrolling the loop would need more registers than a thread has.
   template <class Body>
   __device__ __forceinline__ void for_each_round(Body&& body) {
 #pragma unroll 1
@@ -129,7 +133,7 @@ class QueryHead {
     }
   }
 
-  // Over the site's lanes.
+  // The sum over the site's lanes.
   __device__ __forceinline__ float sum(float value) const { return lanes_sum<kLanes>(value); }
 
   // The record of the point that lane `owner` of the site has in this round.
@@ -142,11 +146,11 @@ class QueryHead {
   }
 
   // The cells of a point. A corner that is outside names one that is inside, or if none is cell 0.
-  struct Cells {
+  struct CornerCells {
     Vector<int, 4> of;
     bool has[4], touches;
 
-    __device__ __forceinline__ Cells(const Position<float>& at, const Level& level) {
+    __device__ __forceinline__ CornerCells(const Position<float>& at, const Level& level) {
       const bool upper = inside(at.y.cell, level.height),
                  lower = inside(at.y.cell + 1, level.height);
       const bool left = inside(at.x.cell, level.width), right = inside(at.x.cell + 1, level.width);
@@ -166,7 +170,7 @@ class QueryHead {
     return chunk * kChunk + (half * kLanes + lane) * kVector;
   }
 
-  // Those channels of cell 0. Past the last it is the first.
+  // The address of a vector of channels in cell 0. A channel past the last gives the first.
   __device__ __forceinline__ const T* value(int channel) const {
     return ptx::pinned(p.image<T>({}, sample, head, channel < p.channels ? channel : 0).data);
   }
@@ -222,7 +226,7 @@ class QueryHead {
     ptx::prefetch(numbers + (lane == 2) * p.points * size_of(p.in.offset_dtype));
   }
 
-  __device__ __forceinline__ QueryHead(const Problem& p, const Common& common, char* records,
+  __device__ __forceinline__ QueryHead(const Problem& p, const BlockState& common, char* records,
                                        int lane, int sample, int query, int head, bool valid)
       : p(p),
         common(common),
@@ -233,7 +237,7 @@ class QueryHead {
         lane(lane),
         records_(records) {
     // Neighbouring sites read different rounds at a time, which are in different banks of L1.
-    const int turns = kSparesL1 ? threadIdx.x / kLanes % 4 : 0;
+    const int turns = kBoundByL1 ? threadIdx.x / kLanes % 4 : 0;
     // A point past the last is outside, and has no part in a softmax.
     dispatch_same_or_wide<T>(p.in.offset_dtype, [&](auto type) {
       using P = decltype(type);

@@ -60,7 +60,7 @@ struct Batch {
 };
 
 template <class W>
-struct Points {
+struct LevelPoints {
   Problem p;
   const Softmax<W>* softmax;
   const scatter::Layer* levels;
@@ -95,7 +95,7 @@ struct Sizes {
   __device__ __forceinline__ Level size(int level) const { return shapes.find(cells, level); }
 };
 
-// Zero if the host does not know the sizes.
+// The bins of all levels, or zero if the host does not know their sizes.
 int count_bins(const Problem& p, const std::vector<int64_t>& sizes) {
   int bins = 0;
   if (sizes.empty()) return bins;
@@ -111,8 +111,8 @@ void run(const Context& context, const BackwardParams& p, int bins, const void* 
   job.batches = ceil_div(p.queries * p.level_points.value, kThreads * kBatch) * kThreads;
   const auto layers =
       scatter::make_table(context, job, Sizes{p.shapes, p.cells}, p.shapes.count, bins);
-  scatter::run<W>(context, job, Points<W>{p, static_cast<const Softmax<W>*>(softmax), layers.table},
-                  layers);
+  scatter::run<W>(context, job,
+                  LevelPoints<W>{p, static_cast<const Softmax<W>*>(softmax), layers.table}, layers);
 }
 
 }  // namespace

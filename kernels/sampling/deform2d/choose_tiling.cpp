@@ -6,9 +6,7 @@
 namespace matchops::deform2d {
 namespace {
 
-constexpr int kReservedBytes = 1024;  // shared memory that the system takes from each block
-
-// For offsets of up to `margin` pixels. Cells beyond the image's border of zeros are of no use.
+// The window for offsets of up to `margin` pixels. It ends at the image's border of zeros.
 Window window(const Axis& axis, int tile, double scale, int margin) {
   const int before = int(std::ceil(std::abs(scale) * axis.reach)) + margin;
   const int64_t cells = int64_t{std::min(tile, axis.cells) - 1} * axis.stride + 2 * before + 1;
@@ -30,19 +28,19 @@ Tiling divide(const Problem& p, int point_floats, int cell_bytes, int rows, int 
   // Forward puts its float sums where the window was.
   const int sums = t.threads / lanes * cell_bytes * (4 / size_of(p.dtype));
   t.points = std::max(t.window_bytes, sums);
-  t.site_floats = point_floats * p.points | 1;  // an odd number spreads the pixels over the banks
-  t.shared_memory = t.points + t.threads / lanes * t.site_floats * 4 + 8;
+  t.pixel_floats = point_floats * p.points | 1;  // an odd number spreads the pixels over the banks
+  t.shared_memory = t.points + t.threads / lanes * t.pixel_floats * 4 + 8;
   t.parts.value = ceil_div(p.channels * size_of(p.dtype), cell_bytes);
   t.blocks = p.batch * p.groups * t.parts.value * ceil_div(p.y.cells, rows) *
              ceil_div(p.x.cells, runs * kRun);
   return t;
 }
 
-// In cycles of one multiprocessor, roughly.
+// An estimate of the time, in cycles of one multiprocessor.
 double cost(const Tiling& t, const Problem& p, const cuda::DeviceInfo& device) {
-  const int resident =
-      std::min((device.shared_memory + kReservedBytes) / (t.shared_memory + kReservedBytes),
-               kResident * kMaxThreads / t.threads);
+  const int resident = std::min((device.shared_memory + cuda::kReservedSharedMemory) /
+                                    (t.shared_memory + cuda::kReservedSharedMemory),
+                                kResident * kMaxThreads / t.threads);
   const double busy = t.threads * (4 + p.points * std::min(t.cell_bytes, kThreadBytes) / 28.0) +
                       t.window_bytes / 48.0;
   const double waiting = 4000 + 400 * p.points;
@@ -54,7 +52,7 @@ std::optional<Tiling> search(const Problem& p, int point_floats, int cell_bytes,
                              const cuda::DeviceInfo& device) {
   std::optional<Tiling> best;
   double least = 0;
-  // As much as costs little time beside the products.
+  // The widest margin whose copying takes little time beside the products.
   const int margin = cell_bytes == 128 ? 3 : p.dtype == DType::float32 ? 5 : 4;
   for (int runs = 1; runs <= std::min(4, ceil_div(p.x.cells, kRun)); ++runs) {
     for (const int most : {4, 8, 12, 16, 24, 32}) {

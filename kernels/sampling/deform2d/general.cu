@@ -1,3 +1,4 @@
+// deform2d with the general kernels of sampling/shared/general.cuh.
 #include "sampling/deform2d/strategies.h"
 #include "sampling/shared/general.cuh"
 

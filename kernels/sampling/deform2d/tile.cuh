@@ -15,12 +15,12 @@ struct WindowedArgs {
 
 // A coordinate of under 2^22. Adding 1.5 * 2^23 leaves a float's integer part in its low bits,
 // which takes the place of a floor, a conversion and a test for NaN.
-struct Anchor {
+struct FloatAnchor {
   static constexpr int kMagicBits = 0x4b400000;
 
   float magic;
 
-  static __device__ __forceinline__ Anchor at(int cell) {
+  static __device__ __forceinline__ FloatAnchor at(int cell) {
     return {bit_cast<float>(kMagicBits + cell)};
   }
 
@@ -47,7 +47,7 @@ struct Tile {
   int first_y, first_x;
   int top, left;  // of the window
   int y, x;       // this thread's pixel, or the nearest if that is past the end
-  bool valid;     // whether it is not
+  bool valid;     // whether the pixel exists
   float* warp_points;
 
   __device__ __forceinline__ Tile(const Problem& p, const Tiling& t)
@@ -66,7 +66,7 @@ struct Tile {
     y = min(y, p.y.cells - 1);
     x = min(x, p.x.cells - 1);
     warp_points =
-        reinterpret_cast<float*>(memory + t.points) + threadIdx.x / 32 * kPixels * t.site_floats;
+        reinterpret_cast<float*>(memory + t.points) + threadIdx.x / 32 * kPixels * t.pixel_floats;
   }
 
   // A window that would reach beyond the image's border of zeros is moved inwards.
@@ -91,7 +91,7 @@ struct Tile {
 
   // The K offsets (x, y) and then the K weights of one of the warp's pixels.
   __device__ __forceinline__ float* points(int pixel) const {
-    return warp_points + pixel * t.site_floats;
+    return warp_points + pixel * t.pixel_floats;
   }
   __device__ __forceinline__ float* points() const { return points(lane / kLanes); }
 
@@ -107,13 +107,13 @@ struct Tile {
   // The points pass between global and shared memory with a lane for each of a pixel's numbers.
   // This is one number of every pixel of the sample.
   template <class P>
-  struct Column {
+  struct PointField {
     P* first;
     int pitch;
   };
 
   template <class P>
-  __device__ __forceinline__ Column<P> column(const Points& all, int index) const {
+  __device__ __forceinline__ PointField<P> field(const Points& all, int index) const {
     P* offsets = all.offsets<P>(pixel(0, 0), group);
     P* weights = all.weights<P>(pixel(0, 0), group) - 2 * p.points;
     const bool is_offset = index < 2 * p.points;
@@ -140,7 +140,7 @@ struct Tile {
 #pragma unroll 1
       for (int pass = 0; pass < 3 * p.points; pass += 32) {
         const int index = pass + lane;
-        const Column<P> from = column<P>(p.in, min(index, 3 * p.points - 1));
+        const PointField<P> from = field<P>(p.in, min(index, 3 * p.points - 1));
         P held[kPixels];
         for_each_run([&](int run, int first, int count) {
           const int last = first + max(count, 1) - 1;
@@ -173,10 +173,10 @@ struct Tile {
 
   // Global memory wants a lane for each vector of a cell. So for far points and for the output the
   // warp goes over its pixels again, in kVectors rounds. This is a lane's pixel in one of them.
-  struct Visit {
+  struct RoundPixel {
     float* points;
     int pixel;  // in the sample
-    Anchor y, x;
+    FloatAnchor y, x;
     bool valid;
     unsigned far;  // a bit for each point that is left
 
@@ -187,20 +187,20 @@ struct Tile {
     }
   };
 
-  __device__ __forceinline__ Visit visit(int round, unsigned far) const {
+  __device__ __forceinline__ RoundPixel round_pixel(int round, unsigned far) const {
     const int index = (round * 32 + lane) / kCellVectors, owner = index * kLanes;
     const int its_y = __shfl_sync(~0u, valid ? y : -1, owner), its_x = __shfl_sync(~0u, x, owner);
     return {points(index),
             its_y * p.x.cells + its_x,
-            Anchor::at(p.y.anchor(max(its_y, 0))),
-            Anchor::at(p.x.anchor(its_x)),
+            FloatAnchor::at(p.y.anchor(max(its_y, 0))),
+            FloatAnchor::at(p.x.anchor(its_x)),
             its_y >= 0,
             __shfl_sync(~0u, valid ? far : 0, owner)};
   }
 
-  __device__ __forceinline__ Position<float> far_position(const Visit& visit, int k) const {
-    return {visit.y.locate(t.taps[k].y, visit.points[2 * k + 1]),
-            visit.x.locate(t.taps[k].x, visit.points[2 * k])};
+  __device__ __forceinline__ Position<float> far_position(const RoundPixel& current, int k) const {
+    return {current.y.locate(t.taps[k].y, current.points[2 * k + 1]),
+            current.x.locate(t.taps[k].x, current.points[2 * k])};
   }
 };
 

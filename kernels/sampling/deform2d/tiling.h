@@ -3,6 +3,18 @@
 // A block owns a tile of output pixels of one group. It copies into shared memory the `window` of
 // the value that their points reach with offsets of a few pixels, and the points themselves. A
 // thread takes up to 64 bytes of one pixel's channels, so two share a group of 128 bytes.
+//
+//   +-------------------------+
+//   | window                  |      A point inside the window is near, and is read from shared
+//   |    +---------------+    |      memory. Any other point that touches the image is far, and
+//   |    | tile: rows of |    |      is read from global memory afterwards.
+//   |    | 8-pixel runs  |    |
+//   |    +---------------+    |      The border is the reach of the kernel's grid plus `margin`.
+//   +-------------------------+
+//
+// Float32 is bound by the bandwidth of shared memory. The half types are bound by instruction
+// issue, as each value is widened before it is multiplied. Feeding gathered rows to the tensor
+// cores instead is no faster, because seven eighths of each product are wasted.
 #pragma once
 
 #include <optional>
@@ -34,8 +46,8 @@ struct Tiling {
   Window y, x;
   Divisor pairs_x;  // x.cells / 2
   int window_bytes;
-  int points;       // where the points begin in shared memory, in bytes
-  int site_floats;  // from one pixel's points to the next
+  int points;        // where the points begin in shared memory, in bytes
+  int pixel_floats;  // from one pixel's points to the next
   int threads;
   int shared_memory;  // ends with two ints for window.cuh
   int64_t blocks;

@@ -9,13 +9,13 @@ using scatter::kBatch;
 
 // Point k of up to kCount pixels that lie one below the other.
 template <class W, int kCount>
-struct Column {
+struct PixelColumn {
   const Problem& p;
   int count, first_pixel, anchor_y, anchor_x;
   W by_y[kCount], by_x[kCount], weight[kCount];
 
-  __device__ __forceinline__ Column(const Problem& p, const Softmax<W>* softmax, int64_t sample,
-                                    int group, int y, int x, int k, int count)
+  __device__ __forceinline__ PixelColumn(const Problem& p, const Softmax<W>* softmax,
+                                         int64_t sample, int group, int y, int x, int k, int count)
       : p(p), count(count), first_pixel(y * p.x.cells + x) {
     const Tap tap = p.tap(k);
     anchor_y = p.y.anchor(y) + p.exact_scale * tap.y;
@@ -60,7 +60,7 @@ struct Column {
 // Columns are numbered down one strip of pixels and up the next, so that a block of the sort gets a
 // compact patch.
 template <class W>
-struct Columns {
+struct PixelColumns {
   Problem p;
   Divisor points, bands, strip_width;
   const Softmax<W>* softmax;
@@ -81,13 +81,13 @@ struct Columns {
     const int k = points.peel(index);
     const auto [y, x] = start(index);
     const int count = x < p.x.cells ? min(kBatch, p.y.cells - y) : 0;
-    return Column<W, kBatch>(p, softmax, plane.sample, plane.group, y, min(x, p.x.cells - 1), k,
-                             count);
+    return PixelColumn<W, kBatch>(p, softmax, plane.sample, plane.group, y, min(x, p.x.cells - 1),
+                                  k, count);
   }
 
   __device__ __forceinline__ auto single(const scatter::Plane& plane, int point) const {
     const int k = points.peel(point), x = p.columns.peel(point);
-    return Column<W, 1>(p, softmax, plane.sample, plane.group, point, x, k, 1).landing(0);
+    return PixelColumn<W, 1>(p, softmax, plane.sample, plane.group, point, x, k, 1).landing(0);
   }
 };
 
@@ -99,8 +99,9 @@ void run(const Context& context, const BackwardParams& p) {
   const int strips = ceil_div(p.x.cells, 1 << std::clamp(ceil_log2(wide), 3, 5));
   void* softmax = sampling::allocate_softmax(context, p);
   if (softmax) sampling::find_softmax(context, p, softmax);
-  const Columns<W> columns{p, Divisor(p.points), Divisor(ceil_div(p.y.cells, kBatch)),
-                           Divisor(ceil_div(p.x.cells, strips)), static_cast<Softmax<W>*>(softmax)};
+  const PixelColumns<W> columns{p, Divisor(p.points), Divisor(ceil_div(p.y.cells, kBatch)),
+                                Divisor(ceil_div(p.x.cells, strips)),
+                                static_cast<Softmax<W>*>(softmax)};
   scatter::Job job = sampling::scatter_job(p);
   job.batches = columns.bands.value * strips * columns.strip_width.value * p.points;
   scatter::run<W>(context, job, columns, scatter::OneLayer(p.y.size, p.x.size));

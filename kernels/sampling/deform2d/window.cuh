@@ -11,13 +11,13 @@
 namespace matchops::deform2d {
 
 template <class T, int kCellBytes>
-__device__ __forceinline__ void start_window(const Tile<T, kCellBytes>& me) {
+__device__ __forceinline__ void start_window(const Tile<T, kCellBytes>& tile) {
   constexpr int kCellVectors = kCellBytes / 16, kSquare = 4 * kCellVectors;
-  const Tiling& t = me.t;
-  const int vector = me.lane % kCellVectors, cell = me.lane / kCellVectors % 4;
-  const Image<const T> image = me.image(vector);
-  const int height = me.has_vector(vector) ? image.height : 0;
-  const int top = me.top + cell / 2, left = me.left + cell % 2;
+  const Tiling& t = tile.t;
+  const int vector = tile.lane % kCellVectors, cell = tile.lane / kCellVectors % 4;
+  const Image<const T> image = tile.image(vector);
+  const int height = tile.has_vector(vector) ? image.height : 0;
+  const int top = tile.top + cell / 2, left = tile.left + cell % 2;
   // The block takes so many squares at a time.
   const int squares = blockDim.x / kSquare, down = t.pairs_x.divide(squares);
   const int along = 2 * squares - down * t.x.cells;
@@ -25,7 +25,7 @@ __device__ __forceinline__ void start_window(const Tile<T, kCellBytes>& me) {
   int x = left + 2 * t.pairs_x.peel(y);
   y = top + 2 * y;
 #pragma unroll 2
-  for (char* to = me.memory + 16 * threadIdx.x; to < me.memory + t.window_bytes;
+  for (char* to = tile.memory + 16 * threadIdx.x; to < tile.memory + t.window_bytes;
        to += 16 * blockDim.x) {
     const bool valid = inside(y, height) & inside(x, image.width);
     ptx::copy_async<16, true>(to, image.cell(y, x), valid, true);
@@ -55,21 +55,21 @@ __device__ __forceinline__ Vector<int, 2> common_shift(const float* points, int 
 // Loads the points and waits for the window. If the points of a pixel in the middle of the tile
 // show that it is in the wrong place, it is moved and copied again.
 template <class T, int kCellBytes>
-__device__ __forceinline__ void finish_loading(Tile<T, kCellBytes>& me) {
-  const Tiling& t = me.t;
-  int* shift = reinterpret_cast<int*>(me.memory + t.shared_memory) - 2;
-  me.load_points();
+__device__ __forceinline__ void finish_loading(Tile<T, kCellBytes>& tile) {
+  const Tiling& t = tile.t;
+  int* shift = reinterpret_cast<int*>(tile.memory + t.shared_memory) - 2;
+  tile.load_points();
   __syncwarp();
-  if (ptx::warp_index() == t.middle / me.kPixels) {
-    const auto found = common_shift(me.points(t.middle % me.kPixels), me.p.points, t.margin);
-    if (me.lane == 0) store(shift, found);
+  if (ptx::warp_index() == t.middle / tile.kPixels) {
+    const auto found = common_shift(tile.points(t.middle % tile.kPixels), tile.p.points, t.margin);
+    if (tile.lane == 0) store(shift, found);
   }
   ptx::wait_copies<0>(0);
   __syncthreads();
   const int shift_x = shift[0], shift_y = shift[1];
   if (!__any_sync(~0u, shift_x | shift_y)) return;
-  me.place_window(shift_y, shift_x);
-  start_window(me);
+  tile.place_window(shift_y, shift_x);
+  start_window(tile);
   ptx::wait_copies<0>(0);
   __syncthreads();
 }
@@ -100,34 +100,35 @@ struct NearPoint {
 
 // One axis of the window, for one thread.
 struct WindowAxis {
-  Anchor anchor;  // in the window
-  int limit;      // the first corners that are in the window and touch the image
+  FloatAnchor anchor;  // in the window
+  int limit;           // the first corners that are in the window and touch the image
 
   __device__ __forceinline__ WindowAxis(const Axis& axis, const Window& window, int start, int cell)
-      : anchor{ptx::pinned(Anchor::at(axis.anchor(cell) - start).magic)},
+      : anchor{ptx::pinned(FloatAnchor::at(axis.anchor(cell) - start).magic)},
         limit(ptx::pinned(min(window.cells - 1, axis.size - start))) {}
 };
 
 // Calls body(NearPoint) for each point of this thread's pixel. Returns a bit for each far one.
 template <class T, int kCellBytes, class Body>
-__device__ __forceinline__ unsigned for_each_near_point(const Tile<T, kCellBytes>& me,
+__device__ __forceinline__ unsigned for_each_near_point(const Tile<T, kCellBytes>& tile,
                                                         Body&& body) {
-  const Problem& p = me.p;
-  const Tiling& t = me.t;
-  const WindowAxis rows(p.y, t.y, me.top, me.y), columns(p.x, t.x, me.left, me.x);
+  const Problem& p = tile.p;
+  const Tiling& t = tile.t;
+  const WindowAxis rows(p.y, t.y, tile.top, tile.y), columns(p.x, t.x, tile.left, tile.x);
   // The parities of the first corner. Larger cells span enough banks by themselves.
-  const int odd_y = kCellBytes == 32 ? ptx::pinned(me.lane / 2 % 2) : 0,
-            odd_x = kCellBytes <= 64 ? ptx::pinned(me.lane % 2) : 0;
+  const int odd_y = kCellBytes == 32 ? ptx::pinned(tile.lane / 2 % 2) : 0,
+            odd_x = kCellBytes <= 64 ? ptx::pinned(tile.lane % 2) : 0;
   // Cell (y, x) is at y * pitch_y + x * pitch_x, and so much further on if y or x is odd.
   const int pitch_y = t.x.cells * kCellBytes, pitch_x = 2 * kCellBytes;
   const int if_odd_y = 2 * kCellBytes - pitch_y, if_odd_x = -kCellBytes;
-  const uint32_t origin = ptx::pinned(ptx::shared_address(me.memory) + 16 * me.vector(me.lane, 0) +
-                                      odd_y * if_odd_y + odd_x * if_odd_x);
+  const uint32_t origin =
+      ptx::pinned(ptx::shared_address(tile.memory) + 16 * tile.vector(tile.lane, 0) +
+                  odd_y * if_odd_y + odd_x * if_odd_x);
   const int other_y = ptx::pinned((1 - 2 * odd_y) * if_odd_y),
             other_x = ptx::pinned((1 - 2 * odd_x) * if_odd_x);
 
   NearPoint<T, kCellBytes> point;
-  point.offset = me.points();
+  point.offset = tile.points();
   point.weight = point.offset + 2 * p.points;
   unsigned far = 0;
 #pragma unroll 1
@@ -136,8 +137,8 @@ __device__ __forceinline__ unsigned for_each_near_point(const Tile<T, kCellBytes
     y = rows.anchor.locate(t.taps[k].y, point.offset[1]);
     x = columns.anchor.locate(t.taps[k].x, point.offset[0]);
     point.in_window = inside(y.cell, rows.limit) & inside(x.cell, columns.limit);
-    point.far = !point.in_window & inside<unsigned>(y.cell + unsigned(me.top + 1), p.y.size + 1) &
-                inside<unsigned>(x.cell + unsigned(me.left + 1), p.x.size + 1);
+    point.far = !point.in_window & inside<unsigned>(y.cell + unsigned(tile.top + 1), p.y.size + 1) &
+                inside<unsigned>(x.cell + unsigned(tile.left + 1), p.x.size + 1);
     if (point.far) far |= 1u << k;
     if (!point.in_window) y.cell = x.cell = 0;
     point.flip_y = (y.cell ^ odd_y) & 1;

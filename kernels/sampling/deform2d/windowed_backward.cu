@@ -22,16 +22,16 @@ __device__ __forceinline__ void put(const BackwardParams& p, float* offset, floa
 // A thread's vectors of the output's gradient.
 template <class T, int kCellBytes>
 struct Gradient {
-  using Me = Tile<T, kCellBytes>;
+  using ThreadTile = Tile<T, kCellBytes>;
 
-  Packed<T, Me::kSize> of[Me::kVectors] = {};
+  Packed<T, ThreadTile::kSize> of[ThreadTile::kVectors] = {};
 
-  __device__ __forceinline__ Gradient(const BackwardParams& p, const Me& me) {
-    const T* from = p.grad_out_at<T>(me.pixel(me.y, me.x), me.group);
+  __device__ __forceinline__ Gradient(const BackwardParams& p, const ThreadTile& tile) {
+    const T* from = p.grad_out_at<T>(tile.pixel(tile.y, tile.x), tile.group);
 #pragma unroll
-    for (int i = 0; i < Me::kVectors; ++i) {
-      const int vector = Me::vector(me.lane, i);
-      if (me.has_vector(vector)) of[i] = of[i].load(from + vector * Me::kSize);
+    for (int i = 0; i < ThreadTile::kVectors; ++i) {
+      const int vector = ThreadTile::vector(tile.lane, i);
+      if (tile.has_vector(vector)) of[i] = of[i].load(from + vector * ThreadTile::kSize);
     }
   }
 };
@@ -39,53 +39,53 @@ struct Gradient {
 // Returns a bit for each point that is left to far_points.
 template <class T, int kCellBytes>
 __device__ __forceinline__ unsigned near_points(const BackwardParams& p,
-                                                const Tile<T, kCellBytes>& me,
+                                                const Tile<T, kCellBytes>& tile,
                                                 const Gradient<T, kCellBytes>& grad) {
-  using Me = Tile<T, kCellBytes>;
-  return for_each_near_point(me, [&](const NearPoint<T, kCellBytes>& point) {
+  using ThreadTile = Tile<T, kCellBytes>;
+  return for_each_near_point(tile, [&](const NearPoint<T, kCellBytes>& point) {
     float dots[4] = {};
     if (point.in_window) {
 #pragma unroll
-      for (int i = 0; i < Me::kVectors; ++i) point.read(i).add_dots(dots, grad.of[i]);
+      for (int i = 0; i < ThreadTile::kVectors; ++i) point.read(i).add_dots(dots, grad.of[i]);
     }
     Slopes<float> slopes = point.at.interpolate(dots);
     if (point.flip_y) slopes.by_y = -slopes.by_y;
     if (point.flip_x) slopes.by_x = -slopes.by_x;
     if (!point.in_window) slopes = {};
-    slopes = sum_over_lanes(slopes, Me::kLanes);
-    if constexpr (Me::kLanes > 1) __syncwarp();
-    if (!point.far && me.lane % Me::kLanes == 0) {
+    slopes = sum_over_lanes(slopes, ThreadTile::kLanes);
+    if constexpr (ThreadTile::kLanes > 1) __syncwarp();
+    if (!point.far && tile.lane % ThreadTile::kLanes == 0) {
       put(p, point.offset, point.weight, point.in_window, slopes);
     }
   });
 }
 
 template <class T, int kCellBytes>
-__device__ __forceinline__ void far_points(const BackwardParams& p, const Tile<T, kCellBytes>& me,
+__device__ __forceinline__ void far_points(const BackwardParams& p, const Tile<T, kCellBytes>& tile,
                                            unsigned far) {
-  using Me = Tile<T, kCellBytes>;
-  const int vector = me.lane % Me::kCellVectors;
-  const Image<const T> image = me.image(vector);
-  const T* grads = p.grad_out_at<T>(me.pixel(0, 0), me.group) + vector * Me::kSize;
+  using ThreadTile = Tile<T, kCellBytes>;
+  const int vector = tile.lane % ThreadTile::kCellVectors;
+  const Image<const T> image = tile.image(vector);
+  const T* grads = p.grad_out_at<T>(tile.pixel(0, 0), tile.group) + vector * ThreadTile::kSize;
 #pragma unroll 1
-  for (int round = 0; round < Me::kVectors; ++round) {
-    auto visit = me.visit(round, far);
-    Packed<T, Me::kSize> grad{};
-    if (visit.far && me.has_vector(vector))
-      grad = grad.load(stepped(grads, visit.pixel, p.pitch()));
-    while (__any_sync(~0u, visit.far)) {
-      const int k = visit.far ? visit.take() : -1;
+  for (int round = 0; round < ThreadTile::kVectors; ++round) {
+    auto current = tile.round_pixel(round, far);
+    Packed<T, ThreadTile::kSize> grad{};
+    if (current.far && tile.has_vector(vector))
+      grad = grad.load(stepped(grads, current.pixel, p.pitch()));
+    while (__any_sync(~0u, current.far)) {
+      const int k = current.far ? current.take() : -1;
       Slopes<float> slopes{};
-      if (k >= 0 && me.has_vector(vector)) {
-        const Position<float> at = me.far_position(visit, k);
+      if (k >= 0 && tile.has_vector(vector)) {
+        const Position<float> at = tile.far_position(current, k);
         float dots[4] = {};
-        Corners<T, Me::kSize>::load(image, at).add_dots(dots, grad);
+        Corners<T, ThreadTile::kSize>::load(image, at).add_dots(dots, grad);
         slopes = at.interpolate(dots);
       }
-      slopes = sum_over_lanes(slopes, Me::kCellVectors);
+      slopes = sum_over_lanes(slopes, ThreadTile::kCellVectors);
       __syncwarp();
       if (k >= 0 && vector == 0) {
-        put(p, visit.points + 2 * k, visit.points + 2 * p.points + k, true, slopes);
+        put(p, current.points + 2 * k, current.points + 2 * p.points + k, true, slopes);
       }
     }
   }
@@ -100,19 +100,19 @@ __device__ __forceinline__ void finish_softmax(float* grads, int count) {
 
 template <class T, int kCellBytes>
 __device__ __forceinline__ void write_gradients(const BackwardParams& p,
-                                                const Tile<T, kCellBytes>& me) {
+                                                const Tile<T, kCellBytes>& tile) {
   dispatch_same_or_wide<T>(p.in.offset_dtype, [&](auto type) {
     using P = decltype(type);
-    const int numbers = 3 * p.points, padding = me.group == p.groups - 1 ? p.grad_padding : 0;
+    const int numbers = 3 * p.points, padding = tile.group == p.groups - 1 ? p.grad_padding : 0;
 #pragma unroll 1
     for (int pass = 0; pass < numbers + padding; pass += 32) {
-      const int index = pass + me.lane;
-      const auto to = me.template column<P>(p.grad, index);
+      const int index = pass + tile.lane;
+      const auto to = tile.template field<P>(p.grad, index);
       const bool wanted =
           index < numbers + padding && (index < 2 * p.points ? p.grad.offset : p.grad.weight);
-      const float* from = me.points(0) + min(index, numbers - 1);
-      const int from_pitch = ptx::pinned(me.t.site_floats);
-      me.for_each_run([&](int run, int first, int count) {
+      const float* from = tile.points(0) + min(index, numbers - 1);
+      const int from_pitch = ptx::pinned(tile.t.pixel_floats);
+      tile.for_each_run([&](int run, int first, int count) {
         P* at = stepped(to.first, first, to.pitch);
         count = wanted ? count : 0;
 #pragma unroll
@@ -129,23 +129,23 @@ __device__ __forceinline__ void write_gradients(const BackwardParams& p,
 template <class T, int kCellBytes>
 __global__ void __launch_bounds__(kMaxThreads, kResident)
     backward_kernel(const __grid_constant__ WindowedArgs<BackwardParams> args) {
-  using Me = Tile<T, kCellBytes>;
+  using ThreadTile = Tile<T, kCellBytes>;
   const BackwardParams& p = args.p;
-  Me me(p, args.tiling);
+  ThreadTile tile(p, args.tiling);
   ptx::await_previous_kernel();
-  start_window(me);
-  const Gradient<T, kCellBytes> grad(p, me);
-  finish_loading(me);
+  start_window(tile);
+  const Gradient<T, kCellBytes> grad(p, tile);
+  finish_loading(tile);
 
-  const unsigned far = near_points(p, me, grad);
+  const unsigned far = near_points(p, tile, grad);
   __syncwarp();
-  if (__any_sync(~0u, far)) far_points(p, me, far);
+  if (__any_sync(~0u, far)) far_points(p, tile, far);
   __syncwarp();
-  if (p.softmax && p.grad.weight && me.lane % Me::kLanes == 0) {
-    finish_softmax(me.points() + 2 * p.points, p.points);
+  if (p.softmax && p.grad.weight && tile.lane % ThreadTile::kLanes == 0) {
+    finish_softmax(tile.points() + 2 * p.points, p.points);
   }
   __syncwarp();
-  write_gradients(p, me);
+  write_gradients(p, tile);
 }
 
 }  // namespace

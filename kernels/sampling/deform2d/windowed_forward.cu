@@ -11,80 +11,83 @@
 namespace matchops::deform2d {
 namespace {
 
-// A warp's sums in shared memory, in fours.
-template <class Me>
-struct Handover {
+// A warp's sums in shared memory, in groups of four floats.
+template <class ThreadTile>
+struct StagedSums {
   float* memory;
 
-  __device__ __forceinline__ explicit Handover(const Me& me)
-      : memory(reinterpret_cast<float*>(me.memory) +
-               threadIdx.x / 32 * (32 * Me::kVectors * Me::kSize)) {}
+  __device__ __forceinline__ explicit StagedSums(const ThreadTile& tile)
+      : memory(reinterpret_cast<float*>(tile.memory) +
+               threadIdx.x / 32 * (32 * ThreadTile::kVectors * ThreadTile::kSize)) {}
 
-  // `vector` counts through all the warp's pixels. The twist spreads its fours over the banks.
+  // `vector` counts through all the warp's pixels. The XOR swizzle avoids bank conflicts.
   __device__ __forceinline__ float* at(int vector, int channel) const {
     const int four = channel / 4;
-    return memory + 4 * (four * 32 * Me::kVectors + (vector ^ four * Me::kVectors / 2)) +
+    return memory +
+           4 * (four * 32 * ThreadTile::kVectors + (vector ^ four * ThreadTile::kVectors / 2)) +
            channel % 4;
   }
 
   // The i-th vector of a lane.
   __device__ __forceinline__ float* of(int lane, int i, int channel) const {
-    return at(lane / Me::kLanes * Me::kCellVectors + Me::vector(lane, i), channel);
+    return at(lane / ThreadTile::kLanes * ThreadTile::kCellVectors + ThreadTile::vector(lane, i),
+              channel);
   }
 };
 
 template <class T, int kCellBytes>
 __global__ void __launch_bounds__(kMaxThreads, kResident)
     forward_kernel(const __grid_constant__ WindowedArgs<ForwardParams> args) {
-  using Me = Tile<T, kCellBytes>;
+  using ThreadTile = Tile<T, kCellBytes>;
   const ForwardParams& p = args.p;
-  Me me(p, args.tiling);
+  ThreadTile tile(p, args.tiling);
   ptx::await_previous_kernel();
-  start_window(me);
-  finish_loading(me);
+  start_window(tile);
+  finish_loading(tile);
 
-  float sums[Me::kVectors][Me::kSize] = {};
-  const unsigned far = for_each_near_point(me, [&](const NearPoint<T, kCellBytes>& point) {
+  float sums[ThreadTile::kVectors][ThreadTile::kSize] = {};
+  const unsigned far = for_each_near_point(tile, [&](const NearPoint<T, kCellBytes>& point) {
     if (!point.in_window) return;
     float shares[4];
     point.at.share(*point.weight, shares);
 #pragma unroll
-    for (int i = 0; i < Me::kVectors; ++i) point.read(i).add_to(sums[i], shares);
+    for (int i = 0; i < ThreadTile::kVectors; ++i) point.read(i).add_to(sums[i], shares);
   });
   __syncthreads();
-  const Handover<Me> handover(me);
+  const StagedSums<ThreadTile> staged(tile);
 #pragma unroll
-  for (int i = 0; i < Me::kVectors; ++i) {
+  for (int i = 0; i < ThreadTile::kVectors; ++i) {
 #pragma unroll
-    for (int c = 0; c < Me::kSize; c += 4) {
+    for (int c = 0; c < ThreadTile::kSize; c += 4) {
       const float* four = sums[i] + c;
-      store(handover.of(me.lane, i, c), Vector<float, 4>{four[0], four[1], four[2], four[3]});
+      store(staged.of(tile.lane, i, c), Vector<float, 4>{four[0], four[1], four[2], four[3]});
     }
   }
   __syncwarp();
 
-  const int vector = me.lane % Me::kCellVectors;
-  const Image<const T> image = me.image(vector);
-  T* out = ptx::pinned(p.out_at<T>(me.pixel(0, 0), me.group) + me.channel + vector * Me::kSize);
+  const int vector = tile.lane % ThreadTile::kCellVectors;
+  const Image<const T> image = tile.image(vector);
+  T* out = ptx::pinned(p.out_at<T>(tile.pixel(0, 0), tile.group) + tile.channel +
+                       vector * ThreadTile::kSize);
 #pragma unroll 1
-  for (int round = 0; round < Me::kVectors; ++round) {
-    auto visit = me.visit(round, far);
-    if (!visit.valid || !me.has_vector(vector)) continue;
-    float sum[Me::kSize];
+  for (int round = 0; round < ThreadTile::kVectors; ++round) {
+    auto current = tile.round_pixel(round, far);
+    if (!current.valid || !tile.has_vector(vector)) continue;
+    float sum[ThreadTile::kSize];
 #pragma unroll
-    for (int c = 0; c < Me::kSize; c += 4) {
-      const Vector<float, 4> four = load<4>(handover.at(32 * round + me.lane, c));
+    for (int c = 0; c < ThreadTile::kSize; c += 4) {
+      const Vector<float, 4> four = load<4>(staged.at(32 * round + tile.lane, c));
 #pragma unroll
       for (int j = 0; j < 4; ++j) sum[c + j] = four.value[j];
     }
-    while (visit.far) {
-      const int k = visit.take();
-      const Position<float> at = me.far_position(visit, k);
+    while (current.far) {
+      const int k = current.take();
+      const Position<float> at = tile.far_position(current, k);
       float shares[4];
-      at.share(visit.points[2 * p.points + k], shares);
-      Corners<T, Me::kSize>::load(image, at).add_to(sum, shares);
+      at.share(current.points[2 * p.points + k], shares);
+      Corners<T, ThreadTile::kSize>::load(image, at).add_to(sum, shares);
     }
-    store_global(stepped(out, visit.pixel, p.pitch()), narrow<T>(sum));
+    store_global(stepped(out, current.pixel, p.pitch()), narrow<T>(sum));
   }
 }
 

@@ -13,7 +13,7 @@ struct Corners {
 
   Packed<T, kSize> of[4];
 
-  // From global memory, for a position that touches the image. Corners outside it are zeros.
+  // Loads the corners of a position that touches the image. Corners outside it are zeros.
   static __device__ __forceinline__ Corners load(const Image<const T>& image,
                                                  const Position<W>& at) {
     const int pitch = image.pitch * int{sizeof(T)};

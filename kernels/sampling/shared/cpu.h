@@ -25,7 +25,7 @@ void for_each_run(int channels, Body&& body, int channel = 0) {
 
 // kLanes channels of T, widened.
 template <class T, int kLanes>
-struct Run {
+struct ChannelRun {
   using W = Wide<T>;
   using Simd = cpu::Simd<W, kLanes * sizeof(W)>;
   using Vector = typename Simd::Vector;
@@ -41,7 +41,7 @@ struct Run {
     }
   }
 
-  // Zeros, if the corner is outside.
+  // Loads one corner, or gives zeros if it is outside the image.
   static Vector load(const Image<const T>& image, const Position<W>& at, int corner, int channel) {
     return image.has(at, corner) ? load(image.corner(at, corner) + channel) : Vector{};
   }
@@ -52,7 +52,7 @@ struct Run {
     if constexpr (kLanes == 1) {
       return vector[0];
     } else {
-      using Half = Run<W, kLanes / 2>;
+      using Half = ChannelRun<W, kLanes / 2>;
       const W* lanes = reinterpret_cast<const W*>(&vector);
       return Half::sum(Half::load(lanes) + Half::load(lanes + kLanes / 2));
     }
@@ -94,7 +94,7 @@ void forward(const Context& context, const Params& p) {
       W shares[4];
       point.at.share(site.weight(k), shares);
       for_each_run<most>(p.channels, [&](auto lanes, int c) {
-        using R = Run<T, lanes>;
+        using R = ChannelRun<T, lanes>;
         const auto part = [&](int i) { return shares[i] * R::load(image, point.at, i, c); };
         R::add(sums + c, (part(0) + part(1)) + (part(2) + part(3)));
       });
@@ -113,7 +113,7 @@ void point_gradients(const Context& context, const Params& p) {
       const Image<const T> image = site.image(point);
       W dots[4] = {};
       for_each_run<most>(p.channels, [&](auto lanes, int c) {
-        using R = Run<T, lanes>;
+        using R = ChannelRun<T, lanes>;
         const auto g = R::load(grad + c);
         for (int i = 0; i < 4; ++i) dots[i] += R::sum(g * R::load(image, point.at, i, c));
       });
@@ -141,7 +141,7 @@ void add_to_band(const Params& p, const QueryPoints<Params, T>& site, Wide<T>* b
       if (!(image.has(point.at, i) & inside(corner, count))) continue;
       Wide<T>* sums = stepped(band, corner, p.channels);
       for_each_run<kLanes>(p.channels, [&](auto lanes, int c) {
-        Run<T, lanes>::add(sums + c, shares[i] * Run<T, lanes>::load(grad + c));
+        ChannelRun<T, lanes>::add(sums + c, shares[i] * ChannelRun<T, lanes>::load(grad + c));
       });
     }
   }

@@ -48,7 +48,7 @@ struct Points {
 // What both directions have.
 struct Problem {
   int64_t batch;
-  int groups, channels;  // the latter of one group
+  int groups, channels;  // `channels` is per group
   int queries, cells;    // of a sample
   int points;            // K
   bool softmax;

@@ -1,3 +1,4 @@
+// The kernel behind query_softmax.h.
 #include "common/launch.cuh"
 #include "common/reduce.cuh"
 #include "sampling/shared/query_softmax.h"

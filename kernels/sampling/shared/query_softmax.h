@@ -6,7 +6,7 @@
 
 namespace matchops::sampling {
 
-// Room for a Softmax for each of [batch, groups, queries]. It is null without that option.
+// Scratch memory for a Softmax for each of [batch, groups, queries], or null without that option.
 inline void* allocate_softmax(const Context& context, const Problem& p) {
   return p.softmax ? context.scratch(p.batch * p.groups * p.queries * 2 * size_of(wide(p.dtype)))
                    : nullptr;

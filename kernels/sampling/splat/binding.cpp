@@ -16,7 +16,7 @@ Field field_of(const Tensor& t, int dims) {
   return field;
 }
 
-// With its channels in the order of the axes.
+// The flow, with its channels in the order of the axes.
 Field flow_of(const Tensor& t, int dims, bool xy) {
   Field field = field_of(t, dims);
   if (xy && field.data) {

@@ -34,7 +34,7 @@ struct SourceBins {
     return sample * per_sample + bin;
   }
 
-  // -1 for a source that touches no cell.
+  // The bin of a source, or -1 if it touches no cell.
   template <class W, int kDims>
   __device__ __forceinline__ int of_source(const Problem& p, int index) const {
     const int source = cells.peel(index);

@@ -22,7 +22,7 @@ const W* find_grad_dot_out(const Context& context, const BackwardParams& p) {
 // The members mean what SourceGradient's do.
 template <class W, int kDims, int kBytes>
 struct Gradients {
-  using S = Sources<W, kDims, kBytes>;
+  using S = SourceVector<W, kDims, kBytes>;
   using V = typename S::V;
   static constexpr int kCorners = S::kCorners;
 
@@ -109,7 +109,7 @@ void run_backward(const BackwardParams& p, int64_t sample, int begin, int end,
                   const W* grad_dot_out) {
   using L = Lanes<W, kBytes>;
   const int count = end - begin, vectors = ceil_div(count, L::kLanes);
-  const Run<W, kDims> run(p, sample, begin, end);
+  const SourceRun<W, kDims> run(p, sample, begin, end);
   Gradients<W, kDims, kBytes> gradients[kRun / L::kLanes];
   for (int v = 0; v < vectors; ++v) {
     gradients[v].sources = {p, run, v * L::kLanes};

@@ -1,6 +1,6 @@
 // Forward warping on the CPU.
 //
-// A task owns a band of one sample's cells and some channels. It goes through the sources in order,
+// A task owns a slab of one sample's cells and some channels. It goes through the sources in order,
 // leaving out the runs that land elsewhere, so the sums do not depend on the number of threads.
 // Softmax first finds each cell's largest weight in the same way, and is then a mean.
 #include "sampling/splat/cpu_sources.h"
@@ -8,7 +8,7 @@
 namespace matchops::splat {
 namespace {
 
-// Along the slowest axis.
+// A range of cells along the slowest axis.
 struct Extent {
   int first, last;
 };
@@ -32,7 +32,7 @@ const Extent* find_extents(const Context& context, const ForwardParams& p) {
 }
 
 // Some adjacent slices of one sample's cells.
-struct Band {
+struct Slab {
   int64_t sample;
   Extent extent;
   int first, cells;
@@ -56,18 +56,18 @@ struct Band {
   }
 };
 
-// Divides the batch into bands, so that each thread has four tasks if a band is `tasks` of them.
-struct Bands {
+// Divides the batch into slabs, so that each thread has four tasks if a slab is `tasks` of them.
+struct Slabs {
   int size, slab, depth;
   int64_t count;
 
-  Bands(const Context& context, const ForwardParams& p, int tasks)
+  Slabs(const Context& context, const ForwardParams& p, int tasks)
       : size(p.size[0].value),
         slab(p.cells / size),
         depth(int(ceil_div(size, ceil_div(4 * context.threads, p.batch * tasks)))),
         count(p.batch * ceil_div(size, depth)) {}
 
-  Band operator[](int64_t index) const {
+  Slab operator[](int64_t index) const {
     const int first = int(peel(index, ceil_div(size, depth))) * depth;
     const int slices = std::min(depth, size - first);
     return {index, {first, first + slices - 1}, first * slab, slices * slab};
@@ -77,19 +77,19 @@ struct Bands {
 // Sets softmax's Totals::top.
 template <class W, int kDims>
 void find_tops(const Context& context, const ForwardParams& p, const Extent* extents) {
-  const Bands bands(context, p, 1);
-  cpu::parallel_for(context, bands.count, [&](auto bytes, int64_t index, int) {
-    using S = Sources<W, kDims, bytes>;
-    const Band band = bands[index];
-    Totals<W>* totals = p.totals_of<W>(band.sample);
-    std::fill_n(totals + band.first, band.cells, Totals<W>{0, -W(INFINITY)});
-    band.for_each_run(p, extents, [&](int begin, int end) {
-      const Run<W, kDims> run(p, band.sample, begin, end);
+  const Slabs slabs(context, p, 1);
+  cpu::parallel_for(context, slabs.count, [&](auto bytes, int64_t index, int) {
+    using S = SourceVector<W, kDims, bytes>;
+    const Slab slab = slabs[index];
+    Totals<W>* totals = p.totals_of<W>(slab.sample);
+    std::fill_n(totals + slab.first, slab.cells, Totals<W>{0, -W(INFINITY)});
+    slab.for_each_run(p, extents, [&](int begin, int end) {
+      const SourceRun<W, kDims> run(p, slab.sample, begin, end);
       for (int first = 0; first < end - begin; first += S::kLanes) {
         const S sources(p, run, first);
         MATCHOPS_UNROLL
         for (int corner = 0; corner < S::kCorners; ++corner) {
-          const auto cells = band.takes(sources, corner) ? sources.cells[corner] : -1;
+          const auto cells = slab.takes(sources, corner) ? sources.cells[corner] : -1;
           for (int lane = 0; lane < S::kLanes; ++lane) {
             if (cells[lane] < 0) continue;
             W& top = totals[cells[lane]].top;
@@ -106,13 +106,13 @@ template <int kChannels>
 using Sum = CellSum<double, kChannels, false>;
 
 template <class W, int kDims, int kBytes, int kChannels>
-void add_run(const ForwardParams& p, const Band& band, int channel, int begin, int end,
+void add_run(const ForwardParams& p, const Slab& slab, int channel, int begin, int end,
              Sum<kChannels>* sums) {
-  using S = Sources<W, kDims, kBytes>;
-  const Run<W, kDims> run(p, band.sample, begin, end);
+  using S = SourceVector<W, kDims, kBytes>;
+  const SourceRun<W, kDims> run(p, slab.sample, begin, end);
   W planes[kChannels][kRun] = {};
   for (int c = 0; c < std::min(kChannels, p.channels - channel); ++c) {
-    read_cells(planes[c], p.value.from(band.sample, channel + c), begin, end - begin);
+    read_cells(planes[c], p.value.from(slab.sample, channel + c), begin, end - begin);
   }
   double values[kRun][kChannels];
   for (int i = 0; i < kRun; ++i) {
@@ -123,17 +123,17 @@ void add_run(const ForwardParams& p, const Band& band, int channel, int begin, i
     typename S::V parts[S::kCorners];
     MATCHOPS_UNROLL
     for (int corner = 0; corner < S::kCorners; ++corner) {
-      const auto top = [&](int cell) { return p.totals_of<W>(band.sample)[cell].top; };
+      const auto top = [&](int cell) { return p.totals_of<W>(slab.sample)[cell].top; };
       const auto weight =
           p.softmax ? sources.weight_under(sources.gather(corner, top), 0) : sources.weight;
-      parts[corner] = band.takes(sources, corner) ? sources.share(corner) * weight : 0;
+      parts[corner] = slab.takes(sources, corner) ? sources.share(corner) * weight : 0;
     }
     for (int lane = 0; lane < S::kLanes; ++lane) {
       MATCHOPS_UNROLL
       for (int corner = 0; corner < S::kCorners; ++corner) {
         const double part = parts[corner][lane];
         if (part == 0) continue;
-        Sum<kChannels>* sum = sums + (sources.cells[corner][lane] - band.first);
+        Sum<kChannels>* sum = sums + (sources.cells[corner][lane] - slab.first);
         sum->add(part, part, values[first + lane]);
         // The last corner is the first to reach a row, and the next sources follow along it.
         if (corner == S::kCorners - 1) __builtin_prefetch(sum + 32, 1);
@@ -143,22 +143,22 @@ void add_run(const ForwardParams& p, const Band& band, int channel, int begin, i
 }
 
 template <class W, int kChannels>
-void write_band(const ForwardParams& p, const Band& band, int channel, Sum<kChannels>* sums) {
-  for (int begin = 0; begin < band.cells; begin += kRun) {
-    const int count = std::min(kRun, band.cells - begin), first = band.first + begin;
+void write_band(const ForwardParams& p, const Slab& slab, int channel, Sum<kChannels>* sums) {
+  for (int begin = 0; begin < slab.cells; begin += kRun) {
+    const int count = std::min(kRun, slab.cells - begin), first = slab.first + begin;
     W planes[kChannels][kRun];
     for (int i = 0; i < count; ++i) {
       Sum<kChannels> sum = sums[begin + i];
       if (p.totals && channel == 0) {
-        Totals<W>& totals = p.totals_of<W>(band.sample)[first + i];
+        Totals<W>& totals = p.totals_of<W>(slab.sample)[first + i];
         totals.weight = W(sum.totals.weight);
         if (!p.softmax) totals.top = W(sum.totals.top);
       }
-      sum.divide(p, p.softmax ? p.totals_of<W>(band.sample)[first + i].top : 0);
+      sum.divide(p, p.softmax ? p.totals_of<W>(slab.sample)[first + i].top : 0);
       for (int c = 0; c < kChannels; ++c) planes[c][i] = W(sum.sums[c]);
     }
     for (int c = 0; c < std::min(kChannels, p.channels - channel); ++c) {
-      write_cells(p.out.from(band.sample, channel + c), planes[c], first, count);
+      write_cells(p.out.from(slab.sample, channel + c), planes[c], first, count);
     }
   }
 }
@@ -167,18 +167,18 @@ template <class W, int kDims, int kChannels>
 void forward(const Context& context, const ForwardParams& p, const Extent* extents) {
   const int chunks = ceil_div(p.channels, kChannels);
   // With four tasks for each thread, their sums together are smaller than the results.
-  const Bands bands(context, p, chunks);
-  const int64_t tasks = bands.count * chunks;
-  const cpu::PerWorker<Sum<kChannels>> scratch(context, tasks, int64_t{bands.depth} * bands.slab);
+  const Slabs slabs(context, p, chunks);
+  const int64_t tasks = slabs.count * chunks;
+  const cpu::PerWorker<Sum<kChannels>> scratch(context, tasks, int64_t{slabs.depth} * slabs.slab);
   cpu::parallel_for(context, tasks, [&](auto bytes, int64_t index, int worker) {
     const int channel = int(peel(index, chunks)) * kChannels;
-    const Band band = bands[index];
+    const Slab slab = slabs[index];
     Sum<kChannels>* sums = scratch[worker];
-    std::fill_n(sums, band.cells, Sum<kChannels>{});
-    band.for_each_run(p, extents, [&](int begin, int end) {
-      add_run<W, kDims, bytes>(p, band, channel, begin, end, sums);
+    std::fill_n(sums, slab.cells, Sum<kChannels>{});
+    slab.for_each_run(p, extents, [&](int begin, int end) {
+      add_run<W, kDims, bytes>(p, slab, channel, begin, end, sums);
     });
-    write_band<W>(p, band, channel, sums);
+    write_band<W>(p, slab, channel, sums);
   });
 }
 

@@ -56,11 +56,11 @@ using Lanes = cpu::Simd<W, std::min(kBytes, 32)>;
 
 // The places, flows and weights of a run of sources. It is padded with some that land nowhere.
 template <class W, int kDims>
-struct Run {
+struct SourceRun {
   int anchors[kDims][kRun];
   W flows[kDims][kRun], weights[kRun];
 
-  Run(const Problem& p, int64_t sample, int begin, int end) {
+  SourceRun(const Problem& p, int64_t sample, int begin, int end) {
     const int count = end - begin;
     for (int i = 0; i < kRun; ++i) {
       int source = begin + i;
@@ -78,7 +78,7 @@ struct Run {
 
 // A vector of sources.
 template <class W, int kDims, int kBytes>
-struct Sources {
+struct SourceVector {
   static constexpr int kCorners = 1 << kDims, kLanes = Lanes<W, kBytes>::kLanes;
   using V = typename Lanes<W, kBytes>::Vector;
   using Integers = fast::Bits<V>;  // and masks
@@ -88,9 +88,9 @@ struct Sources {
   Integers cells[kCorners];  // safe to read, even for a corner that is not there
   Integers valid[kCorners];  // whether the corner is inside, and the source is not dropped
 
-  Sources() = default;
+  SourceVector() = default;
 
-  Sources(const Problem& p, const Run<W, kDims>& run, int first) {
+  SourceVector(const Problem& p, const SourceRun<W, kDims>& run, int first) {
     constexpr W kFar = 1 << 30;
     weight = Lanes<W, kBytes>::load(run.weights + first);
     Integers sides[kDims][2], within[kDims][2];

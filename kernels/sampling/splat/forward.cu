@@ -5,6 +5,11 @@
 // those of its own bins. A tile with more sources than fit takes several rounds.
 // Why: bins hold anything from none to several sources. Going over them straight from global memory
 // would leave most lanes waiting, and fetch each value 2^dims times.
+//
+//   b b b b b b      In 2D. Each c is a cell of the tile, with a thread, and also the bin of the
+//   b c c c c c      sources whose corner 0 is that cell. The tile also needs the bins marked b.
+//   b c B B c c      The thread of cell X gathers from its own bin and the three marked B.
+//   b c B X c c
 #include <cub/block/block_scan.cuh>
 
 #include "sampling/splat/large_bins.cuh"
@@ -40,7 +45,8 @@ struct StagedShares {
   }
 };
 
-// In 2D they are multiplied out ahead. In 3D that would take room that L1 needs more.
+// In 2D the shares are multiplied out when they are staged. In 3D that would take shared memory
+// that is more use as L1 cache.
 template <class J, int kCapacity>
 struct StagedShares<J, kCapacity, 2> {
   using W = typename J::Wide;
@@ -73,14 +79,14 @@ struct Stage {
 };
 
 template <class J>
-class Tile {
+class CellTile {
   using W = typename J::Wide;
   using Sum = typename J::Sum;
   using Staged = Stage<J>;
   static constexpr int kDims = J::kAxes, kQuads = J::kQuads;
 
  public:
-  __device__ __forceinline__ explicit Tile(const SplatForwardArgs<J>& args)
+  __device__ __forceinline__ explicit CellTile(const SplatForwardArgs<J>& args)
       : args_(args),
         p_(args.p),
         t_(args.tiling),
@@ -155,7 +161,7 @@ class Tile {
     counts[0] = places[1] - places[0], counts[1] = begins[1 + both] - places[1];
   }
 
-  // This thread's, or -1 if it is past the end.
+  // This thread's cell, or -1 if it is past the end.
   __device__ __forceinline__ int cell() const {
     int cell = 0;
     bool valid = true;
@@ -297,11 +303,12 @@ class Tile {
   const ForwardParams& p_;
   const Tiling& t_;
   Staged& stage_;
-  int index_, chunk_;  // the former of the sample, in SourceBins
+  int index_, chunk_;  // the sample's index in SourceBins, and the chunk of channels
   int origin_[kDims], mine_[kDims];
 };
 
-// So many blocks share a multiprocessor. With few channels they mostly wait.
+// The blocks that are resident on a multiprocessor. With few channels they mostly wait for memory,
+// so there are more of them.
 template <class J>
 constexpr int resident() {
   if (sizeof(typename J::Wide) == 8) return 1;
@@ -312,7 +319,7 @@ constexpr int resident() {
 template <class J>
 __global__ void __launch_bounds__(kThreads, resident<J>())
     gather_kernel(const __grid_constant__ SplatForwardArgs<J> args) {
-  Tile<J> tile(args);
+  CellTile<J> tile(args);
   ptx::await_previous_kernel();
   tile.run();
 }

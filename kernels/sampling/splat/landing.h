@@ -78,7 +78,7 @@ struct TargetCell {
     return valid;
   }
 
-  // Of a corner in its sample. If that is outside, of the nearest cell.
+  // The index of a corner in its sample. A corner that is outside gives the nearest cell.
   MATCHOPS_INLINE int index(const Problem& p, int corner) const {
     int index = 0;
     for (int axis = 0; axis < kDims; ++axis) {
@@ -89,7 +89,7 @@ struct TargetCell {
   }
 };
 
-// It is exactly 1 at 1.
+// 1 / x, which is exact for x = 1.
 template <class W>
 MATCHOPS_INLINE W reciprocal(W x) {
 #ifdef __CUDA_ARCH__

@@ -1,5 +1,4 @@
-// SourceBins with many sources are summed ahead, in pieces, so that no cell's thread has much to
-// do.
+// Bins with many sources are summed ahead, in pieces, so that no cell's thread has much to do.
 //
 // Such a bin holds a multiple of kLargeBin among its places in SourceBins::sources. Its first piece
 // belongs to the first of these, and further pieces begin at the multiples of kPiece.

@@ -55,7 +55,7 @@ struct Field {
     return part;
   }
 
-  // In the first sample.
+  // The address of a channel of a cell in the first sample.
   template <class T>
   MATCHOPS_INLINE T* at(int c, int index) const {
     return reinterpret_cast<T*>(advanced(advanced(data, index, cell), c, channel));
@@ -78,7 +78,7 @@ struct Field {
   }
 };
 
-// It is exactly 1 at 0.
+// exp(x), which is exact for x = 0.
 template <class W>
 MATCHOPS_INLINE W exponential(W x) {
 #ifdef __CUDA_ARCH__
@@ -109,7 +109,7 @@ struct Normaliser {
         relative(is_exponential(mode) && (added > 0 || least > 0)),
         largest_excess(mode == Mode::softmax ? 0 : 60) {}
 
-  // The one for a cell whose largest weight is `top`.
+  // The normaliser of a cell whose largest weight is `top`.
   MATCHOPS_INLINE Normaliser of_cell(W top) const {
     Normaliser scaled = *this;
     if (relative) {
@@ -120,7 +120,7 @@ struct Normaliser {
     return scaled;
   }
 
-  // A sum must give a total of zero.
+  // In sum mode, `total` must be zero.
   MATCHOPS_INLINE W divisor(W total) const {
     const W divisor = total + added < least ? least : total + added;
     return divisor == 0 ? for_zero : divisor;

@@ -8,7 +8,7 @@ namespace matchops::splat {
 constexpr int kShift = 8, kTileCells = 1 << kShift;
 constexpr int kBinsEach = 2, kMaxBins = kBinsEach * kTileCells;  // of a thread, and of a tile
 
-// Along each axis.
+// Each array has an entry for each axis.
 struct Tiling {
   int shift[3];      // a tile has 2^shift cells
   Divisor bins[3];   // and a bin more, which along the last axis is rounded up to pairs
