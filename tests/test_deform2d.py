@@ -139,9 +139,9 @@ def test_packed_points_and_views_of_them_are_not_copied(device, monkeypatch):
     with deterministic():  # in which no launch is replayed
         grad = value_and_grads(packed_function(PLAIN), [value, packed])[2]
         matchops.deform2d(value, groups[..., :18].unflatten(4, (9, 2)), groups[..., 18:])
-    assert [pointers[2] for pointers in seen] == [packed.data_ptr()] * 3
+    assert [pointers[1] for pointers in seen] == [packed.data_ptr()] * 3
     assert seen[1][5] == grad.data_ptr()
-    assert seen[2][3] == groups[..., 18:].data_ptr()
+    assert seen[2][2] == groups[..., 18:].data_ptr()
 
 
 @pytest.mark.tracing
