@@ -184,12 +184,24 @@ def _chamferdist() -> Function:
     return lambda x, y: knn(x, y).dists.mean((1, 2)) + knn(y, x).dists.mean((1, 2))
 
 
+def _kd_tree() -> Function:
+    """SciPy's trees are built on one core, and searched with as many threads as torch has."""
+    tree = import_module("scipy.spatial").KDTree
+
+    def search(x: Tensor, y: Tensor) -> Tensor:
+        pairs = zip(x.detach().cpu(), y.detach().cpu(), strict=True)
+        found = (tree(b).query(a, workers=torch.get_num_threads())[1] for a, b in pairs)
+        return torch.stack(list(map(torch.from_numpy, found))).to(x.device)
+
+    return lambda x, y: _matched(x, y, search(x, y), search(y, x))
+
+
 def chamfer() -> Iterator[Workload]:
     def workload(sizes: tuple[int, int, int], kind: str = "", headline: bool = False) -> Workload:
         peers = {"PyTorch": Peer(lambda: _cdist)} if sizes[1] * sizes[2] < _MOST_PAIRS else {}
         peers["chamferdist"] = Peer(_chamferdist)
         if headline:
-            peers[COMPILED] = compiled(_all_pairs)
+            peers |= {"SciPy": Peer(_kd_tree), COMPILED: compiled(_all_pairs)}
         words = _in_words("Chamfer distance", *sizes[:2]) if headline else ""
         label, inputs = f"{'x'.join(map(str, sizes))} chamfer{kind}", partial(_KINDS[kind], *sizes)
         return Workload(label, inputs, torch.float32, matchops.chamfer, peers, words)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from scipy.spatial import KDTree
 from skimage.data import stereo_motorcycle
 
 import matchops
@@ -109,19 +110,46 @@ def test_ties_go_to_the_lowest_index(name, device):
         assert torch.equal(matchops.nearest(y, x.repeat(1, 3, 1))[1], expected)
 
 
+def whole_numbers(count, side):
+    return torch.randint(side, (2, count, 3)).float()
+
+
+# Their coordinates are whole numbers, so squares are exact in float32, and ties are many.
+AWKWARD = {
+    "lattice": lambda n: whole_numbers(n, 12),
+    "sparse": lambda n: whole_numbers(n, 1000),
+    "line": lambda n: whole_numbers(n, 1000) * torch.tensor([0, 1, 0]),
+    "collapsed": lambda n: torch.full((2, n, 3), 5.0),
+    "outlier": lambda n: whole_numbers(n, 40).index_fill(1, torch.tensor(7), -1000),
+    "clusters": lambda n: whole_numbers(n, 9) + 500 * whole_numbers(n, 3),
+}
+
+
+@pytest.mark.parametrize("x_kind", AWKWARD)
+@pytest.mark.parametrize("y_kind", AWKWARD)
+def test_search_of_awkward_clouds(x_kind, y_kind, device):
+    """The first sample is large enough for the CPU's trees, and the second is not."""
+    x, y = AWKWARD[x_kind](2500).to(device), AWKWARD[y_kind](4099).to(device)
+    lengths = {"x_lengths": [2049, 2500], "y_lengths": [4099, 70]}
+    distance, index = matchops.nearest(x, y, **lengths)
+    expected = matchops.reference.nearest(x.double(), y.double(), **lengths)
+    assert torch.equal(index, expected[1])
+    assert_close(distance, expected[0])
+
+
+def test_nearest_agrees_with_scipy_on_a_whole_scan(scan, device):
+    x, y = scan[::2], scan[1::2] + 0.002
+    expected = KDTree(y.double()).query(x.double())[0]
+    distance = matchops.nearest(x[None].to(device), y[None].to(device), squared=False)[0]
+    assert_close(distance[0].cpu(), torch.from_numpy(expected))
+
+
 def test_a_scan_in_map_coordinates(scan, device):
     x, y = (
         draw(scan, n, device) + torch.tensor([4e5, -5e4, 300], device=device) for n in (900, 4000)
     )
     expected = matchops.reference.nearest(x.double(), y.double())[0]
     assert_close(matchops.nearest(x, y)[0], expected)
-
-
-@pytest.mark.cuda
-def test_a_whole_scan_agrees_across_devices(scan):
-    x, y = scan[None, ::3], scan[None, 1::2] + 0.002
-    expected = matchops.nearest(x[:, ::50], y)[0]
-    assert_close(matchops.nearest(x.cuda(), y.cuda())[0][:, ::50], expected)
 
 
 @pytest.mark.parametrize("loss", [matchops.chamfer, matchops.approx_emd], ids=lambda f: f.__name__)

@@ -51,6 +51,12 @@ CHAMFER = Spec(
             )
             for size in (16, 32, 64)
         },
+        **{
+            f"cpu_tree_{8 * size}bit": Route(
+                {"clouds.kd_tree"}, clouds(1, 2100, 2300), "cpu", limits={"cpu_vector": size}
+            )
+            for size in (16, 32, 64)
+        },
     },
     mistakes=MISTAKES | FLAG,
     # Large, as the gradients of a small cloud's mean are below float16's normal numbers.

@@ -8,6 +8,7 @@ namespace matchops::nearest {
 
 using clouds::Box;
 using clouds::Cloud;
+using clouds::IndexedPoint;
 using clouds::Point;
 using clouds::State;
 

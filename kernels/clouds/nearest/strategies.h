@@ -8,12 +8,6 @@ namespace matchops::nearest {
 
 constexpr int kTile = 32;
 
-template <class W>
-struct alignas(16) IndexedPoint {
-  Point<W> at;  // infinitely far, past a cloud's length
-  int index;
-};
-
 struct SampleStatus {
   int usable[2];
   int done;  // blocks of the search
@@ -22,8 +16,8 @@ struct SampleStatus {
 template <class W>
 struct Tiles {
   ForwardParams p;
-  int count[2];  // of a cloud
-  IndexedPoint<W>* entries;
+  int count[2];              // of a cloud
+  IndexedPoint<W>* entries;  // infinitely far, past a cloud's length
   Box<W>* boxes;
   int* keys;  // for the sort
   SampleStatus* progress;

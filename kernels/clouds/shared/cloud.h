@@ -28,6 +28,13 @@ struct Point {
   }
 };
 
+// A point of a sorted cloud, with its index in the cloud as it was given.
+template <class W>
+struct alignas(16) IndexedPoint {
+  Point<W> at;
+  int index;
+};
+
 // The maximum in one instruction on either processor. The result for a NaN is not defined.
 template <class W>
 MATCHOPS_INLINE W larger(W a, W b) {
