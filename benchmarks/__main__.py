@@ -11,7 +11,7 @@ import torch
 
 import matchops
 
-from . import attention, clouds, correlation, deform, lookup, models, report, splat
+from . import attention, clouds, correlation, deform, lookup, models, neighbours, report, splat
 from .race import COMPILED, Row, race
 
 GROUPS = {
@@ -23,6 +23,10 @@ GROUPS = {
     "attention": attention.workloads,
     "emd": clouds.emd,
     "chamfer": clouds.chamfer,
+    "knn": neighbours.knn,
+    "ball_query": neighbours.ball_query,
+    "farthest": neighbours.farthest,
+    "gather": neighbours.gather,
 }
 
 
@@ -33,7 +37,11 @@ def _races(group: str, device: str, only: str, wanted: Callable[[str], bool]) ->
         race(workload, device, wanted)
         for workload in GROUPS[group]()
         if only in workload.label
-        and (device == "cuda" or (workload.headline and workload.dtype == torch.float32))
+        and (
+            device == "cuda"
+            or workload.on_cpu
+            or (workload.headline and workload.dtype == torch.float32)
+        )
     ]
 
 

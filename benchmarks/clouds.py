@@ -7,47 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 import matchops
 
+from .cloud_kinds import KINDS
 from .race import COMPILED, Function, Peer, Workload, compiled
 
-_MOST_PAIRS = 2**31  # for a peer, as they store the plan
+_MAX_PAIRS = 2**31  # for a peer, as they store the plan
 _TAUS = [4.0**power for power in range(7, -2, -1)] + [0.0]
-
-
-def _surface(batch: int, size: int) -> Tensor:
-    """Points on randomly stretched, jittered spheres inside the unit cube."""
-    radii = 0.2 + 0.3 * torch.rand(batch, 1, 3)
-    return normalize(torch.randn(batch, size, 3), dim=2) * radii + 0.01 * torch.randn(
-        batch, size, 3
-    )
-
-
-def _repeated(batch: int, size: int, places: int) -> Tensor:
-    return _surface(batch, places)[:, torch.arange(size) % places]
-
-
-def _lattice(batch: int, size: int) -> Tensor:
-    return torch.randint(13, (batch, size, 3)) / 12
-
-
-def _clusters(batch: int, size: int) -> Tensor:
-    return _surface(batch, size) + 1000 * (torch.arange(size) % 4)[:, None]
-
-
-_KINDS: dict[str, Callable[[int, int, int], tuple[Tensor, Tensor]]] = {
-    "": lambda b, n, m: (_surface(b, n), _surface(b, m)),
-    " cube": lambda b, n, m: (torch.rand(b, n, 3), torch.rand(b, m, 3)),
-    " apart": lambda b, n, m: (_surface(b, n), _surface(b, m) + 1),
-    " identical": lambda b, n, m: (x := _surface(b, n), x[:, torch.randperm(n)]),
-    " duplicates": lambda b, n, m: (_repeated(b, n, 8), _repeated(b, m, 5)),
-    " lattice": lambda b, n, m: (_lattice(b, n), _lattice(b, m)),
-    " clusters": lambda b, n, m: (_clusters(b, n), _clusters(b, m)),
-    " one point": lambda b, n, m: (torch.zeros(b, n, 3), _surface(b, m)),
-    " decoder": lambda b, n, m: (0.02 * torch.randn(b, n, 3), _surface(b, m)),
-}
 
 
 def _plain(x: Tensor, y: Tensor) -> Tensor:
@@ -68,7 +35,7 @@ def _plain(x: Tensor, y: Tensor) -> Tensor:
     return (plan * distances).sum((1, 2))
 
 
-def _squares(x: Tensor, y: Tensor) -> Tensor:
+def all_squares(x: Tensor, y: Tensor) -> Tensor:
     """``[B, N, M]``, in a form that the compiler works out inside each kernel that reads it."""
     return sum((x[:, :, None, i] - y[:, None, :, i]).square() for i in range(3))  # type: ignore[return-value]
 
@@ -77,7 +44,7 @@ def _fusable(x: Tensor, y: Tensor) -> Tensor:
     """The same with sums in place of matrix products, for the compiler."""
     (batch, n, _), m = x.shape, y.shape[1]
     with torch.no_grad():
-        squares, factors = _squares(x, y), []
+        squares, factors = all_squares(x, y), []
         left = x.new_full((batch, n, 1), max(n, m) / n)
         room = x.new_full((batch, 1, m), max(n, m) / m)
         for tau in _TAUS:
@@ -89,7 +56,7 @@ def _fusable(x: Tensor, y: Tensor) -> Tensor:
             room = (room - offered).clamp_min(0)
             factors.append((tau, u, v))
         plan = sum((-tau * squares).exp() * u * v for tau, u, v in factors)
-    return (plan * _squares(x, y).clamp_min(1e-30).sqrt()).sum((1, 2))
+    return (plan * all_squares(x, y).clamp_min(1e-30).sqrt()).sum((1, 2))
 
 
 def _in_words(what: str, batch: int, size: int) -> str:
@@ -107,10 +74,10 @@ def _workload(sizes: tuple[int, int, int], kind: str = "", headline: bool = Fals
         peers[COMPILED] = compiled(_fusable)
     return Workload(
         "x".join(map(str, sizes)) + kind,
-        partial(_KINDS[kind], *sizes),
+        partial(KINDS[kind], *sizes),
         torch.float32,
         matchops.approx_emd,
-        peers if sizes[0] * sizes[1] * sizes[2] < _MOST_PAIRS else {},
+        peers if sizes[0] * sizes[1] * sizes[2] < _MAX_PAIRS else {},
         _in_words("Approximate Earth Mover's", *sizes[:2]) if headline else "",
     )
 
@@ -142,7 +109,7 @@ def emd() -> Iterator[Workload]:
         words = [f"{batch}x{size}x{size} emd{kind}", *(f"{k}={v}" for k, v in options.items())]
         peers = {"SciPy": Peer(_scipy, forward_only=True)} if (batch, size) == (1, 2048) else {}
         inputs, function = (
-            partial(_KINDS[kind], batch, size, size),
+            partial(KINDS[kind], batch, size, size),
             partial(matchops.emd, **options),
         )
         usual = size == 2048 and not kind and not options
@@ -167,7 +134,7 @@ def _cdist(x: Tensor, y: Tensor) -> Tensor:
 def _all_pairs(x: Tensor, y: Tensor) -> Tensor:
     """For the compiler, which stores no table."""
     with torch.no_grad():
-        found = _squares(x, y).argmin(2), _squares(y, x).argmin(2)
+        found = all_squares(x, y).argmin(2), all_squares(y, x).argmin(2)
     return _matched(x, y, *found)
 
 
@@ -184,26 +151,55 @@ def _chamferdist() -> Function:
     return lambda x, y: knn(x, y).dists.mean((1, 2)) + knn(y, x).dists.mean((1, 2))
 
 
-def _kd_tree() -> Function:
+def scipy_neighbours() -> Callable[[Tensor, Tensor, int], Tensor]:
     """SciPy's trees are built on one core, and searched with as many threads as torch has."""
     tree = import_module("scipy.spatial").KDTree
 
-    def search(x: Tensor, y: Tensor) -> Tensor:
+    def search(x: Tensor, y: Tensor, k: int) -> Tensor:
         pairs = zip(x.detach().cpu(), y.detach().cpu(), strict=True)
-        found = (tree(b).query(a, workers=torch.get_num_threads())[1] for a, b in pairs)
+        found = (tree(b).query(a, k, workers=torch.get_num_threads())[1] for a, b in pairs)
         return torch.stack(list(map(torch.from_numpy, found))).to(x.device)
 
-    return lambda x, y: _matched(x, y, search(x, y), search(y, x))
+    return search
+
+
+def _kd_tree() -> Function:
+    search = scipy_neighbours()
+    return lambda x, y: _matched(x, y, search(x, y, 1), search(y, x, 1))
+
+
+def bvh_squares(k: int) -> Function:
+    """cupy-knn's squared distances, a sample at a time and with the time to build its tree."""
+    as_cupy = import_module("cupy").from_dlpack
+    tree = import_module("cupy_knn").LBVHIndex(
+        leaf_size=32, compact=True, shrink_to_fit=True, sort_queries=True
+    )
+    tree.build(as_cupy(torch.rand(100, 3, device="cuda")))
+    tree.prepare_knn_default(k)
+
+    def one(x: Tensor, y: Tensor) -> Tensor:
+        tree.build(as_cupy(y))
+        return torch.from_dlpack(tree.query_knn(as_cupy(x))[1])  # type: ignore[attr-defined]
+
+    return lambda x, y: torch.stack(list(map(one, x, y)))
+
+
+def _bvh() -> Function:
+    squares = bvh_squares(1)
+    return lambda x, y: squares(x, y).mean((1, 2)) + squares(y, x).mean((1, 2))
 
 
 def chamfer() -> Iterator[Workload]:
     def workload(sizes: tuple[int, int, int], kind: str = "", headline: bool = False) -> Workload:
-        peers = {"PyTorch": Peer(lambda: _cdist)} if sizes[1] * sizes[2] < _MOST_PAIRS else {}
-        peers["chamferdist"] = Peer(_chamferdist)
+        peers = {"PyTorch": Peer(lambda: _cdist)} if sizes[1] * sizes[2] < _MAX_PAIRS else {}
+        if sizes[1] < 10**6:
+            peers["chamferdist"] = Peer(_chamferdist)
+        if sizes[1] > 10**5:
+            peers["cupy-knn"] = Peer(_bvh, forward_only=True)
         if headline:
             peers |= {"SciPy": Peer(_kd_tree), COMPILED: compiled(_all_pairs)}
         words = _in_words("Chamfer distance", *sizes[:2]) if headline else ""
-        label, inputs = f"{'x'.join(map(str, sizes))} chamfer{kind}", partial(_KINDS[kind], *sizes)
+        label, inputs = f"{'x'.join(map(str, sizes))} chamfer{kind}", partial(KINDS[kind], *sizes)
         return Workload(label, inputs, torch.float32, matchops.chamfer, peers, words)
 
     for sizes in (32, 2048, 2048), (8, 16384, 16384):
@@ -212,3 +208,6 @@ def chamfer() -> Iterator[Workload]:
         yield workload((8, 16384, 16384), kind)
     for sizes in (1, 2048, 2048), (16, 3000, 1000), (128, 100, 100), (1, 200_000, 200_000):
         yield workload(sizes)
+    yield workload((1, 120_000, 120_000), " lidar")
+    yield workload((1, 200_000, 200_000), " outlier")
+    yield workload((1, 2_000_000, 2_000_000))

@@ -23,6 +23,7 @@ class Peer:
     load: Callable[[], Function]  # raises ImportError if the peer is not installed
     arrange: Callable[..., Sequence[Tensor]] = lambda *inputs: inputs  # as it wants them, untimed
     forward_only: bool = False
+    finish: Callable[[Tensor], Tensor] = lambda out: out  # its result as matchops has it, untimed
 
 
 def in_float32(function: Function) -> Function:
@@ -53,6 +54,7 @@ class Workload:
     learned: int | None = None  # how many of the first inputs get gradients, if not all
     calls: int = 1  # of the operator in `function`
     bare: Callable[..., object] | None = None  # those calls alone, if `function` does more
+    on_cpu: bool = False  # whether it is timed there too, as the headline rows are
 
     def cast(self, inputs: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
         features = [tensor.to(dtype) for tensor in inputs[: self.features]]
@@ -140,14 +142,14 @@ def _measure(
     function: Function,
     inputs: Sequence[Tensor],
     expected: Tensor,
-    forward_only: bool = False,
+    peer: Peer | None = None,
 ) -> Figures:
     clock = timing.gpu_time if expected.is_cuda else timing.cpu_time
     with torch.no_grad():
         out = function(*inputs)
         forward = clock(partial(function, *inputs))
-    error = distance(out, expected)
-    if forward_only:
+    error = distance(peer.finish(out) if peer else out, expected)
+    if workload.learned == 0 or (peer and peer.forward_only):
         return Figures(forward=forward, error=error)
     step, learned = _step(workload, function, inputs, out), inputs[: workload.learned]
     figures = Figures(forward=forward, both=clock(step), error=error)
@@ -200,8 +202,6 @@ def race(workload: Workload, device: str, wanted: Callable[[str], bool]) -> Row:
         with attempt(workload.label, name):
             function = peer.load()
             row["untimed"].remove(name)  # if it now fails, it does not offer the workload
-            row["peers"][name] = _measure(
-                workload, function, peer.arrange(*inputs), expected, peer.forward_only
-            )
+            row["peers"][name] = _measure(workload, function, peer.arrange(*inputs), expected, peer)
             show(workload.label, name, row["peers"][name])
     return row

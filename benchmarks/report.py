@@ -131,7 +131,7 @@ def _section(run: Run) -> str:
         if on_gpu:
             ours = row["ours"][OURS]
             host = f"{ours['host']:.0f} / {ours['recording']:.0f}" if "host" in ours else ""
-            cells += [host, f"{ours['peak']:.0f} ({ours['results']:.0f})"]
+            cells += [host, f"{ours['peak']:.0f} ({ours['results']:.0f})" if "peak" in ours else ""]
         return cells
 
     extras = ["host µs", "peak MiB (results)"] if on_gpu else []

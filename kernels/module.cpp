@@ -46,8 +46,8 @@ class Scratch {
 // Without the GIL, and with the device current.
 void run(const Call& call, const py::list& addresses, int device, const py::int_& stream,
          int threads, py::handle take, py::handle give_back) {
-  void* data[Call::kMostAddresses] = {};
-  for (int i = 0; i < std::min<int>(addresses.size(), Call::kMostAddresses); ++i) {
+  void* data[Call::kMaxAddresses] = {};
+  for (int i = 0; i < std::min<int>(addresses.size(), Call::kMaxAddresses); ++i) {
     data[i] = PyLong_AsVoidPtr(PyList_GET_ITEM(addresses.ptr(), i));
   }
   Scratch scratch(take, give_back, stream);

@@ -202,6 +202,78 @@ def nearest(
     both: bool,
     /,
 ) -> Call: ...
+def knn(
+    x: _Tensor,
+    y: _Tensor,
+    x_lengths: _Tensor,
+    y_lengths: _Tensor,
+    distance: _Tensor,
+    index: _Tensor,
+    x_lengths_on_host: bool,
+    y_lengths_on_host: bool,
+    k: int,
+    squared: bool,
+    manhattan: bool,
+    /,
+) -> Call: ...
+def knn_backward(
+    x: _Tensor,
+    y: _Tensor,
+    x_lengths: _Tensor,
+    y_lengths: _Tensor,
+    grad: _Tensor,
+    index: _Tensor,
+    grad_x: _Tensor,
+    grad_y: _Tensor,
+    x_lengths_on_host: bool,
+    y_lengths_on_host: bool,
+    k: int,
+    squared: bool,
+    manhattan: bool,
+    /,
+) -> Call: ...
+def ball_query(
+    x: _Tensor,
+    y: _Tensor,
+    x_lengths: _Tensor,
+    y_lengths: _Tensor,
+    index: _Tensor,
+    x_lengths_on_host: bool,
+    y_lengths_on_host: bool,
+    radius: float,
+    k: int,
+    /,
+) -> Call: ...
+def farthest_points(
+    x: _Tensor,
+    lengths: _Tensor,
+    starts: _Tensor,
+    index: _Tensor,
+    lengths_on_host: bool,
+    starts_on_host: bool,
+    count: int,
+    start: int,
+    /,
+) -> Call: ...
+def gather_points(
+    features: _Tensor,
+    index: _Tensor,
+    weight: _Tensor,
+    out: _Tensor,
+    narrow_index: bool,
+    /,
+) -> Call: ...
+def gather_points_backward(
+    grad: _Tensor,
+    features: _Tensor,
+    index: _Tensor,
+    weight: _Tensor,
+    grad_features: _Tensor,
+    grad_weight: _Tensor,
+    narrow_index: bool,
+    deterministic: bool,
+    /,
+) -> Call: ...
 def splat(
     value: _Tensor,
     flow: _Tensor,

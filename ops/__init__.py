@@ -3,9 +3,13 @@
 from . import compat, functions, nn, reference
 from .functions._approx_emd import approx_emd, approx_match
 from .functions._attention import deform_attention
+from .functions._ball_query import ball_query
 from .functions._correlation import correlation, correlation_transpose
 from .functions._deform2d import deform2d
 from .functions._emd import emd, emd_match
+from .functions._farthest import farthest_points
+from .functions._gather import gather_points
+from .functions._knn import knn
 from .functions._lookup import correlation_lookup
 from .functions._nearest import chamfer, nearest
 from .functions._pyramid import CorrelationPyramid
@@ -17,6 +21,7 @@ __all__ = [
     "CorrelationPyramid",
     "approx_emd",
     "approx_match",
+    "ball_query",
     "chamfer",
     "compat",
     "correlation",
@@ -26,7 +31,10 @@ __all__ = [
     "deform_attention",
     "emd",
     "emd_match",
+    "farthest_points",
     "functions",
+    "gather_points",
+    "knn",
     "nearest",
     "nn",
     "reference",

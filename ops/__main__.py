@@ -14,6 +14,7 @@ _SAMPLES: dict[str, list[tuple[int, ...]]] = {
     "CorrelationPyramid": [(2, 24, 13, 20), (2, 24, 9, 11), (2, 2, 13, 20)],
     "approx_emd": [(2, 70, 3), (2, 50, 3)],
     "approx_match": [(2, 70, 3), (2, 50, 3)],
+    "ball_query": [(2, 70, 3), (2, 50, 3)],
     "chamfer": [(2, 70, 3), (2, 50, 3)],
     "correlation": [(2, 24, 13, 20), (2, 24, 13, 20)],
     "correlation_lookup": [(2, 24, 13, 20), (2, 24, 9, 11), (2, 2, 13, 20)],
@@ -22,15 +23,24 @@ _SAMPLES: dict[str, list[tuple[int, ...]]] = {
     "deform_attention": [(2, 70, 2, 32), (2, 30, 2, 2, 4, 2), (2, 30, 2, 2, 4)],
     "emd": [(2, 70, 3)],
     "emd_match": [(2, 70, 3)],
+    "farthest_points": [(2, 70, 3)],
+    "gather_points": [(2, 70, 8), (2, 30, 3)],
+    "knn": [(2, 70, 3), (2, 1500, 3)],
     "nearest": [(2, 70, 3), (2, 50, 3)],
     "splat": [(2, 5, 13, 20), (2, 2, 13, 20), (2, 1, 13, 20)],
 }
 # How to call those that take more than tensors.
 _CALLS: dict[str, Callable[..., torch.Tensor]] = {
     "CorrelationPyramid": lambda pyramid, first, second, coords: pyramid(first, second)(coords),
+    "ball_query": lambda function, x, y: function(x, y, 1.0, 8).float(),
     "deform_attention": lambda function, value, *points: function(value, [(6, 9), (4, 4)], *points),
     "emd": lambda function, x: function(x, x.detach().flip(1) + 0.01, squared=True, tolerance=1e-5),
     "emd_match": lambda function, x: function(x, x.flip(1)).float(),
+    "farthest_points": lambda function, x: function(x, 20).float(),
+    "gather_points": lambda function, features, weight: function(
+        features, torch.arange(180, device=weight.device).view(2, 30, 3) % 70, weight
+    ),
+    "knn": lambda function, x, y: function(x, y, 8)[0],
     "nearest": lambda function, x, y: function(x, y)[0],
 }
 # These two have no reference, but the best matching of their samples is known.

@@ -13,16 +13,21 @@ from matchops.compat import (
     dsr,
     emd,
     flownet2,
+    knn_cuda,
     msda,
+    pointnet2,
+    pytorch3d,
     raft,
     roma,
+    simple_knn,
     softsplat,
 )
 from matchops.compat import spatial_correlation_sampler as sampler
 
 # All that an original's file defines for its users. Its code for compiling and tuning is left out.
 NAMES = {
-    chamfer: "chamfer_3DDist chamfer_3DFunction",
+    chamfer: "chamfer_3DDist chamfer_3DFunction ChamferFunction ChamferDistanceL1 "
+    "ChamferDistanceL1_PM ChamferDistanceL2 ChamferDistanceL2_split",
     dcnv4: "CenterFeatureScaleModule DCNv3Function DCNv4 DCNv4Function FlashDeformAttn "
     "FlashDeformAttnFunction dcnv3_core_pytorch",
     deformops: "backward forward reference setup_context",
@@ -32,6 +37,13 @@ NAMES = {
     emd: "EMD EarthMoverDistanceFunction earth_mover_distance",
     flownet2: "Correlation CorrelationFunction",
     msda: "MSDeformAttn MSDeformAttnFunction ms_deform_attn_core_pytorch",
+    knn_cuda: "KNN",
+    pointnet2: "BallQuery FurthestPointSampling GatherOperation GroupAll GroupingOperation "
+    "PointnetFPModule PointnetSAModule PointnetSAModuleMSG QueryAndGroup ThreeInterpolate ThreeNN "
+    "_PointnetSAModuleBase ball_query build_shared_mlp furthest_point_sample gather_operation "
+    "grouping_operation three_interpolate three_nn",
+    pytorch3d: "ball_query chamfer_distance knn_gather knn_points sample_farthest_points",
+    simple_knn: "distCUDA2",
     raft: "AlternateCorrBlock CorrBlock",
     roma: "local_correlation",
     softsplat: "FunctionSoftsplat ModuleSoftsplat softsplat softsplat_func",
@@ -127,5 +139,36 @@ DROP_INS = {
     "chamfer_3DDist": DropIn(lambda *t: chamfer.chamfer_3DDist()(*t)[0], CLOUDS, widens=True),
     "chamfer_3DFunction": DropIn(
         lambda *t: chamfer.chamfer_3DFunction.apply(*t)[1], CLOUDS, widens=True
+    ),
+    "ChamferFunction": DropIn(lambda *t: chamfer.ChamferFunction.apply(*t)[1], CLOUDS, widens=True),
+    "ChamferDistanceL1": DropIn(chamfer.ChamferDistanceL1(), CLOUDS, widens=True),
+    "QueryAndGroup": DropIn(pointnet2.QueryAndGroup(0.5, 4), [*CLOUDS, (5, 9)]),
+    "gather_operation": DropIn(
+        lambda f, xyz: pointnet2.gather_operation(f, pointnet2.furthest_point_sample(xyz, 4)),
+        [(5, 9), CLOUDS[0]],
+        learned=1,
+    ),
+    "three_interpolate": DropIn(
+        lambda f, w, *t: pointnet2.three_interpolate(f, pointnet2.three_nn(*t)[1], w),
+        [(5, 12), (9, 3), *CLOUDS],
+        learned=2,
+    ),
+    "knn_points": DropIn(lambda *t: pytorch3d.knn_points(*t, K=3).dists, CLOUDS, widens=True),
+    "knn_points-L1": DropIn(
+        lambda *t: pytorch3d.knn_points(*t, norm=1, K=3).dists, CLOUDS, widens=True
+    ),
+    "knn_gather": DropIn(
+        lambda y, x: pytorch3d.knn_points(x, y, K=3, return_nn=True).knn, CLOUDS, learned=1
+    ),
+    "ball_query": DropIn(
+        lambda *t: pytorch3d.ball_query(*t, K=4, radius=0.5).dists, CLOUDS, widens=True
+    ),
+    "sample_farthest_points": DropIn(
+        lambda x: pytorch3d.sample_farthest_points(x, K=4)[0], CLOUDS[:1], widens=True
+    ),
+    "chamfer_distance": DropIn(
+        lambda x, y, a, b: sum(pytorch3d.chamfer_distance(x, y, None, None, a, b, None, None)),
+        2 * CLOUDS,
+        widens=True,
     ),
 }

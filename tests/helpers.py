@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from matchops._runtime import plain_form, private
+from matchops.compat import _install
 
 ROOT = Path(__file__).parent.parent
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -142,11 +143,15 @@ class Wrapper(torch.nn.Module):
         return self.function(*tensors)
 
 
-INSTALLED = "spatial_correlation_sampler", "DCNv4", "MultiScaleDeformableAttention", "alt_cuda_corr"
+INSTALLED = (
+    *("spatial_correlation_sampler", "DCNv4", "MultiScaleDeformableAttention", "alt_cuda_corr"),
+    *("pointnet2_ops", "knn_cuda", "simple_knn", "chamfer", "chamfer_3D", "pointnet2", "pytorch3d"),
+)
 
 
 def forget_installed():
     """Removes the modules that ``matchops.compat.install()`` supplies, and returns them."""
+    sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not _install._LAST_RESORT]
     paths = [path for path in sys.modules if path.partition(".")[0] in INSTALLED]
     return {path: sys.modules.pop(path) for path in paths}
 

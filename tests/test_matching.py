@@ -1,14 +1,16 @@
 """What is particular to emd, nearest and chamfer: optima, indices, real scans and bad samples."""
 
+from itertools import product
+
 import pytest
 import torch
 from scipy.spatial import KDTree
-from skimage.data import stereo_motorcycle
 
 import matchops
 from matchops.compat.chamfer import chamfer_3DDist
 
 from .helpers import assert_all_equal, assert_close, check, value_and_grads
+from .real_scan import draw, scan
 from .specs.clouds import CASES, PLAIN, clouds
 from .specs.emd import EMD, EMD_MISTAKES, SHAPES, certified, optimum, pairs
 from .specs.nearest import CHAMFER, NEAREST
@@ -16,26 +18,14 @@ from .specs.nearest import CHAMFER, NEAREST
 each_loss = pytest.mark.parametrize("spec", [EMD, CHAMFER, NEAREST], ids=str)
 
 
-@pytest.fixture(scope="module")
-def scan():
-    """A real one, in metres."""
-    disparity = torch.from_numpy(stereo_motorcycle()[2])
-    depth = 994.978 * 0.193001 / (disparity[disparity.isfinite()][:, None] + 31.086)
-    return torch.cat([disparity.isfinite().nonzero() * depth / 994.978, depth], 1)
-
-
-def draw(scan, count, device):
-    return scan[torch.randperm(len(scan))[:count]][None].to(device)
-
-
 @pytest.mark.parametrize("squared", [False, True])
-def test_emd_of_a_real_scan_against_scipy(squared, scan, device):
-    check(EMD, [draw(scan, 1500, device) for _ in "xy"], {"squared": squared})
+def test_emd_of_a_real_scan_against_scipy(squared, device):
+    check(EMD, [draw(1500, device) for _ in "xy"], {"squared": squared})
 
 
-def test_emd_of_16384_points_with_a_known_optimum(scan, device):
+def test_emd_of_16384_points_with_a_known_optimum(device):
     """No matching of a cloud with its translate beats the translation."""
-    x = draw(scan, 16384, device)
+    x = draw(16384, device)
     y = x[:, torch.randperm(16384)] + x.new_tensor([0.03, 0, 0.04])
     match = matchops.emd_match(x, y)[0]
     assert torch.equal(match.sort().values.cpu(), torch.arange(16384))
@@ -137,17 +127,15 @@ def test_search_of_awkward_clouds(x_kind, y_kind, device):
     assert_close(distance, expected[0])
 
 
-def test_nearest_agrees_with_scipy_on_a_whole_scan(scan, device):
-    x, y = scan[::2], scan[1::2] + 0.002
+def test_nearest_agrees_with_scipy_on_a_whole_scan(device):
+    x, y = scan()[::2], scan()[1::2] + 0.002
     expected = KDTree(y.double()).query(x.double())[0]
     distance = matchops.nearest(x[None].to(device), y[None].to(device), squared=False)[0]
     assert_close(distance[0].cpu(), torch.from_numpy(expected))
 
 
-def test_a_scan_in_map_coordinates(scan, device):
-    x, y = (
-        draw(scan, n, device) + torch.tensor([4e5, -5e4, 300], device=device) for n in (900, 4000)
-    )
+def test_a_scan_in_map_coordinates(device):
+    x, y = (draw(n, device) + torch.tensor([4e5, -5e4, 300], device=device) for n in (900, 4000))
     expected = matchops.reference.nearest(x.double(), y.double())[0]
     assert_close(matchops.nearest(x, y)[0], expected)
 
@@ -198,9 +186,12 @@ def test_a_ragged_sample_gives_what_it_would_alone(on_device, spec, device):
             assert not grad[i, n:].any()
 
 
-@each_loss
 @pytest.mark.parametrize("side", [0, 1])
-@pytest.mark.parametrize("value", [torch.nan, -torch.inf, 1e30])
+@pytest.mark.parametrize(
+    ("spec", "value"),
+    [*product([EMD, CHAMFER, NEAREST], [torch.nan, -torch.inf]), (EMD, 1e30)],
+    ids=str,
+)
 def test_a_non_finite_point_makes_its_sample_nan(value, side, spec, device):
     inputs = list(torch.rand(2, 3, 50, 3, device=device))
     inputs[side][1:, 7, 2] = value

@@ -81,7 +81,16 @@ def test_schemas_never_change():
         "bool softmax"
     )
     emd = "Tensor x, Tensor y, Tensor? lengths, bool squared, Scalar tolerance"
+    knn = f"{clouds}, int k, bool squared, bool manhattan"
+    gather, two = "Tensor features, Tensor? weight, Tensor index", "bool[2] output_mask"
     assert schemas == {
+        f"matchops::knn({knn}) -> (Tensor, Tensor)",
+        f"matchops::knn_backward(Tensor grad, Tensor index, {knn}, {two}) -> (Tensor, Tensor)",
+        f"matchops::ball_query({clouds}, Scalar radius, int k) -> Tensor",
+        "matchops::farthest_points(Tensor x, Tensor? lengths, Tensor? starts, int count, "
+        "int start) -> Tensor",
+        f"matchops::gather_points({gather}) -> Tensor",
+        f"matchops::gather_points_backward(Tensor grad, {gather}, {two}) -> (Tensor, Tensor)",
         f"matchops::emd({emd}) -> (Tensor, Tensor)",
         f"matchops::emd_match({emd}) -> Tensor",
         f"matchops::nearest({clouds}, bool squared) -> (Tensor, Tensor)",

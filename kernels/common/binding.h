@@ -29,7 +29,7 @@ struct TensorArgument {
 
 // An entry point with all its arguments but the tensors' addresses. module.cpp runs it.
 struct Call {
-  static constexpr int kMostAddresses = 16;
+  static constexpr int kMaxAddresses = 16;
 
   std::function<void(const Context&, void* const* addresses)> function;
 };
@@ -67,7 +67,7 @@ struct type_caster<matchops::TensorArgument> {
     if (!fields) return false;
     value.place = int(PyLong_AsLong(fields[0]));
     value.tensor.dtype = matchops::DType(PyLong_AsLong(fields[1]));
-    return value.place < matchops::Call::kMostAddresses &&
+    return value.place < matchops::Call::kMaxAddresses &&
            load_integers(fields[2], value.tensor.size, 0, matchops::Tensor::kMaxDims) &&
            load_integers(fields[3], value.tensor.stride, 0, matchops::Tensor::kMaxDims);
   }

@@ -14,10 +14,11 @@
 #endif
 
 #ifdef __x86_64__
-#include <xmmintrin.h>
+#include <emmintrin.h>
 #endif
 
 #include "common/context.h"
+#include "common/scalar.h"
 
 namespace matchops::cpu {
 
@@ -46,6 +47,28 @@ struct Simd {
 
   static void store(T* to, const Vector& vector) { memcpy(to, &vector, kBytes); }
 };
+
+// A bit for each lane in which a <= b.
+template <class Vector>
+uint32_t lanes_at_most(const Vector& a, const Vector& b) {
+  constexpr int kLanes = sizeof(a) / sizeof(a[0]);
+  const auto holds = a <= b;
+  uint32_t bits = 0;
+#ifdef __x86_64__
+  // The compiler does not find these instructions by itself.
+  constexpr int kPartLanes = 16 / sizeof(a[0]);
+  __m128 parts[kLanes / kPartLanes];
+  memcpy(parts, &holds, sizeof(parts));
+  MATCHOPS_UNROLL
+  for (int i = 0; i < kLanes / kPartLanes; ++i) {
+    bits |= (kPartLanes == 4 ? _mm_movemask_ps(parts[i]) : _mm_movemask_pd(__m128d(parts[i])))
+            << i * kPartLanes;
+  }
+#else
+  for (int lane = 0; lane < kLanes; ++lane) bits |= uint32_t(holds[lane] & 1) << lane;
+#endif
+  return bits;
+}
 
 // For a scope, lets this thread treat numbers too small to be normal as zero. Some x86 processors
 // take a hundred times as long over them.

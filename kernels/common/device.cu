@@ -16,11 +16,11 @@ std::mutex cache_mutex;
 __global__ void probe() { ptx::await_previous_kernel(); }
 
 struct Upload {
-  static constexpr int kMost = 480;
+  static constexpr int kMaxCount = 480;
 
   int64_t* to;
   int count;
-  int64_t values[kMost];
+  int64_t values[kMaxCount];
 };
 
 __global__ void upload_kernel(const __grid_constant__ Upload args) {
@@ -121,8 +121,8 @@ void zero(const Context& context, void* data, int64_t bytes) {
 
 const int64_t* upload(const Context& context, const int64_t* values, int64_t count) {
   auto* copy = context.scratch<int64_t>(count);
-  for (int64_t first = 0; first < count; first += Upload::kMost) {
-    Upload args{copy + first, int(std::min<int64_t>(count - first, Upload::kMost))};
+  for (int64_t first = 0; first < count; first += Upload::kMaxCount) {
+    Upload args{copy + first, int(std::min<int64_t>(count - first, Upload::kMaxCount))};
     std::copy_n(values + first, args.count, args.values);
     launch(context, "device.upload", upload_kernel, grid_for(args.count), args);
   }

@@ -179,13 +179,13 @@ __device__ __forceinline__ void store_shared_words(void* to, const uint32_t (&wo
 // Closes a group of this thread's copies.
 __device__ __forceinline__ void commit_copies() { MATCHOPS_SM80("cp.async.commit_group;"); }
 
-// Waits until no more than the newest min(groups, kMost) groups are in flight.
-template <int kMost = 1>
+// Waits until no more than the newest min(groups, kMaxGroups) groups are in flight.
+template <int kMaxGroups = 1>
 __device__ __forceinline__ void wait_copies(int groups) {
-  if constexpr (kMost > 0) {
-    if (groups < kMost) return wait_copies<kMost - 1>(groups);
+  if constexpr (kMaxGroups > 0) {
+    if (groups < kMaxGroups) return wait_copies<kMaxGroups - 1>(groups);
   }
-  MATCHOPS_SM80("cp.async.wait_group %0;" ::"n"(kMost) : "memory");
+  MATCHOPS_SM80("cp.async.wait_group %0;" ::"n"(kMaxGroups) : "memory");
 }
 
 // Loads four 8x8 matrices of 16-bit elements. Lane l names row l % 8 of matrix l / 8, and gets

@@ -30,6 +30,14 @@ __device__ __forceinline__ V warp_min(V value) {
   return warp_reduce(value, [](V a, V b) { return a < b ? a : b; });
 }
 
+template <class V>
+__device__ __forceinline__ V warp_max(V value) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<V, int>) return __reduce_max_sync(~0u, value);
+#endif
+  return warp_reduce(value, [](V a, V b) { return a < b ? b : a; });
+}
+
 // The same over each aligned group of kLanes lanes, a power of two.
 template <int kLanes, class V, class Join>
 __device__ __forceinline__ V lanes_reduce(V value, Join&& join) {

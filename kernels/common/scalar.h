@@ -143,4 +143,20 @@ MATCHOPS_INLINE void dispatch_narrower(DType dtype, Function&& function) {
   function(W{});
 }
 
+// Element `offset` of such a tensor.
+template <class W>
+MATCHOPS_INLINE W load_as(const void* data, DType dtype, int64_t offset) {
+  W value;
+  dispatch_narrower<W>(
+      dtype, [&](auto type) { value = widen(static_cast<const decltype(type)*>(data)[offset]); });
+  return value;
+}
+
+template <class W>
+MATCHOPS_INLINE void store_as(void* data, DType dtype, int64_t offset, W value) {
+  dispatch_narrower<W>(dtype, [&](auto type) {
+    static_cast<decltype(type)*>(data)[offset] = narrow<decltype(type)>(value);
+  });
+}
+
 }  // namespace matchops

@@ -66,12 +66,12 @@ def within(op: str, name: str, value: int, least: int, most: int) -> None:
         raise ValueError(f"{op}: {name} must be from {least} to {most}, got {value}")
 
 
-def count(op: str, name: str, value: Any, least: int = 1) -> int:
-    if type(value) is int and least <= value <= MAX_SIZE:
+def count(op: str, name: str, value: Any, least: int = 1, most: int = MAX_SIZE) -> int:
+    if type(value) is int and least <= value <= most:
         return value
     if not is_integer(value):
         raise TypeError(f"{op}: {name} must be an int, got {value!r}")
-    within(op, name, value, least, MAX_SIZE)
+    within(op, name, value, least, most)
     return operator.index(value)
 
 
@@ -143,6 +143,16 @@ def integers(
             f"{op}: {name} must be on the CPU or on {other.device} like {other_name}, "
             f"got {value.device}"
         )
+
+
+def indices(
+    op: str, name: str, value: Tensor, other_name: str, other: Tensor, narrow: bool = False
+) -> None:
+    """An int64 tensor on the device of another, or with ``narrow`` also an int32 one."""
+    if value.dtype != torch.int64 and not (narrow and value.dtype == torch.int32):
+        allowed = "torch.int64" + " or torch.int32" * narrow
+        raise TypeError(f"{op}: {name} must be {allowed}, got {value.dtype}")
+    beside(op, name, value, other_name, other)
 
 
 def like(

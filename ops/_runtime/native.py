@@ -22,7 +22,8 @@ except ImportError as error:
 # In the order of DType in kernels/common/scalar.h.
 DTYPES = {torch.float64: 0, torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
 
-_CODES = {**DTYPES, torch.int64: -1}  # a kernel knows which of its tensors hold integers
+# A kernel knows which of its tensors hold integers.
+_CODES = {**DTYPES, torch.int64: -1, torch.int32: -1}
 
 CUDA_VERSION = _C.cuda_version  # 12080 for 12.8; None in a CPU-only build
 CUDA_ARCHITECTURES = _C.cuda_architectures

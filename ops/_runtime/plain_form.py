@@ -54,7 +54,10 @@ def in_layout(result: Tensor, channels_last: bool) -> Tensor:
 def _as_allocated(result: Tensor | None, allocated: Tensor) -> Tensor:
     if result is None:  # only the kernels' backward pass would read it
         return torch.full_like(allocated, torch.nan)
-    return in_layout(result.to(allocated.dtype), layout.is_channels_last(allocated))
+    result = result.to(allocated.dtype)
+    if not (exporting_to_onnx() or allocated.is_contiguous() or allocated.stride(1) == 1):
+        return result.movedim(-1, 1).contiguous().movedim(1, -1)  # a transposed [B, C, N, k]
+    return in_layout(result, layout.is_channels_last(allocated))
 
 
 def evaluate(op: "Op", args: Sequence[Any]) -> Any:

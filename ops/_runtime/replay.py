@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import native, private
 
-_MOST_SIGNATURES = 1024  # of one operator
+_MAX_SIGNATURES = 1024  # of one operator
 
 
 def replaying(
@@ -51,7 +51,7 @@ def replaying(
             and launch
             and (replay := _record(launch, args[:count], outputs, every_output))
         ):
-            if len(replays) >= _MOST_SIGNATURES:
+            if len(replays) >= _MAX_SIGNATURES:
                 replays.clear()
             replays[signature] = replay
         return outputs

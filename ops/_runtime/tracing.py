@@ -8,9 +8,9 @@ import linecache
 import math
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -36,15 +36,19 @@ def is_traced_number(value: Any) -> bool:
     )
 
 
+def scripted(function: Callable[..., Any]) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it is deprecated, which the tracer has said
+        return torch.jit.script(function)
+
+
 @cache
-def _scripted(name: str, source: str) -> Any:
+def _from_source(name: str, source: str) -> Any:
     """TorchScript reads a function's source, and saves only one that has a module."""
     path, names = f"<matchops {hash(source)}>", {"__name__": "matchops", "torch": torch}
     linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
     exec(compile(source, path, "exec"), names)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that it is deprecated, which the tracer has said
-        return torch.jit.script(names[name])
+    return scripted(cast(Callable[..., Any], names[name]))
 
 
 def call_traced(name: str, tensors: Sequence[Tensor | None], options: Sequence[Any]) -> Any:
@@ -69,4 +73,4 @@ def call_traced(name: str, tensors: Sequence[Tensor | None], options: Sequence[A
     arguments = [*("None" if t is None else variable(t) for t in tensors), *map(option, options)]
     parameters = ", ".join(f"t{index}" for index in range(len(passed)))
     call = f"torch.ops.matchops.{name}({', '.join(arguments)})"
-    return _scripted(name, f"def {name}({parameters}):\n    return {call}\n")(*passed)
+    return _from_source(name, f"def {name}({parameters}):\n    return {call}\n")(*passed)

@@ -2,52 +2,156 @@
 
 import sys
 import warnings
+from collections.abc import Sequence
+from functools import partial
+from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from types import ModuleType
+from typing import Any, NoReturn
 
-from . import _alt_cuda_corr, _msda_extension, dcnv4, spatial_correlation_sampler
+from . import (
+    _alt_cuda_corr,
+    _chamfer_3d_extension,
+    _chamfer_extension,
+    _msda_extension,
+    _pointnet2_extension,
+    dcnv4,
+    knn_cuda,
+    pointnet2,
+    pytorch3d,
+    simple_knn,
+    spatial_correlation_sampler,
+)
 
-# The modules that each package has, parents first, and whose names all of them get.
-_PACKAGES = {
-    "spatial_correlation_sampler": (spatial_correlation_sampler, ["spatial_correlation_sampler"]),
-    "DCNv4": (
-        dcnv4,
-        [
-            *("functions", "functions.dcnv4_func", "functions.flash_deform_attn_func"),
-            *("modules", "modules.dcnv4", "modules.flash_deform_attn"),
-        ],
+# The packages that are replaced whole: their modules, parents first, and whose names each gets.
+_WHOLE: dict[str, dict[str, ModuleType]] = {
+    "spatial_correlation_sampler": dict.fromkeys(
+        ["", ".spatial_correlation_sampler"], spatial_correlation_sampler
     ),
-    "MultiScaleDeformableAttention": (_msda_extension, []),
-    "alt_cuda_corr": (_alt_cuda_corr, []),
+    "DCNv4": dict.fromkeys(
+        [
+            *("", ".functions", ".functions.dcnv4_func", ".functions.flash_deform_attn_func"),
+            *(".modules", ".modules.dcnv4", ".modules.flash_deform_attn"),
+        ],
+        dcnv4,
+    ),
+    "MultiScaleDeformableAttention": {"": _msda_extension},
+    "alt_cuda_corr": {"": _alt_cuda_corr},
+    "pointnet2_ops": {
+        **dict.fromkeys(["", ".pointnet2_utils", ".pointnet2_modules"], pointnet2),
+        "._ext": _pointnet2_extension,
+    },
+    "knn_cuda": {"": knn_cuda},
+    "simple_knn": dict.fromkeys(["", "._C"], simple_knn),
 }
+# Names that a user's own code may have, and packages that are replaced in part. None is a package
+# that only holds others.
+_IF_MISSING: dict[str, ModuleType | None] = {
+    "chamfer": _chamfer_extension,
+    "chamfer_3D": _chamfer_3d_extension,
+    "pointnet2": None,
+    "pointnet2._ext": _pointnet2_extension,
+    "pytorch3d": None,
+    **{
+        f"pytorch3d.{path}": pytorch3d
+        for path in (
+            *("loss", "loss.chamfer", "ops"),
+            *("ops.ball_query", "ops.knn", "ops.sample_farthest_points"),
+        )
+    },
+}
+_IN_PART = "pytorch3d"
 _ORIGIN = "matchops.compat.install"
 
 
-def _register(name: str, source: ModuleType) -> None:
-    module = module_from_spec(ModuleSpec(name, None, origin=_ORIGIN, is_package=True))
-    vars(module).update({key: getattr(source, key) for key in (*source.__all__, "__doc__")})
-    sys.modules[name] = module
-    parent, _, child = name.rpartition(".")
-    if parent:
-        setattr(sys.modules[parent], child, module)
+def _is_ours(module: ModuleType | None) -> bool:
+    return getattr(getattr(module, "__spec__", None), "origin", None) == _ORIGIN
+
+
+def _fill(module: ModuleType, source: ModuleType) -> None:
+    for name in *source.__all__, "__doc__", "__version__":
+        if hasattr(source, name):
+            setattr(module, name, getattr(source, name))
+
+
+class _Lacking(type):
+    """The type of a name that matchops does not replace. It can be imported, but not used."""
+
+    def _refuse(cls, *_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError(
+            f"{cls.__name__} is not among the names that matchops.compat.install() supplies. "
+            f"Install {_IN_PART} itself, which install() then leaves alone"
+        )
+
+    __call__ = _refuse
+
+    def __getattr__(cls, name: str) -> Any:
+        return _lacking(cls.__name__, name)
+
+
+def _lacking(owner: str, name: str) -> _Lacking:
+    if name.startswith("_"):
+        raise AttributeError(f"{owner} has no attribute {name!r}")
+    return _Lacking(f"{owner}.{name}", (), {})
+
+
+class _LastResort(MetaPathFinder, Loader):
+    """It comes last on ``sys.meta_path``, so it is asked only for what nothing else has, even in a
+    folder that joins ``sys.path`` after ``install``."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.startswith(f"{_IN_PART}."):
+            known = _is_ours(sys.modules.get(_IN_PART))
+        else:
+            known = name in _IF_MISSING
+        return ModuleSpec(name, self, origin=_ORIGIN, is_package=True) if known else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        for path in _IF_MISSING if name == _IN_PART else ():
+            if path.startswith(f"{name}."):
+                __import__(path)
+        if name.partition(".")[0] == _IN_PART:
+            vars(module)["__getattr__"] = partial(_lacking, name)
+        if source := _IF_MISSING.get(name):
+            _fill(module, source)
+        if name == _IN_PART:  # where a function has the name of its module, the function wins
+            _fill(module.ops, pytorch3d)
+
+
+_LAST_RESORT = _LastResort()
 
 
 def install() -> None:
-    """Let code that cannot be edited import matchops under the names of four packages.
+    """Let code that cannot be edited import matchops under the names of the packages it replaces.
 
-    They are ``spatial_correlation_sampler``, ``DCNv4``, ``MultiScaleDeformableAttention`` and
-    ``alt_cuda_corr``. Call it before that code is imported. It holds for this process, whether or
-    not the originals are installed, and writes no file. Calling it again does nothing.
+    ``spatial_correlation_sampler``, ``DCNv4``, ``MultiScaleDeformableAttention``,
+    ``alt_cuda_corr``, ``pointnet2_ops``, ``knn_cuda`` and ``simple_knn`` are replaced whether or
+    not they are installed. ``chamfer``, ``chamfer_3D``, ``pointnet2._ext`` and ``pytorch3d`` are
+    supplied only where they cannot be imported.
+
+    Call it before that code is imported. It holds for this process, and writes no file. Calling it
+    again does nothing.
     """
-    for name, (source, children) in _PACKAGES.items():
-        if (present := sys.modules.get(name)) is not None:
-            if getattr(present.__spec__, "origin", None) == _ORIGIN:
-                continue
+    for package, modules in _WHOLE.items():
+        if _is_ours(present := sys.modules.get(package)):
+            continue
+        if present is not None:
             warnings.warn(
-                f"install: {name} has been imported already, and what imported it keeps the "
+                f"install: {package} has been imported already, and what imported it keeps the "
                 "original. Call matchops.compat.install() before those imports",
                 stacklevel=2,
             )
-        for path in name, *(f"{name}.{child}" for child in children):
-            _register(path, source)
+        for suffix, source in modules.items():
+            name = package + suffix
+            module = module_from_spec(ModuleSpec(name, None, origin=_ORIGIN, is_package=True))
+            _fill(module, source)
+            sys.modules[name] = module
+            if suffix:
+                parent, _, child = name.rpartition(".")
+                setattr(sys.modules[parent], child, module)
+    if _LAST_RESORT not in sys.meta_path:
+        sys.meta_path.append(_LAST_RESORT)

@@ -8,6 +8,8 @@ from ._attention import DeformAttentionFunction
 from ._correlation import CorrelationFunction, CorrelationTransposeFunction
 from ._deform2d import Deform2dFunction
 from ._emd import EMDFunction
+from ._gather import GatherPointsFunction
+from ._knn import KNNFunction
 from ._lookup import CorrelationLookupFunction
 from ._nearest import ChamferFunction, NearestFunction
 from ._pyramid import CorrelationPyramidFunction
@@ -23,6 +25,8 @@ __all__ = [
     "Deform2dFunction",
     "DeformAttentionFunction",
     "EMDFunction",
+    "GatherPointsFunction",
+    "KNNFunction",
     "NearestFunction",
     "SplatFunction",
 ]

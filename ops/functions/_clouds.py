@@ -11,6 +11,7 @@ from .._runtime.checks import Lengths
 
 SCHEMA = "Tensor x, Tensor y, Tensor? x_lengths, Tensor? y_lengths"
 
+MAX_K = 4096
 _MAX_POINTS = 2**27
 
 
@@ -46,41 +47,59 @@ def parse(op: str, x: Tensor, y: Tensor, x_lengths: Lengths, y_lengths: Lengths)
     )
 
 
-def _check_cloud(op: str, name: str, cloud: Tensor, lengths: Tensor | None) -> tuple[int, int]:
-    """Return ``B`` and ``D``."""
+def check_cloud(op: str, name: str, cloud: Tensor, any_dims: bool) -> None:
     checks.features(op, name, cloud, "BND")
-    batch, size, dims = cloud.shape
-    if dims != 2 and dims != 3:
-        advice = f". Transpose it: {name}.transpose(1, 2)" if size in (2, 3) else ""
+    _, size, dims = cloud.shape
+    if any_dims and dims == 0:
+        raise ValueError(f"{op}: {name} must have at least one axis, got {tuple(cloud.shape)}")
+    if not any_dims and dims != 2 and dims != 3:
         raise ValueError(
-            f"{op}: {name} must have shape [B, N, 2 or 3], got {tuple(cloud.shape)}{advice}"
+            f"{op}: {name} must have shape [B, N, 2 or 3], got {tuple(cloud.shape)}"
+            + _advice(name, cloud)
         )
     if type(size) is int and size > _MAX_POINTS:
         raise ValueError(f"{op}: {name} must have at most {_MAX_POINTS} points, got {size}")
-    if lengths is not None:
-        checks.integers(op, f"{name}_lengths", lengths, name, cloud, (batch,))
-    return batch, dims
+
+
+def _advice(name: str, cloud: Tensor) -> str:
+    return f". Transpose it: {name}.transpose(1, 2)" if cloud.shape[1] in (2, 3) else ""
 
 
 def check(
-    op: str, x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None
+    op: str,
+    x: Tensor,
+    y: Tensor,
+    x_lengths: Tensor | None,
+    y_lengths: Tensor | None,
+    any_dims: bool = False,
 ) -> torch.dtype:
     """Check all but the values of the lengths, and return the dtype of the results."""
-    batch, dims = _check_cloud(op, "x", x, x_lengths)
-    y_batch, y_dims = _check_cloud(op, "y", y, y_lengths)
+    for name, cloud, lengths in ("x", x, x_lengths), ("y", y, y_lengths):
+        check_cloud(op, name, cloud, any_dims)
+        if lengths is not None:
+            checks.integers(op, f"{name}_lengths", lengths, name, cloud, cloud.shape[:1])
     double = x.dtype is torch.float64
     if (y.dtype is torch.float64) != double:
         others = "" if double else " or another of float32, float16 and bfloat16"
         raise TypeError(f"{op}: y must be {x.dtype} like x{others}, got {y.dtype}")
     checks.beside(op, "y", y, "x", x)
-    if y_batch != batch or y_dims != dims:
+    batch, _, dims = x.shape
+    if y.shape[0] != batch or y.shape[2] != dims:
         raise ValueError(
             f"{op}: y must have shape ({batch}, M, {dims}) like x, got {tuple(y.shape)}"
+            + _advice("y", y)
         )
     return torch.float64 if double else torch.float32
 
 
-def _readable_lengths(op: str, name: str, cloud: Tensor, lengths: Tensor | None) -> Tensor | None:
+def check_k(op: str, x: Tensor, k: int) -> None:
+    """How many points of the other cloud each point of ``x`` gets."""
+    checks.within(op, "k", k, 1, MAX_K)
+    if type(pairs := x.shape[1] * k) is int and pairs > checks.MAX_SIZE:
+        raise ValueError(f"{op}: N * k must be at most {checks.MAX_SIZE}, got {pairs}")
+
+
+def readable_lengths(op: str, name: str, cloud: Tensor, lengths: Tensor | None) -> Tensor | None:
     """Lengths as the kernels take them. Those on the CPU are checked, which needs no sync."""
     if lengths is None:
         return None
@@ -102,7 +121,7 @@ def run(
     host, and options. ``clouds`` are what SCHEMA declares, or have one ``lengths`` for both."""
     x, y, *given = clouds
     names = ["lengths"] if len(given) == 1 else ["x_lengths", "y_lengths"]
-    lengths = [_readable_lengths(op, *each) for each in zip(names, (x, y), given, strict=False)]
+    lengths = [readable_lengths(op, *each) for each in zip(names, (x, y), given, strict=False)]
     on_host = [length is not None and length.is_cpu for length in lengths]
     if not x.shape[0]:
         return None

@@ -14,7 +14,7 @@ from .._runtime.function import Grads, OpFunction, fold_into_batch, save
 from .._runtime.native import Launch
 from .._runtime.operator import Op
 from ..reference._nearest import chamfer_and_index
-from . import _clouds, _matches
+from . import _clouds, _knn, _matches
 from ._matches import MATCH_GRADIENT, MatchOptions
 
 
@@ -103,12 +103,14 @@ def _parse(
 def _allocate_nearest(
     x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, options: Options
 ) -> tuple[Tensor, Tensor]:
-    dtype = _clouds.check("nearest", x, y, x_lengths, y_lengths)
+    dtype = _clouds.check("nearest", x, y, x_lengths, y_lengths, any_dims=True)
     return x.new_empty(x.shape[:2], dtype=dtype), x.new_empty(x.shape[:2], dtype=torch.int64)
 
 
 def _compute_nearest(outputs: Sequence[Tensor], *args: Any) -> Launch | None:
     *clouds, options = args
+    if clouds[0].shape[2] > 3:
+        return _knn.search("nearest", outputs, clouds, _knn.Options(1, options.squared))
     return _clouds.run("nearest", "nearest", clouds, outputs, MatchOptions(options.squared))
 
 
@@ -123,14 +125,25 @@ def _plain_nearest(
 def _allocate_chamfer(
     x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, options: Options
 ) -> tuple[Tensor, Tensor]:
-    dtype = _clouds.check("chamfer", x, y, x_lengths, y_lengths)
+    dtype = _clouds.check("chamfer", x, y, x_lengths, y_lengths, any_dims=True)
     index = x.new_empty((x.shape[0], x.shape[1] + y.shape[1]), dtype=torch.int64)
     return x.new_empty(x.shape[:1], dtype=dtype), index
 
 
 def _compute_chamfer(outputs: Sequence[Tensor], *args: Any) -> Launch | None:
     *clouds, options = args
-    return _clouds.run("chamfer", "nearest", clouds, outputs, MatchOptions(options.squared, True))
+    if clouds[0].shape[2] <= 3:
+        flags = MatchOptions(options.squared, True)
+        return _clouds.run("chamfer", "nearest", clouds, outputs, flags)
+    (cost, index), means, found = outputs, [], []
+    for way in _matches.both_ways(clouds):
+        results = cost.new_empty(way[0].shape[:2]), index.new_empty(way[0].shape[:2])
+        _knn.search("chamfer", results, way, _knn.Options(1, options.squared))
+        means.append(results[0].sum(1) / _matches.matched(results[1]))
+        found.append(results[1])
+    torch.add(*means, out=cost)
+    torch.cat(found, 1, out=index)
+    return None
 
 
 def _plain_chamfer(
@@ -173,7 +186,7 @@ def nearest(
     a sample with a point that is not finite.
 
     Args:
-        x: ``[B, N, D]``, with ``D`` 2 or 3.
+        x: ``[B, N, D]``.
         y: ``[B, M, D]``. Either both clouds are float64 or neither is.
         squared: Whether the distances are squared.
         x_lengths: How many points of each ``x`` count, as a list or an integer tensor; the rest is

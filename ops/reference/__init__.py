@@ -10,20 +10,27 @@ from ._approx_emd import approx_emd, approx_match
 from ._attention import deform_attention
 from ._correlation import correlation, correlation_transpose
 from ._deform2d import deform2d
+from ._farthest import farthest_points
+from ._gather import gather_points
 from ._lookup import CorrelationPyramid, correlation_lookup
 from ._nearest import chamfer, nearest
+from ._neighbours import ball_query, knn
 from ._splat import splat
 
 __all__ = [
     "CorrelationPyramid",
     "approx_emd",
     "approx_match",
+    "ball_query",
     "chamfer",
     "correlation",
     "correlation_lookup",
     "correlation_transpose",
     "deform2d",
     "deform_attention",
+    "farthest_points",
+    "gather_points",
+    "knn",
     "nearest",
     "splat",
 ]

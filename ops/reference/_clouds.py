@@ -9,11 +9,11 @@ def counted(cloud: Tensor, lengths: Lengths) -> Tensor:
     """``[B, N]``: whether each point is within its cloud's length, or that is out of range."""
     if lengths is None:
         return torch.ones(cloud.shape[:2], dtype=torch.bool, device=cloud.device)
-    ends = _as_tensor(lengths, cloud)[:, None]
+    ends = as_tensor(lengths, cloud)[:, None]
     return (torch.arange(cloud.shape[1], device=cloud.device) < ends) | (ends < 0)
 
 
-def _as_tensor(lengths: Lengths, cloud: Tensor) -> Tensor:
+def as_tensor(lengths: Lengths, cloud: Tensor) -> Tensor:
     return (lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)).to(cloud.device)
 
 
@@ -22,7 +22,7 @@ def _is_bad(cloud: Tensor, lengths: Lengths) -> Tensor:
     bad = (counted(cloud, lengths)[..., None] & ~cloud.isfinite()).sum((1, 2)) > 0
     if lengths is None:
         return bad
-    ends = _as_tensor(lengths, cloud)
+    ends = as_tensor(lengths, cloud)
     return bad | (ends < 0) | (ends > cloud.shape[1])
 
 
@@ -46,3 +46,15 @@ def distance(apart: Tensor, squared: bool) -> Tensor:
     if squared:
         return squares
     return squares.masked_fill(squares == 0, 1).sqrt().masked_fill(squares == 0, 0)
+
+
+def with_rows(cloud: Tensor, count: int, value: float = 0) -> Tensor:
+    """``[B, N + count, D]``"""
+    return torch.cat([cloud, cloud.new_full((cloud.shape[0], count, cloud.shape[2]), value)], 1)
+
+
+def safe_scale(cloud: Tensor) -> Tensor:
+    """``[B, 1, 1]``: a power of two that keeps the squares of a sample's distances in range."""
+    target, least = (490, 2.0**-500) if cloud.dtype == torch.float64 else (50, 2.0**-76)
+    reach = with_rows(cloud, 1, least).abs().amax((1, 2), keepdim=True)
+    return 2.0 ** (target - reach.log2().floor())

@@ -1,37 +1,18 @@
-import math
-
 import torch
 from torch import Tensor
 
 from .._runtime.checks import Lengths
-from ._clouds import cleaned, counted, distance
-
-_MOST_PAIRS = 2**24  # that a search compares at a time
+from ._clouds import counted
+from ._neighbours import neighbour_distances, search
 
 
 def _search(x: Tensor, y: Tensor, x_lengths: Lengths, y_lengths: Lengths) -> Tensor:
     """``[B, N]``: the index of each point's nearest, or -1."""
-    ours, theirs = counted(x, x_lengths), counted(y, y_lengths)
-    x, y, bad = cleaned(x.detach(), y.detach(), x_lengths, y_lengths)
-    # With one more point, which does not count, there is one to choose even from an empty cloud.
-    y = _with_zero_row(y)
-    penalty = (1 - _with_zero_row(theirs[..., None].to(y.dtype))).transpose(1, 2)
-    penalty = penalty.masked_fill(penalty > 0, math.inf)
 
-    def among_all(points: Tensor) -> Tensor:
-        squares = penalty
-        for ours, theirs in zip(points.unbind(2), y.unbind(2), strict=True):
-            squares = squares + (ours[:, :, None] - theirs[:, None]) ** 2
-        return squares.argmin(2)
+    def least(squares: Tensor, _: Tensor) -> Tensor:
+        return squares.argmin(2, keepdim=True)
 
-    pairs = x.shape[0] * x.shape[1] * y.shape[1]
-    parts = x.chunk(pairs // _MOST_PAIRS + 1, 1) if type(pairs) is int else [x]
-    index = torch.cat([among_all(part) for part in parts], 1)
-    return index.where(ours & ((theirs.sum(1) > 0) & ~bad)[:, None], -1)
-
-
-def _with_zero_row(cloud: Tensor) -> Tensor:
-    return torch.cat([cloud, cloud.new_zeros(cloud.shape[0], 1, cloud.shape[2])], 1)
+    return search(x, y, x_lengths, y_lengths, 1, least)[..., 0]
 
 
 def matched_distances(
@@ -42,15 +23,12 @@ def matched_distances(
     y_lengths: Lengths,
     *,
     squared: bool,
-    unmatched: float = math.inf,
+    unmatched: float = torch.inf,
 ) -> Tensor:
     """``[B, N]``: from each point of ``x`` to the point of ``y`` that ``index`` names. It is 0 for
     padding, NaN in a bad sample, and otherwise ``unmatched`` where the index is -1."""
-    ours = counted(x, x_lengths)
-    x, y, bad = cleaned(x, y, x_lengths, y_lengths)
-    partners = _with_zero_row(y).gather(1, index.clamp_min(0)[..., None].expand(x.shape))
-    each = distance(x - partners, squared)
-    return each.masked_fill((index < 0) & ~bad[:, None], unmatched).where(ours, 0)
+    clouds = x, y, x_lengths, y_lengths
+    return neighbour_distances(index[..., None], *clouds, squared, unmatched=unmatched)[..., 0]
 
 
 def mean_both_ways(

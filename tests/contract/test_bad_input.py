@@ -30,10 +30,11 @@ def test_raw_ops_check_every_tensor_and_size(spec, device):
     for op, args in seen.calls:
         for index, arg in enumerate(args):
             if torch.is_tensor(arg):
-                free = op._schema.arguments[index].name in spec.any_width
-                narrow = arg[:, 1:] if free else arg[..., 1:]
+                name = op._schema.arguments[index].name
+                narrow = arg[:, 1:] if name in spec.any_width else arg[..., 1:]
                 spoiled = [arg[1:], narrow, arg[0], arg.double(), arg.to("meta")]
                 spoiled += [arg.cpu()] * arg.is_cuda
+                spoiled = [arg[0, 0], arg[None]] if name in spec.unconstrained else spoiled
             elif isinstance(arg, list):
                 spoiled = [arg[:1], arg * 2] + [[-(2**40)] * 2, [2**40] * 2] * (type(arg[0]) is int)
             else:

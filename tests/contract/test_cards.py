@@ -30,6 +30,15 @@ CARDS = {
     "RTX 5090": Card(120, 170, 99 * 1024),
 }
 SIZES = (1, 1), (7, 33), (24, 28), (96, 112), (270, 480)
+ON_CLOUDS = {
+    "chamfer": matchops.chamfer,
+    "approx_emd": matchops.approx_emd,
+    "emd": matchops.emd,
+    "knn": lambda x, y: matchops.knn(x, y, 2)[0],
+    "ball_query": lambda x, y: matchops.ball_query(x, y, 0.1, 2),
+    "farthest_points": lambda x, _: matchops.farthest_points(x, 2),
+    "gather_points": lambda x, y: y + matchops.gather_points(x.mT.contiguous().mT, x[..., 0].int()),
+}
 
 
 def strategies_that_fit(card, function, inputs):
@@ -118,8 +127,8 @@ def test_lookup_tilings(card):
 
 
 @pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
-@pytest.mark.parametrize("name", ["chamfer", "approx_emd", "emd"])
+@pytest.mark.parametrize("name", ON_CLOUDS)
 def test_clouds_of_every_size(name, card):
     for size, batch, dtype in product([3 << n for n in range(13)], (1, 300), DTYPES[:2]):
         cloud = torch.empty(batch, size, 3, dtype=dtype)
-        assert strategies_that_fit(card, getattr(matchops, name), [cloud, cloud])
+        assert strategies_that_fit(card, ON_CLOUDS[name], [cloud, cloud])

@@ -30,7 +30,9 @@ def test_operators(spec, exported):
     function = spec.bound(spec.tiny)
     inputs, others = spec.inputs(spec.tiny, "cpu"), spec.inputs(spec.tiny.larger(), "cpu")
     operators, run = exported(function, inputs, others)
-    assert ("GridSample" in operators) == (bool(spec.positions) and spec.name != "splat")
+    assert ("GridSample" in operators) == (
+        bool(spec.positions) and spec.name not in ("splat", "gather_points")
+    )
     assert_close(run(*others), function(*others), TOLERANCE)
     for index in spec.positions[:1]:
         others[index] = outliers(others[index])

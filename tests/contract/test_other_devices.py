@@ -80,7 +80,8 @@ def test_mistakes_raise(spec):
             if "lengths must be from" in mistake.message and any(
                 map(torch.is_tensor, mistake.options.values())
             ):  # the host does not read a tensor of lengths here
-                assert spec.function(*arguments[0], **arguments[1]).isnan().any()
+                out = spec.function(*arguments[0], **arguments[1])
+                assert (out[1] == -1).all() if spec.indices else out.isnan().any()
                 continue
             with pytest.raises(mistake.error, match=f"^{spec}: {mistake.message}"):
                 spec.function(*arguments[0], **arguments[1])

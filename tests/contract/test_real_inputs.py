@@ -87,6 +87,7 @@ def test_a_non_finite_number_reaches_only_what_depends_on_it(spec, place, value,
 def test_a_feature_near_the_largest_float(spec, place, dtype, device):
     """Beside small factors it gives finite results."""
     function, options = spec.bound(spec.typical), spec.typical.options
+    place %= len(spec.shapes(spec.typical))
     inputs = [
         tensor if index in spec.positions[:1] else tensor / 128
         for index, tensor in enumerate(spec.inputs(spec.typical, device, dtype))

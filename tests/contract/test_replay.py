@@ -58,7 +58,7 @@ def test_one_tensor_in_two_roles(device):
 
 def test_memory_of_signatures_is_bounded():
     first, second = torch.randn(1, 1, 2, 2), torch.randn(1, 1, 2, 2)
-    with patch.object(replay, "_MOST_SIGNATURES", 2):
+    with patch.object(replay, "_MAX_SIGNATURES", 2):
         for scale in 0.125, 0.25, 0.375:
             matchops.correlation(first, second, 1, scale=scale)
         with patch.object(native, "run", wraps=native.run) as run:

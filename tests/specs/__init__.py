@@ -2,7 +2,19 @@
 
 import pytest
 
-from . import approx_emd, attention, correlation, deform2d, emd, lookup, nearest, splat
+from . import (
+    approx_emd,
+    attention,
+    correlation,
+    deform2d,
+    emd,
+    farthest,
+    gather,
+    lookup,
+    nearest,
+    neighbours,
+    splat,
+)
 
 SPECS = [
     correlation.CORRELATION,
@@ -17,6 +29,11 @@ SPECS = [
     emd.EMD,
     nearest.NEAREST,
     nearest.CHAMFER,
+    neighbours.KNN,
+    neighbours.BALL_QUERY,
+    farthest.FARTHEST,
+    gather.WEIGHTED,
+    gather.COPYING,
 ]
 
 each_spec = pytest.mark.parametrize("spec", SPECS, ids=str)

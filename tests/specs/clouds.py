@@ -27,8 +27,22 @@ def flat(cloud):
     return 0.2 * cloud[..., :2]
 
 
+def on_a_grid(cloud):
+    """Full of ties and duplicates, and exact in every dtype."""
+    return (4 * cloud).round() / 4
+
+
+def with_axes(dims):
+    """Rounded so that float32 sums their squares exactly, as many axes make many near ties."""
+    return lambda cloud: (25 * torch.randn(*cloud.shape[:2], dims)).round() / 128
+
+
 def clouds(batch, n, m, change=blob, other=None, **options):
     return Case((batch, n, m), options, lambda x, y: (change(x), (other or change)(y)))
+
+
+def with_options(case, **options):
+    return replace(case, options=case.options | options)
 
 
 def both(case, change):

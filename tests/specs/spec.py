@@ -100,6 +100,7 @@ class Spec:
     many_elements: dict[str, Case]  # a tensor of over 2^31 elements; the batch is a multiple of 3
     positions: tuple[int, ...] = ()  # the inputs that may be float32 beside half features
     any_width: tuple[str, ...] = ()  # the ops' arguments whose last size no other one fixes
+    unconstrained: tuple[str, ...] = ()  # those of which only the number of dimensions is fixed
     adapt: Callable = lambda public: public  # makes a function of the tensors and the options
     also: tuple[str, ...] = ()  # other public functions that these cases cover
     oracle: Callable | None = None  # makes the reference from inputs and options, if there is none
@@ -110,13 +111,15 @@ class Spec:
     widens: bool = False  # whether half inputs give float32
     tolerance: dict = field(default_factory=TOLERANCE.copy)
     differentiable: bool = True
+    indices: bool = False  # whether its result holds indices, and -1 in place of NaN
     true_gradient: bool = True  # as against one that holds a matching constant
     twice_differentiable: bool = True
     onnx: bool = True
     always_repeatable: bool = True  # on the GPU too, and outside deterministic mode
+    label: str = ""  # for the second spec of a function
 
     def __str__(self):
-        return self.name
+        return self.label or self.name
 
     @property
     def function(self):

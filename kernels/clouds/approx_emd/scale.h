@@ -36,10 +36,11 @@ struct Moments {
     const Point<double> centre{x * share, y * share, z * share};
     const double radius = std::sqrt(squares * share - centre.dot(centre));
     if (!(radius > 0 && radius < INFINITY) || (radius >= 0.1 && radius <= 8)) return 1;
-    constexpr int kMost = sizeof(W) == 4 ? 126 : 1022;  // so that the reciprocal is exact too
+    constexpr int kMaxExponent =
+        sizeof(W) == 4 ? 126 : 1022;  // so that the reciprocal is exact too
     int exponent;
     frexp(radius, &exponent);
-    return W(ldexp(1.0, -exponent < kMost ? -exponent : kMost));
+    return W(ldexp(1.0, -exponent < kMaxExponent ? -exponent : kMaxExponent));
   }
 };
 

@@ -35,11 +35,11 @@ struct UnitScale {
   int exponent;
 
   MATCHOPS_INLINE explicit UnitScale(const Box<W>& bounds) {
-    constexpr int kMost = std::numeric_limits<W>::max_exponent - 8;
+    constexpr int kMaxExponent = std::numeric_limits<W>::max_exponent - 8;
     int size, far;
     std::frexp(reach(bounds.high - bounds.low), &size);
     std::frexp(clouds::larger(reach(bounds.low), reach(bounds.high)), &far);
-    exponent = clouds::smaller<W>(-size, kMost - clouds::larger<W>(far, 0));
+    exponent = clouds::smaller<W>(-size, kMaxExponent - clouds::larger<W>(far, 0));
   }
 
   MATCHOPS_INLINE W factor() const { return std::ldexp(W(1), exponent); }

@@ -57,7 +57,8 @@ struct BackwardParams : clouds::Clouds {
     dispatch_narrower<W>(cloud.dtype, [&](auto type) {
       using T = decltype(type);
       T* to = static_cast<T*>(result[way]) + (sample * cloud.size + point) * cloud.dims;
-      to[0] = narrow<T>(sum.x), to[1] = narrow<T>(sum.y);
+      to[0] = narrow<T>(sum.x);
+      if (cloud.dims > 1) to[1] = narrow<T>(sum.y);
       if (cloud.dims > 2) to[2] = narrow<T>(sum.z);
     });
   }

@@ -7,14 +7,10 @@ namespace {
 // `result` is the cost if `both`, and otherwise the distances.
 void run(const Context& context, Tensor x, Tensor y, Tensor x_lengths, Tensor y_lengths,
          Tensor result, Tensor index, bool x_on_host, bool y_on_host, bool squared, bool both) {
-  const ForwardParams p{{x.size[0],
-                         {clouds::cloud_of(context, x, x_lengths, x_on_host),
-                          clouds::cloud_of(context, y, y_lengths, y_on_host)},
-                         squared},
-                        1 + both,
-                        static_cast<int64_t*>(index.data),
-                        both ? nullptr : result.data,
-                        both ? result.data : nullptr};
+  const ForwardParams p{
+      clouds::clouds_of(context, x, y, x_lengths, y_lengths, x_on_host, y_on_host, squared),
+      1 + both, static_cast<int64_t*>(index.data), both ? nullptr : result.data,
+      both ? result.data : nullptr};
   run_on_device(context, p);
 }
 

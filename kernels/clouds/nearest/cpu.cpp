@@ -148,7 +148,8 @@ template <class W>
 void run(const Context& context, ForwardParams p) {
   // Beside a smaller cloud than this, comparing all pairs takes less time than building the trees.
   const int least_points = 128 * (cpu::vector_bytes() / sizeof(W)) / p.ways;
-  const clouds::KdTrees<W> trees(context, p, least_points);
+  const clouds::Sample<W>* samples = clouds::measure_samples<W>(context, p);
+  const clouds::KdTrees<W> trees(context, p, samples, 0, least_points);
   if (p.cost) p.distance = context.scratch<W>(p.batch * p.row());
   const int x_tasks = ceil_div(p.side[0].size, kTask);
   const int tasks = x_tasks + (p.ways - 1) * ceil_div(p.side[1].size, kTask);
@@ -164,13 +165,14 @@ void run(const Context& context, ForwardParams p) {
       Packet packet(own.points + first, count);
       packet.search(other);
       for (int i = 0; i < count; ++i) {
-        p.write(sample, way, own.points[first + i].index, packet.square(i), packet.index(i));
+        const W distance = samples[sample].scale.distance(packet.square(i), p.squared);
+        p.write(sample, way, own.points[first + i].index, distance, packet.index(i));
       }
     }
-    for (int i = last; i < end; ++i) p.write_none<W>(sample, way, i, trees.state(sample));
+    for (int i = last; i < end; ++i) p.write_none<W>(sample, way, i, samples[sample].state);
   });
   cpu::parallel_for(context, p.cost ? p.batch : 0, [&](auto, int64_t sample, int) {
-    static_cast<W*>(p.cost)[sample] = p.chamfer<W>(sample, trees.state(sample), [&](int way) {
+    static_cast<W*>(p.cost)[sample] = p.chamfer<W>(sample, samples[sample].state, [&](int way) {
       const W* distances = static_cast<W*>(p.distance) + p.place(sample, way, 0);
       return std::accumulate(distances, distances + p.side[way].size, 0.0);
     });

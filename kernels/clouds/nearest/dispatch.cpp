@@ -1,6 +1,5 @@
 // Launches the CUDA kernels, which serve every problem.
 #include "clouds/nearest/strategies.h"
-#include "common/arena.h"
 
 #ifdef MATCHOPS_WITH_CUDA
 namespace matchops::nearest {
@@ -8,19 +7,19 @@ namespace {
 
 template <class W>
 void run(const Context& context, const ForwardParams& p) {
-  Tiles<W> tiles{p, {ceil_div(p.side[0].size, kTile), ceil_div(p.side[1].size, kTile)}};
-  const int64_t count = p.batch * (tiles.count[0] + tiles.count[1]), places = count * kTile;
+  SearchArgs<W> args{p, {p.batch, 2}};
+  const int64_t averaged = p.cost ? p.batch : 0;
   W* distances;
   Arena::allocate(context, [&](Arena& arena) {
-    arena.take(tiles.entries, places);
-    arena.take(tiles.boxes, count);
-    arena.take(tiles.keys, places);
-    arena.take(tiles.progress, p.batch);
-    arena.take(distances, p.cost ? places : 0);
+    for (int side = 0; side < 2; ++side) args.indices.side[side].take(arena, p.batch, p.side[side]);
+    arena.take(distances, averaged * p.row());
+    arena.take(args.sums, averaged * kMaxParts * 2);
+    arena.take(args.done, averaged);
   });
-  if (p.cost) tiles.p.distance = distances;
-  sort_into_tiles(context, tiles);
-  search_tiles(context, tiles);
+  if (p.cost) args.p.distance = distances;
+  clouds::build(context, args.indices);
+  search_in_packets(context, args);
+  if (p.cost) average_distances(context, args);
 }
 
 }  // namespace

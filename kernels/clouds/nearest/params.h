@@ -1,4 +1,5 @@
 // For each point of x the nearest of y, and for the Chamfer distance the other way round too.
+// The clouds have up to three dimensions; ../neighbours serves the others.
 #pragma once
 
 #include "clouds/shared/cloud.h"
@@ -26,9 +27,9 @@ struct ForwardParams : clouds::Clouds {
   }
 
   template <class W>
-  MATCHOPS_INLINE void write(int64_t sample, int way, int point, W square, int other) const {
+  MATCHOPS_INLINE void write(int64_t sample, int way, int point, W apart, int other) const {
     index[place(sample, way, point)] = other;
-    static_cast<W*>(distance)[place(sample, way, point)] = squared ? square : std::sqrt(square);
+    static_cast<W*>(distance)[place(sample, way, point)] = apart;
   }
 
   // For padding, and for all of a sample that is not valid. An empty cloud is infinitely far.

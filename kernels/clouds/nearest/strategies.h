@@ -1,36 +1,32 @@
-// The CUDA kernels of the search, and what they share: both clouds in compact tiles of 32 points,
-// each with its box, in scratch memory.
+// The CUDA kernels of the search for clouds in up to three dimensions.
 #pragma once
 
 #include "clouds/nearest/params.h"
+#include "clouds/shared/index.h"
 
 namespace matchops::nearest {
 
-constexpr int kTile = 32;
-
-struct SampleStatus {
-  int usable[2];
-  int done;  // blocks of the search
-};
+constexpr int kMaxParts = 128;  // the blocks that sum a sample's distances
 
 template <class W>
-struct Tiles {
+struct SearchArgs {
   ForwardParams p;
-  int count[2];              // of a cloud
-  IndexedPoint<W>* entries;  // infinitely far, past a cloud's length
-  Box<W>* boxes;
-  int* keys;  // for the sort
-  SampleStatus* progress;
+  clouds::Indices<W> indices;
+  // For the Chamfer distance.
+  double* sums;  // [B, kMaxParts, 2]
+  int* done;     // [B]: how many of those blocks have finished
 
-  MATCHOPS_INLINE int64_t first(int64_t sample, int side) const {
-    return sample * (count[0] + count[1]) + side * count[0];
+  MATCHOPS_INLINE clouds::Scale<W> scale(int64_t sample) const {
+    const auto x = indices.side[0].reach[sample], y = indices.side[1].reach[sample];
+    return clouds::Scale<W>::of(x > y ? x : y);
   }
 };
 
 template <class W>
-void sort_into_tiles(const Context& context, const Tiles<W>& tiles);
+void search_in_packets(const Context& context, const SearchArgs<W>& args);
 
+// After that search, turns both clouds' distances into the Chamfer distance.
 template <class W>
-void search_tiles(const Context& context, const Tiles<W>& tiles);
+void average_distances(const Context& context, const SearchArgs<W>& args);
 
 }  // namespace matchops::nearest

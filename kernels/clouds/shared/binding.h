@@ -6,16 +6,26 @@
 
 namespace matchops::clouds {
 
-// Lengths are dense int64, on the device or on the host.
+// A dense int64 for each sample, which comes on the device or on the host. Null stays null.
+inline const int64_t* on_device(const Context& context, const Tensor& values, bool on_host) {
+  const auto* data = static_cast<const int64_t*>(values.data);
+#ifdef MATCHOPS_WITH_CUDA
+  if (data && on_host && context.on_cuda()) return cuda::upload(context, data, values.size[0]);
+#endif
+  return data;
+}
+
 inline Cloud cloud_of(const Context& context, const Tensor& points, const Tensor& lengths,
                       bool on_host) {
-  const void* data = lengths.data;
-#ifdef MATCHOPS_WITH_CUDA
-  if (data && on_host && context.on_cuda()) {
-    data = cuda::upload(context, static_cast<const int64_t*>(data), points.size[0]);
-  }
-#endif
-  return Cloud::of(points, static_cast<const int64_t*>(data));
+  return Cloud::of(points, on_device(context, lengths, on_host));
+}
+
+inline Clouds clouds_of(const Context& context, const Tensor& x, const Tensor& y,
+                        const Tensor& x_lengths, const Tensor& y_lengths, bool x_on_host,
+                        bool y_on_host, bool squared) {
+  return {x.size[0],
+          {cloud_of(context, x, x_lengths, x_on_host), cloud_of(context, y, y_lengths, y_on_host)},
+          squared};
 }
 
 }  // namespace matchops::clouds

@@ -1,4 +1,5 @@
-// Batches of point clouds, for the CPU and the GPU. A point in 2D has z = 0.
+// Batches of point clouds, for the CPU and the GPU. A `Point` is one of a cloud in up to three
+// dimensions, and is zero along the axes that the cloud lacks.
 #pragma once
 
 #include <cmath>
@@ -33,6 +34,13 @@ template <class W>
 struct alignas(16) IndexedPoint {
   Point<W> at;
   int index;
+};
+
+// The places from `begin` up to `end`.
+struct alignas(8) Range {
+  int begin, end;
+
+  MATCHOPS_INLINE int size() const { return end - begin; }
 };
 
 // The maximum in one instruction on either processor. The result for a NaN is not defined.
@@ -109,9 +117,21 @@ struct Cloud {
     dispatch_narrower<W>(dtype, [&](auto type) {
       const auto* at =
           static_cast<const decltype(type)*>(data) + sample * stride[0] + index * stride[1];
-      point = {widen(at[0]), widen(at[stride[2]]), dims > 2 ? widen(at[2 * stride[2]]) : 0};
+      point = {widen(at[0]), dims > 1 ? widen(at[stride[2]]) : 0,
+               dims > 2 ? widen(at[2 * stride[2]]) : 0};
     });
     return point;
+  }
+
+  template <class W>
+  MATCHOPS_INLINE W coordinate(int64_t sample, int index, int axis) const {
+    return load_as<W>(data, dtype, sample * stride[0] + index * stride[1] + axis * stride[2]);
+  }
+
+  // Whether both are the same points in the same memory.
+  bool same_as(const Cloud& other) const {
+    return data == other.data && dtype == other.dtype && size == other.size &&
+           lengths == other.lengths && !memcmp(stride, other.stride, sizeof(stride));
   }
 };
 

@@ -14,7 +14,7 @@
 #include <algorithm>
 #include <climits>
 
-#include "clouds/shared/cloud.h"
+#include "clouds/shared/cpu_samples.h"
 #include "common/arena.h"
 #include "common/cpu.h"
 #include "common/integer.h"
@@ -74,66 +74,59 @@ struct KdTree {
   }
 };
 
-// The trees of both clouds of every sample, in scratch memory.
+// The trees of every sample's scaled clouds, in scratch memory.
 template <class W>
 class KdTrees {
  public:
-  // A sample in which either cloud has fewer than `least_points` gets trees of a single leaf.
-  KdTrees(const Context& context, const Clouds& clouds, int least_points)
-      : clouds_(clouds), least_points_(least_points) {
+  // Builds those of both clouds, or with `first_side` 1 only those of y. A sample in which either
+  // cloud has fewer than `least_points` gets trees of a single leaf.
+  KdTrees(const Context& context, const Clouds& clouds, const Sample<W>* samples, int first_side,
+          int least_points = 0)
+      : clouds_(clouds), samples_(samples), least_points_(least_points) {
     Arena::allocate(context, [&](Arena& arena) {
-      for (int side = 0; side < 2; ++side) {
+      for (int side = first_side; side < 2; ++side) {
         const int size = clouds.side[side].size;
         arena.take(points_[side], clouds.batch * size);
         arena.take(nodes_[side], clouds.batch * KdTree<W>::node_count(size));
       }
-      arena.take(states_, clouds.batch);
     });
-    cpu::parallel_for(context, clouds.batch, [&](auto, int64_t sample, int) { read(sample); });
+    const int sides = 2 - first_side;
+    const auto numbered = [&](int64_t n) { return tree(n / sides, first_side + n % sides); };
+    cpu::parallel_for(context, sides * clouds.batch,
+                      [&](auto, int64_t n, int) { read(n / sides, first_side + n % sides); });
     int depth = 0;
-    for (int64_t index = 0; index < 2 * clouds.batch; ++index) {
-      depth = std::max(depth, tree(index / 2, index % 2).depth());
-    }
+    for (int64_t n = 0; n < sides * clouds.batch; ++n) depth = std::max(depth, numbered(n).depth());
     if (depth > 0) record("clouds.kd_tree");
     for (int level = 0; level <= depth; ++level) {
-      cpu::parallel_for(context, 2 * clouds.batch << level, [&](auto, int64_t task, int) {
-        const int64_t index = task >> level;
-        const KdTree<W> one = tree(index / 2, index % 2);
-        if (level <= one.depth()) one.build_node(level, int(task - (index << level)));
+      cpu::parallel_for(context, sides * clouds.batch << level, [&](auto, int64_t task, int) {
+        const KdTree<W> one = numbered(task >> level);
+        if (level <= one.depth()) one.build_node(level, int(task & ((1 << level) - 1)));
       });
     }
   }
 
-  State state(int64_t sample) const { return states_[sample]; }
-
   // It is empty unless the sample is valid.
   KdTree<W> tree(int64_t sample, int side) const {
     const int size = clouds_.side[side].size;
-    const bool valid = states_[sample] == State::valid;
+    const bool valid = samples_[sample].state == State::valid;
     const int fewer = std::min(clouds_.side[0].length(sample), clouds_.side[1].length(sample));
     return {points_[side] + sample * size, nodes_[side] + sample * KdTree<W>::node_count(size),
             valid ? clouds_.side[side].length(sample) : 0, !valid || fewer < least_points_};
   }
 
  private:
-  void read(int64_t sample) const {
-    bool usable = true;
-    for (int side = 0; side < 2; ++side) {
-      const Cloud& cloud = clouds_.side[side];
-      IndexedPoint<W>* points = points_[side] + sample * cloud.size;
-      for (int i = 0, length = cloud.length(sample); i < length; ++i) {
-        points[i] = {cloud.point<W>(sample, i), i};
-        usable &= points[i].at.usable();
-      }
+  void read(int64_t sample, int side) const {
+    const KdTree<W> one = tree(sample, side);
+    for (int i = 0; i < one.count; ++i) {
+      one.points[i] = {clouds_.side[side].point<W>(sample, i) * samples_[sample].scale.factor, i};
     }
-    states_[sample] = clouds_.state(sample, usable);
   }
 
   const Clouds& clouds_;
+  const Sample<W>* samples_;
   int least_points_;
   IndexedPoint<W>* points_[2];
   TreeNode<W>* nodes_[2];
-  State* states_;
 };
 
 }  // namespace matchops::clouds

@@ -26,7 +26,10 @@ struct Buffers {
 struct Sorted {
   const int* begins;
   const int* points;  // the number of the point at each place
-  const int* labels;  // one more than the bin of each place
+  const int* labels;  // one more than the bin of each place, so that zeroed memory names no bin
+
+  // It is the number of bins for a point that has none.
+  __device__ __forceinline__ int bin_at(int place) const { return labels[place] - 1; }
 };
 
 namespace detail {

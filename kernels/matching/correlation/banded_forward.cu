@@ -73,12 +73,12 @@ __device__ __forceinline__ bool write_rows(const char* staged, const Operand& vo
   using Word = std::conditional_t<sizeof(Out) * kWidth == 2, uint16_t, float>;
   using Run = Vector<Word, sizeof(Out) * kWidth / sizeof(Word)>;
   float finite_check = 0;  // sums 0 * x, which is NaN if any x is not finite
-  for_each_share<F, Out, kWidth>(block, volume, [&](const CopyPart& share) {
-    if (share.cell < 0) return;
-    char* to = volume.at(block.sample) + share.cell + int64_t{share.first} * share.pitch;
-    const int64_t step = int64_t{share.step} * share.pitch;
-    for_each_turn<F::kPatch ? 14 : 4>(share.first, share.step, block.t.planes, [&](int n) {
-      const Run run = *reinterpret_cast<const Run*>(staged + share.staged + n * share.staged_pitch);
+  for_each_copy_part<F, Out, kWidth>(block, volume, [&](const CopyPart& part) {
+    if (part.cell < 0) return;
+    char* to = volume.at(block.sample) + part.cell + int64_t{part.first} * part.pitch;
+    const int64_t step = int64_t{part.step} * part.pitch;
+    for_each_turn<F::kPatch ? 14 : 4>(part.first, part.step, block.t.planes, [&](int n) {
+      const Run run = *reinterpret_cast<const Run*>(staged + part.staged + n * part.staged_pitch);
       *reinterpret_cast<Run*>(to) = run;
       to += step;
       if constexpr (std::is_same_v<typename F::T, float>) {

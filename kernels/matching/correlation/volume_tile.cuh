@@ -20,7 +20,7 @@ struct TileStrides {
   }
 };
 
-// A thread's share of a copy between the tile and the volume: vectors of kWidth elements, of which
+// A thread's part of a copy between the tile and the volume: vectors of kWidth elements, of which
 // number n, for n = first, first + step, ... below `planes`, lies at `staged + n * staged_pitch` in
 // the one and `cell + n * pitch` in the other. `cell` is -1 outside the volume.
 struct CopyPart {
@@ -29,10 +29,10 @@ struct CopyPart {
   int cell, pitch;
 };
 
-// Calls body(share) for each of this thread's shares.
+// Calls body(part) for each of this thread's parts.
 template <class F, class W, int kWidth, class Body>
-__device__ __forceinline__ void for_each_share(const Block& block, const Operand& volume,
-                                               Body&& body) {
+__device__ __forceinline__ void for_each_copy_part(const Block& block, const Operand& volume,
+                                                   Body&& body) {
   const Tiling& t = block.t;
   // Lanes take the runs of cells in one plane, or one run's planes, which are all adjacent.
   constexpr unsigned kRuns = kQuad / kWidth, kLanes = kWidth == 1 ? 16 : 8;

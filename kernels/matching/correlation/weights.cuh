@@ -68,16 +68,16 @@ struct WeightReader {
     // a thread's planes, or half of them.
     constexpr int kBatch = kBytes < 4 ? (F::kPatch > 9 ? 56 : 21) : F::kPatch ? 14 : 4;
     const int planes = block.t.planes;
-    for_each_share<F, W, kWidth>(block, volume, [&](const CopyPart& share) {
-      const char* from = volume.at(block.sample) + share.cell + int64_t{share.first} * share.pitch;
-      const int64_t step = int64_t{share.step} * share.pitch;
-      char* to = staged + share.staged + share.first * share.staged_pitch;
+    for_each_copy_part<F, W, kWidth>(block, volume, [&](const CopyPart& part) {
+      const char* from = volume.at(block.sample) + part.cell + int64_t{part.first} * part.pitch;
+      const int64_t step = int64_t{part.step} * part.pitch;
+      char* to = staged + part.staged + part.first * part.staged_pitch;
 #pragma unroll 1
-      for (int base = 0; base < planes; base += kBatch * share.step, from += kBatch * step) {
-        const int left = planes - base - share.first;
+      for (int base = 0; base < planes; base += kBatch * part.step, from += kBatch * step) {
+        const int left = planes - base - part.first;
         start_copies<kBytes, kBatch>([&](int i) {
-          return Copy{to + (base + i * share.step) * share.staged_pitch, from + i * step,
-                      share.cell >= 0, i * share.step < planes && i * share.step < left};
+          return Copy{to + (base + i * part.step) * part.staged_pitch, from + i * step,
+                      part.cell >= 0, i * part.step < planes && i * part.step < left};
         });
       }
     });

@@ -10,7 +10,7 @@ namespace {
 // Gives the kernels the shapes that the host knows: in their arguments, or if many in memory.
 void pass_shapes(const Context& context, Shapes& shapes, int cells,
                  const std::vector<int64_t>& sizes) {
-  if (shapes.count > Shapes::kMostInline) {
+  if (shapes.count > Shapes::kMaxInline) {
     shapes.unchecked = cuda::upload(context, sizes.data(), sizes.size());
     return;
   }

@@ -29,11 +29,11 @@ MATCHOPS_INLINE Coordinate<W> scaled(W location, int size) {
 
 // The levels, or their (height, width) as they were given.
 struct Shapes {
-  static constexpr int kMostInline = 8;
+  static constexpr int kMaxInline = 8;
 
   int count;
   const int64_t* unchecked;  // on the device, or null to use the next field
-  Level checked[kMostInline];
+  Level checked[kMaxInline];
 
   // Calls body(index, level) for each, and returns whether they are valid for so many cells.
   template <class Body>

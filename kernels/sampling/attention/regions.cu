@@ -334,11 +334,11 @@ void launch(const Context& context, const BackwardParams& p) {
 }  // namespace
 
 bool suits_regions(const Context& context, const BackwardParams& p) {
-  constexpr int kMostBytes = sizeof(RegionBackward<float, kMaxRounds>::Shared);
-  static_assert(kMostBytes >= sizeof(RegionBackward<Half, kMaxRounds>::Shared));
+  constexpr int kMaxBytes = sizeof(RegionBackward<float, kMaxRounds>::Shared);
+  static_assert(kMaxBytes >= sizeof(RegionBackward<Half, kMaxRounds>::Shared));
   const cuda::DeviceInfo device = cuda::device_info(context.device);
   return p.grad_value && !p.deterministic && p.queries == p.cells && device.arch >= 90 &&
-         device.shared_memory >= kMostBytes && count_rounds(p) <= kMaxRounds;
+         device.shared_memory >= kMaxBytes && count_rounds(p) <= kMaxRounds;
 }
 
 void regions_backward(const Context& context, const BackwardParams& p) {

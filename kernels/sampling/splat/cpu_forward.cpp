@@ -143,7 +143,7 @@ void add_run(const ForwardParams& p, const Slab& slab, int channel, int begin, i
 }
 
 template <class W, int kChannels>
-void write_band(const ForwardParams& p, const Slab& slab, int channel, Sum<kChannels>* sums) {
+void write_slab(const ForwardParams& p, const Slab& slab, int channel, Sum<kChannels>* sums) {
   for (int begin = 0; begin < slab.cells; begin += kRun) {
     const int count = std::min(kRun, slab.cells - begin), first = slab.first + begin;
     W planes[kChannels][kRun];
@@ -178,7 +178,7 @@ void forward(const Context& context, const ForwardParams& p, const Extent* exten
     slab.for_each_run(p, extents, [&](int begin, int end) {
       add_run<W, kDims, bytes>(p, slab, channel, begin, end, sums);
     });
-    write_band<W>(p, slab, channel, sums);
+    write_slab<W>(p, slab, channel, sums);
   });
 }
 

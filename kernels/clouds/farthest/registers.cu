@@ -1,0 +1,100 @@
+// Farthest points of a cloud that fits a block's registers: thread t has the points t, t + threads
+// and so on. Every warp samples among the nominees for itself, so a round has a single barrier, and
+// it updates its own points while it waits for the next reduction.
+#include "clouds/farthest/round.cuh"
+#include "clouds/farthest/strategies.h"
+#include "common/launch.cuh"
+
+namespace matchops::farthest {
+namespace {
+
+constexpr int kMaxThreads = 512;
+
+template <class W>
+constexpr int kMaxEach = kResidentBytes / sizeof(W) / kMaxThreads;
+
+template <class W, int kEach>
+__global__ void __launch_bounds__(kMaxThreads)
+    registers_kernel(const __grid_constant__ ForwardParams p) {
+  __shared__ Nominee<W> nominees[2][kMaxThreads / 32];  // of even and odd rounds
+  __shared__ Bits<W> shared_scratch[kMaxThreads / 32];
+  const int sample = blockIdx.x, lane = threadIdx.x % 32, warp = ptx::warp_index();
+  const auto index_of = [&](int i) { return int(i * blockDim.x + threadIdx.x); };
+  ptx::await_previous_kernel();
+
+  Point<W> points[kEach];
+  Bits<W> clearances[kEach], reach = 0;
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    clearances[i] = p.first_clearance<W>(sample, index_of(i));
+    points[i] = clearances[i] == kTaken ? Point<W>{} : p.cloud.point<W>(sample, index_of(i));
+    reach = max(reach, magnitude_bits(points[i]));
+  }
+  const Scale<W> scale =
+      Scale<W>::of(block_reduce(reach, shared_scratch, [](auto a, auto b) { return max(a, b); }));
+#pragma unroll
+  for (Point<W>& point : points) point = point * scale.factor;
+  const int picks = p.picks(sample, scale.finite);
+  fill_unused(p, sample, picks);
+  int64_t* index = p.index + int64_t{sample} * p.count;
+
+#pragma unroll 1
+  for (int done = 0, parity = 0; done < picks; parity ^= 1) {
+    Bits<W> best = kTaken, second = kTaken;
+    int slot = 0;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      second = max(second, min(best, clearances[i]));
+      if (clearances[i] > best) best = clearances[i], slot = i;
+    }
+    const bool nominates = lane == lowest_lane(best == warp_max(best), index_of(slot));
+    const Bits<W> runner_up = warp_max(nominates ? second : best);
+    if (nominates) {
+      Nominee<W>& nominee = nominees[parity][warp];
+      nominee.clearance = best, nominee.runner_up = runner_up;
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        if (i == slot) nominee.point = {points[i], index_of(slot)};
+      }
+    }
+    __syncthreads();
+
+    const Nominee<W> mine = lane < blockDim.x / 32 ? nominees[parity][lane] : Nominee<W>::none();
+    int own_step = -1;  // at which this lane's nominee is taken
+    const int steps =
+        take_nominees(mine, picks - done, [&](int step, const Point<W>& taken, int from) {
+          if (from == lane) own_step = step;
+#pragma unroll
+          for (int i = 0; i < kEach; ++i) {
+            clearances[i] = min(clearances[i], bits_of(clouds::square_of(points[i] - taken)));
+          }
+        });
+    if (lane == warp && own_step >= 0) index[done + own_step] = mine.point.index;
+    if (__shfl_sync(~0u, own_step, warp) >= 0) {
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        if (nominates && i == slot) clearances[i] = kTaken;
+      }
+    }
+    done += steps;
+  }
+}
+
+// More warps have more nominees, but each repeats the steps. So a thread gets more points first.
+template <class W, int kEach = 2>
+void run(const Context& context, const ForwardParams& p) {
+  if constexpr (kEach < kMaxEach<W>) {
+    const int threads = 2 * kEach < kMaxEach<W> ? kMaxThreads / 2 : kMaxThreads;
+    if (p.cloud.size > kEach * threads) return run<W, 2 * kEach>(context, p);
+  }
+  const int threads = round_up(ceil_div(std::max(p.cloud.size, 1), kEach), 32);
+  cuda::launch(context, "farthest.registers", registers_kernel<W, kEach>, {p.batch, threads}, p);
+}
+
+}  // namespace
+
+void sample_in_registers(const Context& context, const ForwardParams& p) {
+  p.dispatch([&](auto type) { run<decltype(type)>(context, p); });
+}
+
+}  // namespace matchops::farthest
