@@ -8,6 +8,8 @@ from matplotlib.figure import Figure
 from skimage.data import stereo_motorcycle
 from torch import Tensor
 
+_FOCAL, _BASELINE, _SHIFT = 994.978, 0.193001, 31.086  # of the motorcycle: pixels, metres, pixels
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -36,6 +38,14 @@ def motorcycle(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """A stereo pair as ``[1, 3, H, W]`` from 0 to 1, and its disparity: infinite where unknown."""
     left, right, disparity = (torch.tensor(a, device=device) for a in stereo_motorcycle())
     return left.movedim(2, 0)[None] / 255, right.movedim(2, 0)[None] / 255, disparity
+
+
+def scan() -> Tensor:
+    """``[N, 3]``: its known disparities as points in metres, with the camera at the origin."""
+    disparity = torch.tensor(stereo_motorcycle()[2])
+    pixels = disparity.isfinite().nonzero().flip(1) - torch.tensor(disparity.shape[::-1]) / 2
+    depth = _FOCAL * _BASELINE / (disparity[disparity.isfinite()][:, None] + _SHIFT)
+    return torch.cat([pixels * depth / _FOCAL, depth], 1)
 
 
 def save(figure: Figure, path: Path) -> None:

@@ -7,14 +7,12 @@ The scan is the Middlebury 2014 motorcycle that scikit-image ships (Scharstein e
 import _common
 import torch
 from matplotlib.figure import Figure
-from skimage.data import stereo_motorcycle
 from torch import Tensor
 from torch.nn.functional import normalize
 from tqdm import trange
 
 import matchops
 
-FOCAL, BASELINE, SHIFT = 994.978, 0.193001, 31.086  # pixels, metres, pixels
 LOSSES = {
     "approx_emd": matchops.nn.ApproxEMD,
     "emd": matchops.nn.EMD,
@@ -25,10 +23,7 @@ EMD_POINTS = 32_768  # the most that it takes
 
 def scan() -> Tensor:
     """``[N, 3]``, centred and scaled to the unit size that approx_emd is meant for."""
-    disparity = torch.tensor(stereo_motorcycle()[2])
-    pixels = disparity.isfinite().nonzero().flip(1) - torch.tensor(disparity.shape[::-1]) / 2
-    depth = FOCAL * BASELINE / (disparity[disparity.isfinite()][:, None] + SHIFT)
-    points = torch.cat([pixels * depth / FOCAL, depth], 1)
+    points = _common.scan()
     low, high = points.aminmax(dim=0)
     return (points - (low + high) / 2) / (high - low).max()
 

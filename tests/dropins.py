@@ -42,7 +42,7 @@ NAMES = {
     "PointnetFPModule PointnetSAModule PointnetSAModuleMSG QueryAndGroup ThreeInterpolate ThreeNN "
     "_PointnetSAModuleBase ball_query build_shared_mlp furthest_point_sample gather_operation "
     "grouping_operation three_interpolate three_nn",
-    pytorch3d: "ball_query chamfer_distance knn_gather knn_points sample_farthest_points",
+    pytorch3d: "_KNN ball_query chamfer_distance knn_gather knn_points sample_farthest_points",
     simple_knn: "distCUDA2",
     raft: "AlternateCorrBlock CorrBlock",
     roma: "local_correlation",

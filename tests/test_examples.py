@@ -57,6 +57,12 @@ def test_fit_cloud(loss, gain, example, device):
     assert after < before / gain
 
 
+def test_normals(example, device):
+    printed = example("normals", "--device", device)
+    assert numbers("within # m", printed)[0] < 0.12
+    assert numbers("within # degrees", printed)[0] < 6
+
+
 def test_new_view(example, device):
     assert numbers("# dB", example("new_view", "--device", device)) == [25.9, 28.3]
 

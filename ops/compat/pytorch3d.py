@@ -14,7 +14,14 @@ from ..functions._gather import gather_points as _gather_points
 from ._pytorch3d_chamfer import chamfer_distance
 from ._pytorch3d_search import search as _search
 
-__all__ = ["ball_query", "chamfer_distance", "knn_gather", "knn_points", "sample_farthest_points"]
+__all__ = [
+    "_KNN",
+    "ball_query",
+    "chamfer_distance",
+    "knn_gather",
+    "knn_points",
+    "sample_farthest_points",
+]
 
 
 class _KNN(NamedTuple):

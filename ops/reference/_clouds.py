@@ -3,6 +3,7 @@ from torch import Tensor
 
 from .._runtime.checks import Lengths
 from .._runtime.dtypes import promoted
+from .._runtime.tracing import exporting_to_onnx
 
 
 def counted(cloud: Tensor, lengths: Lengths) -> Tensor:
@@ -57,4 +58,6 @@ def safe_scale(cloud: Tensor) -> Tensor:
     """``[B, 1, 1]``: a power of two that keeps the squares of a sample's distances in range."""
     target, least = (490, 2.0**-500) if cloud.dtype == torch.float64 else (50, 2.0**-76)
     reach = with_rows(cloud, 1, least).abs().amax((1, 2), keepdim=True)
-    return 2.0 ** (target - reach.log2().floor())
+    exponent = target - reach.log2().floor()
+    # On a GPU pow is not exact, and ONNX has no exp2.
+    return 2.0**exponent if exporting_to_onnx() else exponent.exp2()

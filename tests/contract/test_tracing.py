@@ -26,7 +26,10 @@ def test_opcheck_forward_and_backward_ops(spec, layout, device):
     assert len(seen.calls) > spec.differentiable
     for op, args in seen.calls:
         needed = op is seen.calls[0][0]  # compiled code has no second derivatives
-        args = [a.detach().requires_grad_(needed) if torch.is_tensor(a) else a for a in args]
+        args = [
+            a.detach().requires_grad_(needed and a.is_floating_point()) if torch.is_tensor(a) else a
+            for a in args
+        ]
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 
 

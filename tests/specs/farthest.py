@@ -64,6 +64,9 @@ FARTHEST = Spec(
         "registers": Route({"farthest.registers"}, cloud(2, 2000, 500, fine_grid)),
         "indexed": Route({*TILES, *DEALT, "farthest.indexed"}, LARGE),
         "many_groups": Route({"farthest.indexed"}, cloud(1, 50_000, 100, fine_grid)),
+        "little_shared_memory": Route(
+            {"farthest.indexed"}, cloud(1, 50_000, 100, fine_grid), limits={"shared_memory": 36_000}
+        ),
         "general": Route({"farthest.general"}, cloud(2, 300, 50, with_axes(4))),
         **{
             f"cpu_{name}_{8 * size}bit": Route(

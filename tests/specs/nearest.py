@@ -52,7 +52,8 @@ MISTAKES = MISTAKES | {
 
 TILES, DEALT = {"index.tiles"}, {"index.plan", "index.count", "index.move"}
 ON_GPU = {*TILES, "nearest.packets"}
-IN_ROUNDS = clouds(1, 70, 170_000, lambda cloud: 3 * sphere(cloud) + 0.02 * cloud)
+# Wide, as the gradients of so large a cloud's mean are otherwise below float16's normal numbers.
+IN_ROUNDS = clouds(1, 70, 170_000, lambda cloud: 500 * (sphere(cloud) + 0.01 * cloud))
 
 
 def as_numbers(public):

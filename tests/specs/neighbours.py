@@ -61,6 +61,7 @@ KNN = Spec(
             {*DENSE, *SLOPES, "neighbours.lengths"}, clouds(2, 70, 200, k=9, squared=False)
         ),
         "many_axes": Route({*DENSE, "bin_sums.pieces"}, clouds(2, 70, 700, with_axes(40), k=40)),
+        "many_slots": Route({*DENSE, *SLOPES}, clouds(2, 30, 250, on_a_grid, k=99)),
         "indexed": Route(INDEXED, clouds(2, 90, 2000, sphere, k=16)),
         "in_rounds": Route({*INDEXED, *DEALT}, with_options(IN_ROUNDS, k=8)),
         "a_sample_at_a_time": Route(SLOPES, with_options(PLAIN, k=5), limits={"indices": 800}),
@@ -91,7 +92,8 @@ BALL_QUERY = replace(
     | {f"radius_{r}": clouds(1, 9, 4200, on_a_grid, radius=r, k=40) for r in (0, 1e-30, torch.inf)},
     routes={
         "dense": Route(DENSE, clouds(2, 70, 900, **BALL)),
-        "indexed": Route({*INDEXED, *DEALT}, with_options(IN_ROUNDS, radius=0.05, k=16)),
+        "many_points": Route(DENSE, clouds(1, 40, 3000, with_axes(2), radius=0.05, k=70)),
+        "indexed": Route({*INDEXED, *DEALT}, with_options(IN_ROUNDS, radius=8, k=16)),
         **cpu_routes(with_options(PLAIN, **BALL), clouds(1, 100, 2100, radius=0.1, k=16)),
     },
     mistakes=MISTAKES

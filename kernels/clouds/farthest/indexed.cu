@@ -4,10 +4,12 @@
 // is nearer than their nominee's clearance, which after the first few are two or three tiles.
 //
 //   groups   | 0 | 1 | 2 | ... | 31 | 32 | ...     Warp w owns the groups w, w + 32, and so on.
-//   a round  each warp nominates -> warp 0 takes some nominees -> each warp updates its groups
 //
-// A warp tests its groups a lane each, then a group's tiles a lane each, and then updates a tile's
-// points a lane each. It is limited by the latency of those three dependent loads.
+// A round has four phases between barriers, and is limited by their latency:
+//   nominate  a warp elects again in those of its groups that changed, and then among its groups
+//   take      see round.cuh
+//   find      a warp tests its groups, then the tiles of those that are reached, and queues them
+//   update    all warps share the queue, with a lane for each point of a tile
 #include "clouds/farthest/round.cuh"
 #include "clouds/farthest/strategies.h"
 #include "clouds/shared/index.h"
@@ -20,13 +22,39 @@ using clouds::kTile;
 using clouds::Range;
 
 constexpr int kWarps = 32;
+constexpr int kStale = -2;  // the `place` of a group that must elect again
+
+// A block's own arrays. Each is in shared memory if it fits, and otherwise in scratch memory.
+template <class T>
+struct BlockArray {
+  T* scratch;  // [B, count], or null
+  int count, offset;
+
+  // `used` is the shared memory that is taken so far.
+  void place(Arena& arena, int64_t batch, int wanted, int& used, int limit) {
+    count = wanted, offset = used, scratch = nullptr;
+    if (int64_t{wanted} * sizeof(T) + used > limit) return arena.take(scratch, batch * wanted);
+    used += wanted * sizeof(T);
+  }
+
+  __device__ __forceinline__ T* of(int64_t sample, char* shared_memory) const {
+    return scratch ? scratch + sample * count : reinterpret_cast<T*>(shared_memory + offset);
+  }
+};
+
+template <class W>
+struct Shared {
+  Round<W> round;
+  int queued;
+};
 
 template <class W>
 struct IndexedArgs {
   ForwardParams p;
   clouds::Index<W> index;
-  Bits<W>* clearances;   // [B, tiles * kTile]
-  Nominee<W>* nominees;  // [B, tiles + groups], numbered as the nodes are
+  Bits<W>* clearances;  // [B, tiles * kTile]
+  BlockArray<Nominee<W>> of_groups, of_tiles;
+  BlockArray<int> queue;
 };
 
 // The farther of two, with the other among its runners-up.
@@ -48,180 +76,197 @@ __device__ __forceinline__ void elect(Nominee<W> mine, Nominee<W>& to) {
   if (wins) to = mine;
 }
 
-// What a warp does with its groups.
 template <class W>
-struct Groups {
-  const ForwardParams& p;
-  int sample;
-  clouds::Tree<W> tree;
-  int end;  // of the groups among the nodes
-  Bits<W>* clearances;
-  Nominee<W>* nominees;
-  W factor;
-  const Point<W>* taken;  // in the last round
+class Sampler {
+ public:
+  __device__ __forceinline__ Sampler(const IndexedArgs<W>& args, char* shared_memory, W factor)
+      : p_(args.p),
+        tree_(args.index.tree(blockIdx.x)),
+        shared_(*reinterpret_cast<Shared<W>*>(shared_memory)),
+        clearances_(args.clearances + int64_t{blockIdx.x} * args.index.tiles * kTile),
+        of_groups_(args.of_groups.of(blockIdx.x, shared_memory)),
+        of_tiles_(args.of_tiles.of(blockIdx.x, shared_memory)),
+        queue_(args.queue.of(blockIdx.x, shared_memory)),
+        groups_(args.of_groups.count),
+        warp_(ptx::warp_index()),
+        factor_(factor) {}
 
-  static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
-  __device__ __forceinline__ int first() const { return tree.tiles + ptx::warp_index(); }
-
-  __device__ __forceinline__ void start() const {
-    for (int group = first(); group < end; group += kWarps) {
-      const Range tiles = tree.children(group);
-#pragma unroll 4
-      for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-        const IndexedPoint<W> point = tree.points[tile * kTile + lane()];
-        set_tile(tile, point, p.first_clearance<W>(sample, point.index));
-      }
-      elect_in_group(group, tiles);
-    }
-  }
-
-  __device__ __forceinline__ void nominate(Nominee<W>& to) const {
-    Nominee<W> mine = Nominee<W>::none();
-    for (int group = first() + lane() * kWarps; group < end; group += 32 * kWarps) {
-      mine = farther(mine, nominees[group]);
-    }
-    elect(mine, to);
-  }
-
-  // `steps` has a bit for each point taken. `own` is the place of this warp's, or -1.
-  __device__ __forceinline__ void update(unsigned steps, int own) const {
+  __device__ __forceinline__ void run(int picks) const {
+    start();
 #pragma unroll 1
-    for (int row = first(); row < end; row += 32 * kWarps) {
-      const int group = row + lane() * kWarps;
-      const Range tiles = group < end ? tree.children(group) : Range{};
-      const unsigned reaching = group < end ? steps_that_reach(group, steps, own) : 0;
-#pragma unroll 1
-      for (unsigned left = __ballot_sync(~0u, reaching); left; left &= left - 1) {
-        const int from = __ffs(left) - 1;
-        update_group(row + from * kWarps,
-                     {__shfl_sync(~0u, tiles.begin, from), __shfl_sync(~0u, tiles.end, from)},
-                     __shfl_sync(~0u, reaching, from), own);
-      }
+    for (int done = 0;;) {
+      __syncthreads();
+      if (threadIdx.x == 0) shared_.queued = 0;
+      nominate();
+      int64_t* index = p_.index + int64_t{blockIdx.x} * p_.count + done;
+      const auto [steps, took_own] = shared_.round.take(warp_, picks - done, index);
+      if ((done += steps) == picks) return;
+      find(steps, took_own ? shared_.round.nominees[warp_].place : -1);
+      __syncthreads();
+      update(steps);
     }
   }
 
  private:
-  // A node whose own nominee was taken must be updated even if no clearance falls.
-  __device__ __forceinline__ unsigned steps_that_reach(int node, unsigned steps, int own) const {
-    const clouds::Box<W> box = tree.nodes[node].box;
-    const Bits<W> clearance = nominees[node].clearance;
-    unsigned reaching = clearance != kTaken && nominees[node].place == own ? steps & -steps : 0;
-#pragma unroll 2
-    for (; steps; steps &= steps - 1) {
-      const W square = square_between(taken[__ffs(steps) - 1], box, factor);
-      if (bits_of(square) < clearance) reaching |= steps & -steps;
-    }
-    return reaching;
+  static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
+
+  __device__ __forceinline__ Range tiles_of(int group) const {
+    return group < groups_ ? tree_.children(tree_.tiles + group) : Range{};
   }
 
-  __device__ __forceinline__ void update_group(int group, Range tiles, unsigned steps,
-                                               int own) const {
-    constexpr int kTogether = 2;  // tiles, whose loads overlap
-#pragma unroll 1
-    for (int row = tiles.begin; row < tiles.end; row += 32) {
-      const bool reached = row + lane() < tiles.end && steps_that_reach(row + lane(), steps, own);
-#pragma unroll 1
-      for (unsigned left = __ballot_sync(~0u, reached); left;) {
-        int chosen[kTogether];
-        IndexedPoint<W> points[kTogether];
-        Bits<W> now[kTogether];
-#pragma unroll
-        for (int i = 0; i < kTogether; ++i) {
-          chosen[i] = left ? row + __ffs(left) - 1 : chosen[0];
-          left &= left - 1;
-          const int place = chosen[i] * kTile + lane();
-          points[i] = tree.points[place];
-          now[i] = place == own ? kTaken : clearances[place];
-        }
-#pragma unroll 1
-        for (unsigned rest = steps; rest; rest &= rest - 1) {
-          const Point<W> point = taken[__ffs(rest) - 1];
-#pragma unroll
-          for (int i = 0; i < kTogether; ++i) {
-            now[i] = min(now[i], bits_of(square_between(point, points[i].at, factor)));
-          }
-        }
-#pragma unroll
-        for (int i = 0; i < kTogether; ++i) set_tile(chosen[i], points[i], now[i]);
+  __device__ __forceinline__ void start() const {
+    for (int group = warp_; group < groups_; group += kWarps) {
+      const Range tiles = tiles_of(group);
+#pragma unroll 4
+      for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+        const IndexedPoint<W> point = tree_.points[tile * kTile + lane()];
+        set_tile(tile, point, p_.first_clearance<W>(blockIdx.x, point.index));
       }
+      if (lane() == 0) of_groups_[group].place = kStale;
     }
-    elect_in_group(group, tiles);
   }
 
   __device__ __forceinline__ void set_tile(int tile, const IndexedPoint<W>& point,
                                            Bits<W> clearance) const {
     const int place = tile * kTile + lane();
-    clearances[place] = clearance;
-    elect<W>({{point.at * factor, point.index}, clearance, kTaken, place}, nominees[tile]);
+    clearances_[place] = clearance;
+    elect<W>({{point.at * factor_, point.index}, clearance, kTaken, place}, of_tiles_[tile]);
   }
 
-  __device__ __forceinline__ void elect_in_group(int group, Range tiles) const {
-    __syncwarp();
-    Nominee<W> mine = Nominee<W>::none();
-    for (int tile = tiles.begin + lane(); tile < tiles.end; tile += 32) {
-      mine = farther(mine, nominees[tile]);
+  // Calls body(group, its tiles, lane) in all lanes, for the groups of the lanes that are `chosen`.
+  template <class Body>
+  __device__ __forceinline__ void for_chosen(int group, Range tiles, bool chosen,
+                                             Body&& body) const {
+#pragma unroll 1
+    for (unsigned left = __ballot_sync(~0u, chosen); left; left &= left - 1) {
+      const int from = __ffs(left) - 1;
+      body(group + (from - lane()) * kWarps,
+           Range{__shfl_sync(~0u, tiles.begin, from), __shfl_sync(~0u, tiles.end, from)}, from);
     }
-    elect(mine, nominees[group]);
-    __syncwarp();
   }
+
+  __device__ __forceinline__ void nominate() const {
+    Nominee<W> mine = Nominee<W>::none();
+#pragma unroll 1
+    for (int row = warp_; row < groups_; row += 32 * kWarps) {
+      const int group = row + lane() * kWarps;
+      const bool stale = group < groups_ && of_groups_[group].place == kStale;
+      __syncwarp();
+      for_chosen(group, tiles_of(group), stale, [&](int chosen, Range tiles, int) {
+        Nominee<W> best = Nominee<W>::none();
+#pragma unroll 1
+        for (int tile = tiles.begin + lane(); tile < tiles.end; tile += 32) {
+          best = farther(best, of_tiles_[tile]);
+        }
+        elect(best, of_groups_[chosen]);
+      });
+      __syncwarp();
+      if (group < groups_) mine = farther(mine, of_groups_[group]);
+    }
+    elect(mine, shared_.round.nominees[warp_]);
+  }
+
+  // Of `steps`, a bit for each point taken, those that may change a node. One whose own nominee was
+  // taken, from the place `own`, changes even if no other clearance falls.
+  __device__ __forceinline__ unsigned steps_that_reach(int node, const Nominee<W>& nominee,
+                                                       unsigned steps, int own) const {
+    const clouds::Box<W> box = tree_.nodes[node].box;
+    const Bits<W> clearance = nominee.clearance;
+    unsigned reaching = clearance != kTaken && nominee.place == own ? steps & -steps : 0;
+#pragma unroll 1
+    for (; steps; steps &= steps - 1) {
+      const W square = square_between(shared_.round.taken[__ffs(steps) - 1].at, box, factor_);
+      if (bits_of(square) < clearance) reaching |= steps & -steps;
+    }
+    return reaching;
+  }
+
+  __device__ __forceinline__ void find(int steps, int own) const {
+    if (own >= 0 && lane() == 0) clearances_[own] = kTaken;
+#pragma unroll 1
+    for (int row = warp_; row < groups_; row += 32 * kWarps) {
+      const int group = row + lane() * kWarps;
+      const Range own_tiles = tiles_of(group);
+      unsigned reaching = 0;
+      if (group < groups_) {
+        reaching =
+            steps_that_reach(tree_.tiles + group, of_groups_[group], ~0u >> (32 - steps), own);
+        if (reaching) of_groups_[group].place = kStale;
+      }
+      for_chosen(group, own_tiles, reaching, [&](int, Range tiles, int from) {
+        const unsigned its_steps = __shfl_sync(~0u, reaching, from);
+#pragma unroll 1
+        for (int tile = tiles.begin + lane(); tile < tiles.end; tile += 32) {
+          if (steps_that_reach(tile, of_tiles_[tile], its_steps, own)) {
+            queue_[atomicAdd(&shared_.queued, 1)] = tile;
+          }
+        }
+      });
+    }
+  }
+
+  // The next tile is loaded while one is updated.
+  __device__ __forceinline__ void update(int steps) const {
+    struct Loaded {
+      int tile;
+      IndexedPoint<W> point;
+      Bits<W> clearance;
+    };
+    const auto load = [&](int i) {
+      const int tile = queue_[i];
+      return Loaded{tile, tree_.points[tile * kTile + lane()], clearances_[tile * kTile + lane()]};
+    };
+    const int queued = shared_.queued;
+    if (warp_ >= queued) return;
+    Loaded next = load(warp_);
+#pragma unroll 1
+    for (int i = warp_; i < queued; i += kWarps) {
+      auto [tile, point, clearance] = next;
+      if (i + kWarps < queued) next = load(i + kWarps);
+#pragma unroll 2
+      for (int step = 0; step < steps; ++step) {
+        const W square = square_between(shared_.round.taken[step].at, point.at, factor_);
+        clearance = min(clearance, bits_of(square));
+      }
+      set_tile(tile, point, clearance);
+    }
+  }
+
+  const ForwardParams& p_;
+  clouds::Tree<W> tree_;
+  Shared<W>& shared_;
+  Bits<W>* clearances_;
+  Nominee<W>*of_groups_, *of_tiles_;
+  int* queue_;
+  int groups_, warp_;
+  W factor_;
 };
 
 template <class W>
 __global__ void __launch_bounds__(32 * kWarps)
     indexed_kernel(const __grid_constant__ IndexedArgs<W> args) {
-  __shared__ Nominee<W> of_warps[kWarps];
-  __shared__ Point<W> taken[kWarps];
-  __shared__ unsigned taken_from;  // a bit for each warp
-  const ForwardParams& p = args.p;
-  const int sample = blockIdx.x, lane = threadIdx.x % 32, warp = ptx::warp_index();
   ptx::await_previous_kernel();
-  const Scale<W> scale = Scale<W>::of(args.index.reach[sample]);
-  const int picks = p.picks(sample, scale.finite);
-  fill_unused(p, sample, picks);
-  if (picks == 0) return;
-
-  const int tiles = args.index.tiles, nodes = tiles + 2 * args.index.buckets;
-  const Groups<W> groups{p,
-                         sample,
-                         args.index.tree(sample),
-                         nodes,
-                         args.clearances + int64_t{sample} * tiles * kTile,
-                         args.nominees + int64_t{sample} * nodes,
-                         scale.factor,
-                         taken};
-  groups.start();
-#pragma unroll 1
-  for (int done = 0;;) {
-    groups.nominate(of_warps[warp]);
-    __syncthreads();
-    const int nominated = of_warps[warp].place;
-    if (warp == 0) {
-      const Nominee<W> mine = of_warps[lane];
-      int own_step = -1;
-      take_nominees(mine, picks - done, [&](int step, const Point<W>& point, int from) {
-        if (from == lane) own_step = step, taken[step] = point;
-      });
-      if (own_step >= 0) p.index[int64_t{sample} * p.count + done + own_step] = mine.point.index;
-      const unsigned from = __ballot_sync(~0u, own_step >= 0);
-      if (lane == 0) taken_from = from;
-    }
-    __syncthreads();
-    const int steps = __popc(taken_from);
-    if ((done += steps) == picks) return;
-    groups.update(~0u >> (32 - steps), taken_from >> warp & 1 ? nominated : -1);
-  }
+  const Scale<W> scale = Scale<W>::of(args.index.reach[blockIdx.x]);
+  const int picks = args.p.picks(blockIdx.x, scale.finite);
+  fill_unused(args.p, blockIdx.x, picks);
+  if (picks > 0) Sampler<W>(args, ptx::shared_memory(), scale.factor).run(picks);
 }
 
 template <class W>
 void run(const Context& context, const ForwardParams& p) {
+  const int limit = cuda::device_info(context.device).shared_memory;
   IndexedArgs<W> args{p};
+  int used;
   Arena::allocate(context, [&](Arena& arena) {
     args.index.take(arena, p.batch, p.cloud);
     arena.take(args.clearances, p.batch * args.index.tiles * kTile);
-    arena.take(args.nominees, p.batch * (args.index.tiles + 2 * args.index.buckets));
+    used = sizeof(Shared<W>);
+    args.of_groups.place(arena, p.batch, 2 * args.index.buckets, used, limit);
+    args.of_tiles.place(arena, p.batch, args.index.tiles, used, limit);
+    args.queue.place(arena, p.batch, args.index.tiles, used, limit);
   });
   clouds::build<W>(context, {p.batch, 1, {args.index}});
-  cuda::launch(context, "farthest.indexed", indexed_kernel<W>, {p.batch, 32 * kWarps, 0, true},
+  cuda::launch(context, "farthest.indexed", indexed_kernel<W>, {p.batch, 32 * kWarps, used, true},
                args);
 }
 

@@ -1,6 +1,6 @@
 // Farthest points of a cloud that fits a block's registers: thread t has the points t, t + threads
-// and so on. Every warp samples among the nominees for itself, so a round has a single barrier, and
-// it updates its own points while it waits for the next reduction.
+// and so on, and lowers their clearances by every point taken. Up to about 2,000 points it is
+// limited by the latency of a round, and beyond that by this arithmetic.
 #include "clouds/farthest/round.cuh"
 #include "clouds/farthest/strategies.h"
 #include "common/launch.cuh"
@@ -8,7 +8,7 @@
 namespace matchops::farthest {
 namespace {
 
-constexpr int kMaxThreads = 512;
+constexpr int kMaxThreads = 1024;
 
 template <class W>
 constexpr int kMaxEach = kResidentBytes / sizeof(W) / kMaxThreads;
@@ -16,7 +16,7 @@ constexpr int kMaxEach = kResidentBytes / sizeof(W) / kMaxThreads;
 template <class W, int kEach>
 __global__ void __launch_bounds__(kMaxThreads)
     registers_kernel(const __grid_constant__ ForwardParams p) {
-  __shared__ Nominee<W> nominees[2][kMaxThreads / 32];  // of even and odd rounds
+  __shared__ Round<W> round;
   __shared__ Bits<W> shared_scratch[kMaxThreads / 32];
   const int sample = blockIdx.x, lane = threadIdx.x % 32, warp = ptx::warp_index();
   const auto index_of = [&](int i) { return int(i * blockDim.x + threadIdx.x); };
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   int64_t* index = p.index + int64_t{sample} * p.count;
 
 #pragma unroll 1
-  for (int done = 0, parity = 0; done < picks; parity ^= 1) {
+  for (int done = 0; done < picks;) {
     Bits<W> best = kTaken, second = kTaken;
     int slot = 0;
 #pragma unroll
@@ -50,37 +50,33 @@ __global__ void __launch_bounds__(kMaxThreads)
     const bool nominates = lane == lowest_lane(best == warp_max(best), index_of(slot));
     const Bits<W> runner_up = warp_max(nominates ? second : best);
     if (nominates) {
-      Nominee<W>& nominee = nominees[parity][warp];
+      Nominee<W>& nominee = round.nominees[warp];
       nominee.clearance = best, nominee.runner_up = runner_up;
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
         if (i == slot) nominee.point = {points[i], index_of(slot)};
       }
     }
-    __syncthreads();
-
-    const Nominee<W> mine = lane < blockDim.x / 32 ? nominees[parity][lane] : Nominee<W>::none();
-    int own_step = -1;  // at which this lane's nominee is taken
-    const int steps =
-        take_nominees(mine, picks - done, [&](int step, const Point<W>& taken, int from) {
-          if (from == lane) own_step = step;
-#pragma unroll
-          for (int i = 0; i < kEach; ++i) {
-            clearances[i] = min(clearances[i], bits_of(clouds::square_of(points[i] - taken)));
-          }
-        });
-    if (lane == warp && own_step >= 0) index[done + own_step] = mine.point.index;
-    if (__shfl_sync(~0u, own_step, warp) >= 0) {
+    const auto [steps, took_own] = round.take(warp, picks - done, index + done);
+    if (took_own) {
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
         if (nominates && i == slot) clearances[i] = kTaken;
+      }
+    }
+#pragma unroll 2
+    for (int step = 0; step < steps; ++step) {
+      const Point<W> taken = round.taken[step].at;
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        clearances[i] = min(clearances[i], bits_of(clouds::square_of(points[i] - taken)));
       }
     }
     done += steps;
   }
 }
 
-// More warps have more nominees, but each repeats the steps. So a thread gets more points first.
+// More warps take more points in a round, and make the round longer.
 template <class W, int kEach = 2>
 void run(const Context& context, const ForwardParams& p) {
   if constexpr (kEach < kMaxEach<W>) {

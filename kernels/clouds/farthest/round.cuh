@@ -1,12 +1,11 @@
-// Several exact steps of farthest point sampling for one barrier.
+// Several exact steps of farthest point sampling at once.
 //
-// Each warp nominates its farthest point, and says how far its next one is. Clearances only fall,
-// so as long as the best nominee is farther than all those runners-up, it is the next point to
-// take, whatever was taken in between. A warp, with a lane for each nominee, therefore samples
-// among the nominees alone until that no longer holds. Only then must the cloud be heard again.
+// Each warp nominates its farthest point, and says how far its runner-up is. Clearances only fall,
+// so the nominees, from the farthest down, are the next points to take, until one of them lies
+// within its clearance of an earlier one, or is no farther than an earlier one's runner-up.
 //
-// Why: a step is a chain of dependent reductions, and this takes the block's barrier and the search
-// through the cloud out of most of them.
+// Why: a step is a chain of dependent reductions and a barrier, and this shares one such chain
+// among several steps. Their number grows as the root of the number of warps.
 #pragma once
 
 #include "clouds/farthest/params.h"
@@ -31,26 +30,42 @@ __device__ __forceinline__ int lowest_lane(bool chosen, int index) {
   return warp_min(chosen ? key : INT_MAX) & 31;
 }
 
-// Takes at least one and at most `wanted` of the lanes' nominees, calls take(step, point, lane) in
-// all lanes for each, and returns how many it took.
-template <class W, class Take>
-__device__ __forceinline__ int take_nominees(Nominee<W> mine, int wanted, Take&& take) {
-  const Bits<W> runner_up = warp_max(mine.runner_up);
-  Bits<W> best = warp_max(mine.clearance);
-  int step = 0;
-#pragma unroll 1
-  do {
-    const int lane = lowest_lane(mine.clearance == best, mine.point.index);
-    const auto& [x, y, z] = mine.point.at;
-    const Point<W> taken{__shfl_sync(~0u, x, lane), __shfl_sync(~0u, y, lane),
-                         __shfl_sync(~0u, z, lane)};
-    const Bits<W> square = bits_of(clouds::square_of(mine.point.at - taken));
-    mine.clearance = min(mine.clearance, lane == threadIdx.x % 32 ? Bits<W>{kTaken} : square);
-    best = warp_max(mine.clearance);
-    take(step, taken, lane);
-  } while (++step < wanted && best > runner_up);
-  return step;
-}
+// In shared memory. Each warp writes its nominee, and then the whole block calls `take`.
+template <class W>
+struct Round {
+  struct Outcome {
+    int steps;      // how many points were taken: the first of `taken`
+    bool took_own;  // whether this warp's nominee is among them
+  };
+
+  // Takes at least one point and at most `wanted`, and writes their indices.
+  __device__ __forceinline__ Outcome take(int warp, int wanted, int64_t* index) {
+    const int lane = threadIdx.x % 32, warps = blockDim.x / 32;
+    __syncthreads();
+    const Nominee<W> own = nominees[warp], other = nominees[lane < warps ? lane : warp];
+    // Only nominees that stand for no point have equal indices.
+    const bool lower = other.point.index < own.point.index ||
+                       (other.point.index == own.point.index && lane < warp);
+    const bool earlier = lane < warps && (other.clearance > own.clearance ||
+                                          (other.clearance == own.clearance && lower));
+    const Bits<W> square = bits_of(clouds::square_of(own.point.at - other.point.at));
+    const bool interferes = earlier && (square < own.clearance || other.runner_up >= own.clearance);
+    const int step = __popc(__ballot_sync(~0u, earlier));
+    const bool blocked = __any_sync(~0u, interferes);
+    if (lane == 0) taken[step] = {own.point.at, blocked};
+    __syncthreads();
+    const unsigned open = __ballot_sync(~0u, lane < min(warps, wanted) && !taken[lane].blocked);
+    const int steps = ~open ? __ffs(~open) - 1 : 32;
+    if (lane == 0 && step < steps) index[step] = own.point.index;
+    return {steps, step < steps};
+  }
+
+  Nominee<W> nominees[32];
+  struct alignas(16) {
+    Point<W> at;
+    int blocked;
+  } taken[32];
+};
 
 // The whole block must call this.
 __device__ __forceinline__ void fill_unused(const ForwardParams& p, int64_t sample, int picks) {

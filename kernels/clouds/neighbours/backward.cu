@@ -2,6 +2,7 @@
 // A query sums over its own slots. The pairs that name a point of y are found by sorting them.
 #include "clouds/neighbours/strategies.h"
 #include "clouds/shared/sum_by_bin.cuh"
+#include "common/reduce.cuh"
 
 namespace matchops::neighbours {
 namespace {
@@ -11,9 +12,8 @@ struct SlopeArgs {
   BackwardParams p;
   W* lengths;  // [B, N, k], if p.needs_lengths()
 
-  __device__ __forceinline__ W slope(int64_t sample, int query, int slot, int other,
-                                     int axis) const {
-    return p.slope(p.upstream<W>(sample, query, slot), p.apart<W>(sample, query, other, axis),
+  __device__ __forceinline__ W slope(int64_t sample, int query, int slot, W apart) const {
+    return p.slope(p.upstream<W>(sample, query, slot), apart,
                    lengths ? lengths[p.place(sample, query) + slot] : W(0));
   }
 };
@@ -29,24 +29,38 @@ __global__ void lengths_kernel(const __grid_constant__ SlopeArgs<W> args) {
   });
 }
 
-template <class W>
+// kLanes threads share the slots. Their loop has no branch, so that its loads overlap.
+template <class W, int kLanes>
 __global__ void queries_kernel(const __grid_constant__ SlopeArgs<W> args) {
   const BackwardParams& p = args.p;
-  cuda::for_each_item(p.batch * p.side[0].size * p.dims(), [&](int64_t sample) {
+  const int64_t sums = p.batch * p.side[0].size * p.dims();
+  cuda::for_each_item(round_up(sums * kLanes, 32), [&](int64_t item) {
+    int64_t sample = min(item / kLanes, sums - 1);
     const int axis = int(peel(sample, p.dims())), query = int(peel(sample, p.side[0].size));
+    const int length = p.side[1].length(sample), slots = min(p.k, length);
+    const int64_t* index = p.index + p.place(sample, query);
     W sum = 0;
+    dispatch_narrower<W>(p.side[1].dtype, [&](auto type) {
+      const Cloud& y = p.side[1];
+      const auto* along =
+          static_cast<const decltype(type)*>(y.data) + sample * y.stride[0] + axis * y.stride[2];
+      const W own = p.side[0].coordinate<W>(sample, query, axis);
 #pragma unroll 4
-    for (int slot = 0; slot < p.k; ++slot) {
-      const int other = p.partner(sample, query, slot);
-      if (other >= 0) sum += args.slope(sample, query, slot, other, axis);
-      if (other == p.kSpoiled) sum = NAN;
-    }
-    p.write(0, sample, query, axis, sum);
+      for (int slot = item % kLanes; slot < slots; slot += kLanes) {
+        const bool named = inside<int64_t>(index[slot], length);
+        const W apart = own - widen(along[(named ? index[slot] : 0) * y.stride[1]]);
+        const W slope = args.slope(sample, query, slot, apart);
+        sum += named ? slope : W(NAN);
+      }
+    });
+    sum = lanes_sum<kLanes>(sum);
+    if (item % kLanes == 0 && item / kLanes < sums) p.write(0, sample, query, axis, sum);
   });
 }
 
-// A source is a pair, and a bin a point of y.
-template <class W>
+// A source is a pair, and a bin a point of y. kWide says that both clouds hold W, which takes the
+// test of their dtypes out of the loop over a bin.
+template <class W, bool kWide>
 struct PartnerTerms : SlopeArgs<W> {
   using Sum = W;
   static constexpr int kWidth = 1;
@@ -62,7 +76,15 @@ struct PartnerTerms : SlopeArgs<W> {
 
   __device__ __forceinline__ void add(W (&sums)[1], int source, int bin, int axis) const {
     const int slot = slots.peel(source), query = queries.peel(source), other = points.peel(bin);
-    sums[0] -= this->slope(first_sample + bin, query, slot, other, axis);
+    const int64_t sample = first_sample + bin;
+    const auto coordinate = [&](const Cloud& cloud, int point) {
+      const int64_t offset =
+          sample * cloud.stride[0] + point * cloud.stride[1] + axis * cloud.stride[2];
+      return kWide ? static_cast<const W*>(cloud.data)[offset]
+                   : load_as<W>(cloud.data, cloud.dtype, offset);
+    };
+    const W apart = coordinate(this->p.side[0], query) - coordinate(this->p.side[1], other);
+    sums[0] -= this->slope(sample, query, slot, apart);
   }
 
   __device__ __forceinline__ void write(const W (&sums)[1], int bin, int axis) const {
@@ -80,13 +102,19 @@ void run(const Context& context, const BackwardParams& p) {
     cuda::launch(context, "neighbours.lengths", lengths_kernel<W>, cuda::grid_for(pairs), args);
   }
   if (p.result[0]) {
-    cuda::launch(context, "neighbours.query_slopes", queries_kernel<W>,
-                 cuda::grid_for(p.batch * queries * p.dims()), args);
+    const int lanes = p.k > 64 ? 32 : 1;
+    cuda::launch(context, "neighbours.query_slopes",
+                 lanes > 1 ? queries_kernel<W, 32> : queries_kernel<W, 1>,
+                 cuda::grid_for(p.batch * queries * p.dims() * lanes), args);
   }
   if (!p.result[1]) return;
-  clouds::sum_by_bin(context, p.batch, queries * p.k, points, p.dims(), [&](int64_t first) {
-    return PartnerTerms<W>{args, first, Divisor(p.k), Divisor(queries), Divisor(points)};
-  });
+  const auto sum = [&](auto wide) {
+    clouds::sum_by_bin(context, p.batch, queries * p.k, points, p.dims(), [&](int64_t first) {
+      return PartnerTerms<W, wide>{args, first, Divisor(p.k), Divisor(queries), Divisor(points)};
+    });
+  };
+  const bool narrow = size_of(p.side[0].dtype) == 2 || size_of(p.side[1].dtype) == 2;
+  narrow ? sum(std::false_type{}) : sum(std::true_type{});
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // k points for each query from all pairs, in any number of dimensions.
 //
-// A block has 32 queries, and takes the other cloud through shared memory 128 points and 16 axes at
-// a time. A warp has four of the queries and a lane four of the points, so two 16-byte loads serve
+// A block has 32 queries, and takes the other cloud through shared memory in tiles of 128 points.
+// A warp has four of the queries and a lane four of the points, so two 16-byte loads serve
 // 16 differences. A matrix product would halve the arithmetic, but it cancels for near points.
 //
 //               points   lane 0  1 ... 31 | 0  1 ... 31 | 0  1 ... 31 | 0  1 ... 31
@@ -11,32 +11,43 @@
 #include "clouds/neighbours/strategies.h"
 #include "clouds/shared/index.h"
 #include "common/launch.cuh"
+#include "common/reduce.cuh"
 #include "common/vector.cuh"
 
 namespace matchops::neighbours {
 namespace {
 
 constexpr int kWarps = 8, kThreads = 32 * kWarps, kEach = 4;
-constexpr int kQueries = kEach * kWarps, kPoints = kEach * 32, kAxes = 16;
+constexpr int kQueries = kEach * kWarps, kPoints = kEach * 32, kRows = 16;
 
 template <class W>
 struct DenseArgs {
   ForwardParams p;
   const Bits<W>* reach;  // [2, B]
   Divisor blocks;        // of a sample
+  Divisor rows_of_tile;  // in a Stage
 };
 
-// In place of a List for a ball: its hits come in order, so they go straight to their slots.
+// In place of a List for a ball, whose hits come in order. Lane i keeps those of every 32nd offer
+// as bits, and after 32 offers the lanes write them to their slots together.
 template <class Goal>
 class HitsInOrder {
  public:
-  __device__ __forceinline__ void start(int64_t place) { place_ = place, count_ = 0; }
+  __device__ __forceinline__ void start(int64_t place) { place_ = place, count_ = 0, hits_ = 0; }
 
-  __device__ __forceinline__ void offer(const Goal& goal, Hit hit) {
-    const unsigned hits = __ballot_sync(~0u, hit < Hit::none());
-    const int slot = count_ + __popc(hits & ((1u << threadIdx.x % 32) - 1));
-    if (hit < Hit::none() && slot < goal.p.k) goal.keep(place_ + slot, hit);
-    count_ += __popc(hits);
+  // `first` is the index of lane 0's point.
+  __device__ __forceinline__ void note(bool hit, int first) {
+    const unsigned hits = __ballot_sync(~0u, hit);
+    if (first / 32 % 32 == threadIdx.x % 32) hits_ = hits;
+  }
+
+  // `first` is the index of the first point that was noted since the last call.
+  __device__ __forceinline__ void flush(const Goal& goal, int first) {
+    const int through = count_ + warp_prefix(__popc(hits_));
+    for (int slot = through - __popc(hits_); hits_ && slot < goal.p.k; hits_ &= hits_ - 1) {
+      goal.keep(place_ + slot++, {first + int(threadIdx.x % 32) * 32 + __ffs(hits_) - 1});
+    }
+    count_ = __shfl_sync(~0u, through, 31), hits_ = 0;
   }
 
   __device__ __forceinline__ void write(const Goal& goal) const {
@@ -50,46 +61,133 @@ class HitsInOrder {
  private:
   int64_t place_;
   int count_;
+  unsigned hits_;
 };
 
-// Calls put(axis, point, scaled coordinate) for kCount points from `first` on, reading memory in
-// its own order. Points past `length` get `beyond`.
-template <int kCount, class W, class Put>
-__device__ __forceinline__ void stage(const Cloud& cloud, int64_t sample, int first, int length,
-                                      int first_axis, int axes, W factor, W beyond, Put&& put) {
-  const bool axes_together = axes == kAxes && cloud.stride[2] < cloud.stride[1];
-  dispatch_narrower<W>(cloud.dtype, [&](auto type) {
-    const auto* data = static_cast<const decltype(type)*>(cloud.data) + sample * cloud.stride[0] +
-                       first * cloud.stride[1] + first_axis * cloud.stride[2];
+// What is in shared memory at a time: kRows rows of kCount scaled coordinates, each for one axis of
+// one tile of points. That is several tiles if the clouds have few axes, and else part of a tile.
+template <class W, int kCount>
+class Stage {
+ public:
+  // Starts the loads from point `first` and axis `first_axis` on. Points past `length` get
+  // `beyond`.
+  __device__ __forceinline__ void load(const Cloud& cloud, const Divisor& rows_of_tile,
+                                       int64_t sample, int first, int first_axis, int length,
+                                       W beyond) {
+    // Neighbouring threads follow the memory's order.
+    along_axes_ = cloud.dims >= kRows && cloud.stride[2] < cloud.stride[1];
+    dispatch_narrower<W>(cloud.dtype, [&](auto type) {
+      const auto* data = static_cast<const decltype(type)*>(cloud.data) + sample * cloud.stride[0];
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) {
+        int tile = row(i);
+        const int axis = first_axis + rows_of_tile.peel(tile);
+        const int point = first + tile * kCount + column(i);
+        const bool valid = point < length && axis < cloud.dims;
+        held_[i] = valid ? widen(data[point * cloud.stride[1] + axis * cloud.stride[2]]) : beyond;
+      }
+    });
+  }
+
+  // Calls put(row, column, coordinate) for what this thread has loaded.
+  template <class Put>
+  __device__ __forceinline__ void store(W factor, Put&& put) const {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) put(row(i), column(i), held_[i] * factor);
+  }
+
+ private:
+  static constexpr int kHeld = kRows * kCount / kThreads;
+
+  __device__ __forceinline__ unsigned row(int i) const {
+    return along_axes_ ? threadIdx.x % kRows : threadIdx.x / kCount + i * (kThreads / kCount);
+  }
+  __device__ __forceinline__ unsigned column(int i) const {
+    return along_axes_ ? threadIdx.x / kRows + i * (kThreads / kRows) : threadIdx.x % kCount;
+  }
+
+  bool along_axes_;
+  W held_[kHeld];
+};
+
+template <class W>
+struct Staged {
+  // The padding spreads a column's writes over the banks.
+  Vector<W, kEach> queries[kRows][kWarps + 1], points[kRows][32 + 1];
+
+  // Adds so many axes to sums[query][point], with the points' from `first_row` on.
+  __device__ __forceinline__ void add(W (&sums)[kEach][kEach], int first_row, int axes,
+                                      bool manhattan) const {
+    const auto accumulate = [&](auto&& join) {
 #pragma unroll 4
-    for (unsigned i = threadIdx.x; i < kCount * axes; i += kThreads) {
-      const int axis = axes_together ? i % kAxes : i / kCount;
-      const int point = axes_together ? i / kAxes : i % kCount;
-      put(axis, point,
-          first + point < length
-              ? widen(data[point * cloud.stride[1] + axis * cloud.stride[2]]) * factor
-              : beyond);
-    }
-  });
+      for (int axis = 0; axis < axes; ++axis) {
+        const Vector<W, kEach> x = queries[axis][threadIdx.x / 32];
+        const Vector<W, kEach> y = points[first_row + axis][threadIdx.x % 32];
+#pragma unroll
+        for (int i = 0; i < kEach * kEach; ++i) {
+          join(sums[i / kEach][i % kEach], x.value[i / kEach] - y.value[i % kEach]);
+        }
+      }
+    };
+    if (manhattan) return accumulate([](W& sum, W apart) { sum += fabs(apart); });
+    accumulate([](W& sum, W apart) { sum = fma(apart, apart, sum); });
+  }
+};
+
+// Offers a query the tile of points from `first` on. Returns whether it needs no more.
+template <class W, class Goal, int kListRows>
+__device__ __forceinline__ bool offer(List<Goal, kListRows>& list, const Goal& goal,
+                                      W (&sums)[kEach], int first, int length) {
+  // This loop stays rolled, as an offer is long. The sums rotate, to stay in registers.
+#pragma unroll 1
+  for (int index = first + threadIdx.x % 32; index < first + kPoints; index += 32) {
+    list.offer(goal, goal.entry(sums[0], index < length ? index : INT_MAX));
+#pragma unroll
+    for (int i = 1; i < kEach; ++i) sums[i - 1] = sums[i];
+  }
+  return false;
+}
+
+template <class W, class Goal>
+__device__ __forceinline__ bool offer(HitsInOrder<Goal>& hits, const Goal& goal, W (&sums)[kEach],
+                                      int first, int length) {
+  constexpr int kNoted = 32 * 32;
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) hits.note(sums[i] < goal.limit, first + 32 * i);
+  if ((first + kPoints) % kNoted == 0 || first + kPoints >= length) {
+    hits.flush(goal, first / kNoted * kNoted);
+  }
+  return hits.is_full(goal);
 }
 
 template <class W, class Goal, class Collector>
 __global__ void __launch_bounds__(kThreads)
     dense_kernel(const __grid_constant__ DenseArgs<W> args) {
-  // The padding spreads a column's writes over the banks.
-  __shared__ Vector<W, kEach> queries[kAxes][kWarps + 1], points[kAxes][32 + 1];
+  __shared__ Staged<W> staged;
   const ForwardParams& p = args.p;
-  const int lane = threadIdx.x % 32, warp = ptx::warp_index();
   int sample = blockIdx.x;
-  const int first_query = args.blocks.peel(sample) * kQueries, mine = first_query + warp * kEach;
+  const int first_query = args.blocks.peel(sample) * kQueries;
+  const int mine = first_query + ptx::warp_index() * kEach;
   ptx::await_previous_kernel();
+  const int other_length = p.side[1].length(sample);
+  Stage<W, kQueries> queries;
+  Stage<W, kPoints> points;
+  const auto load = [&](int first, int first_axis) {
+    const int end = min(first_query + kQueries, p.side[0].length(sample));
+    if (first == 0 || p.dims() > kRows) {
+      queries.load(p.side[0], args.rows_of_tile, sample, first_query, first_axis, end, 0);
+    }
+    points.load(p.side[1], args.rows_of_tile, sample, first, first_axis, other_length, INFINITY);
+  };
+  load(0, 0);
+
   const Scale<W> scale = Scale<W>::of(max(args.reach[sample], args.reach[p.batch + sample]));
   const State state = p.state(sample, scale.finite);
   const int length = state == State::valid ? p.side[0].length(sample) : 0;
-  const int other_length = p.side[1].length(sample);
 #pragma unroll 1
   for (int query = max(mine, length); query < min(mine + kEach, p.side[0].size); ++query) {
-    for (int slot = lane; slot < p.k; slot += 32) p.write_none<W>(sample, query, slot, state);
+    for (int slot = threadIdx.x % 32; slot < p.k; slot += 32)
+      p.write_none<W>(sample, query, slot, state);
   }
   if (first_query >= length) return;
 
@@ -97,57 +195,39 @@ __global__ void __launch_bounds__(kThreads)
   Collector found[kEach];
 #pragma unroll
   for (int q = 0; q < kEach; ++q) found[q].start(p.place(sample, mine + q));
+  const int rows = args.rows_of_tile.value, step = args.rows_of_tile.divide(kRows) * kPoints;
+  W sums[kEach][kEach] = {};
+  // The next stage is loaded while this one is compared.
 #pragma unroll 1
-  for (int first = 0; first < other_length; first += kPoints) {
-    W sums[kEach][kEach] = {};
-#pragma unroll 1
-    for (int first_axis = 0; first_axis < p.dims(); first_axis += kAxes) {
-      const int axes = min(p.dims() - first_axis, kAxes);
-      if (first_axis > 0) __syncthreads();
-      if (first == 0 || p.dims() > kAxes) {
-        stage<kQueries>(
-            p.side[0], sample, first_query, length, first_axis, axes, scale.factor, W(0),
-            [&](int axis, int i, W x) { queries[axis][i / kEach].value[i % kEach] = x; });
-      }
-      stage<kPoints>(p.side[1], sample, first, other_length, first_axis, axes, scale.factor,
-                     W(INFINITY),
-                     [&](int axis, int i, W y) { points[axis][i % 32].value[i / 32] = y; });
-      __syncthreads();
-      const auto accumulate = [&](auto&& add) {
-#pragma unroll 4
-        for (int axis = 0; axis < axes; ++axis) {
-          const Vector<W, kEach> x = queries[axis][warp], y = points[axis][lane];
-#pragma unroll
-          for (int i = 0; i < kEach * kEach; ++i) {
-            add(sums[i / kEach][i % kEach], x.value[i / kEach] - y.value[i % kEach]);
-          }
-        }
-      };
-      if (p.manhattan) {
-        accumulate([](W& sum, W apart) { sum += fabs(apart); });
-      } else {
-        accumulate([](W& sum, W apart) { sum = fma(apart, apart, sum); });
-      }
-    }
+  for (int first = 0, first_axis = 0; first < other_length;) {
+    queries.store(scale.factor, [&](int row, int i, W x) {
+      staged.queries[row][i / kEach].value[i % kEach] = x;
+    });
+    points.store(scale.factor,
+                 [&](int row, int i, W y) { staged.points[row][i % 32].value[i / 32] = y; });
+    __syncthreads();
+    const bool last_axes = first_axis + kRows >= p.dims();
+    const int next = last_axes ? first + step : first,
+              next_axis = last_axes ? 0 : first_axis + kRows;
+    if (next < other_length) load(next, next_axis);
 
-    bool done = true;
-#pragma unroll
-    for (int q = 0; q < kEach; ++q) {
-      if (mine + q >= length) continue;
-      // This loop stays rolled, as an offer is long. The sums rotate, to stay in registers.
+    bool done = false;
 #pragma unroll 1
-      for (int index = first + lane; index < first + kPoints; index += 32) {
-        found[q].offer(goal, goal.entry(sums[q][0], index < other_length ? index : INT_MAX));
+    for (int tile = first, row = 0; tile < min(first + step, other_length);
+         tile += kPoints, row += rows) {
+      staged.add(sums, row, min(p.dims() - first_axis, kRows),
+                 std::is_same_v<Goal, Nearest<W>> && p.manhattan);
+      if (!last_axes) break;
+      done = true;
 #pragma unroll
-        for (int i = 1; i < kEach; ++i) sums[q][i - 1] = sums[q][i];
-      }
-      if constexpr (std::is_same_v<Goal, Ball<W>>) {
-        done &= found[q].is_full(goal);
-      } else {
-        done = false;
+      for (int q = 0; q < kEach; ++q) {
+        if (mine + q < length) done &= offer(found[q], goal, sums[q], tile, other_length);
+#pragma unroll
+        for (W& sum : sums[q]) sum = 0;
       }
     }
     if (__syncthreads_and(done)) break;
+    first = next, first_axis = next_axis;
   }
 #pragma unroll
   for (int q = 0; q < kEach; ++q) {
@@ -159,7 +239,8 @@ template <class W, class Goal>
 void run(const Context& context, const ForwardParams& p) {
   Bits<W>* reach = context.scratch<Bits<W>>(2 * p.batch);
   clouds::measure_reach<W>(context, p, 2, reach);
-  const DenseArgs<W> args{p, reach, Divisor(ceil_div(p.side[0].size, kQueries))};
+  const DenseArgs<W> args{p, reach, Divisor(ceil_div(p.side[0].size, kQueries)),
+                          Divisor(std::min(p.dims(), kRows))};
   const auto launch = [&](auto kernel) {
     cuda::launch(context, "neighbours.dense", kernel, {p.batch * args.blocks.value, kThreads},
                  args);

@@ -1,20 +1,20 @@
 // Orders up to kBlockPoints points in shared memory as the leaves of a balanced k-d tree.
 //
-// The points stay where they are, and a permutation of them is split level by level. A warp takes a
-// node: it finds the longest axis from a few of its points, the median along that by bisection, and
-// then moves the permutation's entries with ballots, keeping their order.
+// On each level every thread takes four points into registers. The warps of a node find its longest
+// axis from a few of its points and the median along that by bisection, and then write the points
+// back on their side of it, keeping their order.
 //
-//   level 0   |                 warp 0                  |
-//   level 1   |       warp 0       |       warp 1       |      a barrier after each level
-//   level 2   | warp 0  |  warp 1  |  warp 2 |  warp 3  |
+//   level 0   | warp 0   warp 1   warp 2   warp 3 |      a barrier for each step of the bisection
+//   level 1   | warp 0   warp 1 | warp 2   warp 3 |
+//   level 2   | warp 0 | warp 1 | warp 2 | warp 3 |      from here on, one for each level
 //
-// Why bisection: it is over the integers that order as the coordinates do, so it ends within as
-// many steps as those have bits, however the points are spread. Usually it takes under ten.
+// The bisection may stop when a 32nd of the points are left, and deals those as they come. The two
+// sides then overlap by that much, which costs searches little and halves the steps.
 #pragma once
 
 #include "clouds/shared/index.h"
+#include "common/ptx.cuh"
 #include "common/reduce.cuh"
-#include "common/vector.cuh"
 
 namespace matchops::clouds {
 
@@ -56,157 +56,149 @@ __device__ __forceinline__ Node<W> node_around(const Node<W>* nodes, Range range
 template <class W>
 class BlockTree {
   using Key = Bits<W>;
+  static constexpr int kEach = 4;
 
  public:
-  // Keys below `low` go left and those above `high` right. Of those between, the ones that were set
-  // at `slot` or later go right.
-  struct Cut {
-    Key low, high;
-    int axis, slot;
-  };
+  static constexpr int kMaxThreads = kBlockPoints<W> / kEach;
 
-  static constexpr int kBytesPerPoint = 4 * sizeof(Key) + sizeof(int) + 2 * sizeof(uint16_t);
-
-  // `capacity` is a multiple of 32.
-  __device__ __forceinline__ BlockTree(char* shared_memory, int capacity)
-      : capacity_(capacity), keys_(reinterpret_cast<Key*>(shared_memory)) {
-    indices_ = reinterpret_cast<int*>(keys_ + 4 * capacity);
-    order_ = reinterpret_cast<uint16_t*>(indices_ + capacity);
-    next_order_ = order_ + capacity;
+  static int threads_for(int capacity) {
+    return 1 << ceil_log2(ceil_div(capacity, 32 * kEach) * 32);
   }
+  static int bytes_for(int capacity) { return sizeof(Exchange) + capacity * sizeof(*points); }
 
-  __device__ __forceinline__ void set(int slot, const IndexedPoint<W>& point) const {
-    along(0)[slot] = key_of(point.at.x);
-    along(1)[slot] = key_of(point.at.y);
-    along(2)[slot] = key_of(point.at.z);
-    indices_[slot] = point.index;
-    order_[slot] = slot;
-  }
+  __device__ __forceinline__ explicit BlockTree(char* shared_memory)
+      : points(reinterpret_cast<IndexedPoint<W>*>(shared_memory + sizeof(Exchange))),
+        exchange_(*reinterpret_cast<Exchange*>(shared_memory)) {}
 
-  __device__ __forceinline__ int index_in(int slot) const { return indices_[slot]; }
-
-  // The point at a place of the order.
-  __device__ __forceinline__ IndexedPoint<W> operator[](int place) const {
-    const int slot = order_[place];
-    return {{coordinate_of<W>(along(0)[slot]), coordinate_of<W>(along(1)[slot]),
-             coordinate_of<W>(along(2)[slot])},
-            indices_[slot]};
-  }
-
-  // Splits `count` points into leaves of `leaf`, a multiple of 4, between two barriers. Node n has
-  // the children 2 n and 2 n + 1, and one lane calls on_cut(n, cut) for it. Unless kExact, the two
-  // sides of a cut may overlap by a sixteenth of their points, which halves the steps.
-  template <bool kExact, class OnCut>
-  __device__ __forceinline__ void split(int count, int leaf, OnCut&& on_cut) {
+  // Splits `count` points into leaves of `leaf`, between two barriers. Node n has the children 2 n
+  // and 2 n + 1. One thread calls on_cut(n, axis, key, index) for it: the left side is about the
+  // points up to that key, and among equal keys up to the one with that index.
+  template <class OnCut>
+  __device__ __forceinline__ void split(int count, int leaf, OnCut&& on_cut) const {
     const int leaves = ceil_div(count, leaf), warp = ptx::warp_index();
     __syncthreads();
 #pragma unroll 1
     for (int level = 0; (1 << level) < leaves; ++level) {
       const auto boundary = [&](int j) { return min((j * leaves >> (level + 1)) * leaf, count); };
+      const int team_bits = max(__ffs(blockDim.x / 32) - 1 - level, 0);
+      const Team team{warp >> team_bits << team_bits, 1 << team_bits, warp};
 #pragma unroll 1
-      for (int j = warp; j < 1 << level; j += blockDim.x / 32) {
-        const Range node{boundary(2 * j), boundary(2 * j + 2)};
-        const int left = boundary(2 * j + 1) - node.begin;
-        if (left == 0) {  // a single leaf
-          for (int i = node.begin + lane(); i < node.end; i += 32) next_order_[i] = order_[i];
-          continue;
-        }
-        Cut cut{kMaxBits<W>, -kMaxBits<W> - 1, longest_axis(node)};
-        collect_keys(node, cut);
-        const int below = narrow_to_median(node, left, kExact ? 0 : node.size() / 32, cut);
-        partition<kExact>(node, left, left - below, cut);
-        if (lane() == 0) on_cut((1 << level) + j, cut);
+      for (int j = warp >> team_bits; j < 1 << level; j += blockDim.x / 32) {
+        split_node({boundary(2 * j), boundary(2 * j + 2)}, boundary(2 * j + 1), team,
+                   [&](auto... cut) { on_cut((1 << level) + j, cut...); });
       }
       __syncthreads();
-      uint16_t* previous = order_;
-      order_ = next_order_, next_order_ = previous;
     }
   }
+
+  IndexedPoint<W>* const points;
 
  private:
+  // What each warp tells the others of its team.
+  struct alignas(16) Exchange {
+    Key low[kMaxThreads / 32], high[kMaxThreads / 32];
+    int counts[2][kMaxThreads / 32];  // of even and odd steps
+  };
+
+  // The warps of a node. If they are several, all teams of the block go in step.
+  struct Team {
+    int first, size, warp;
+  };
+
+  // How many of a node's points have some property, and how many of those are in earlier warps.
+  struct Count {
+    int all, earlier;
+  };
+
   static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
 
-  // The keys of an axis by slot. "Axis" 3 has those of each node's chosen axis by place.
-  __device__ __forceinline__ Key* along(int axis) const { return keys_ + axis * capacity_; }
-
   __device__ __forceinline__ int longest_axis(Range node) const {
-    const int slots[2] = {order_[node.begin + (lane() * node.size() >> 6)],
-                          order_[node.begin + ((lane() + 32) * node.size() >> 6)]};
-    W sides[3];
+    const Point<W> a = points[node.begin + (lane() * node.size() >> 6)].at;
+    const Point<W> b = points[node.begin + ((lane() + 32) * node.size() >> 6)].at;
+    Box<W> box = Box<W>::of(a);
+    box.include(Box<W>::of(b));
+    box = warp_node(box, 0).box;
+    const Point<W> sides = box.high - box.low;
+    return sides.x >= fmax(sides.y, sides.z) ? 0 : sides.y >= sides.z ? 1 : 2;
+  }
+
+  // A key from `low` up to but without `high`. Halving the coordinates is quicker on most clouds,
+  // and halving the keys ends within as many steps as they have bits.
+  static __device__ __forceinline__ Key between(Key low, Key high, int step) {
+    if (step >= 8) return (low >> 1) + (high >> 1) + (low & high & 1);
+    const W middle = W(0.5) * coordinate_of<W>(low) + W(0.5) * coordinate_of<W>(high);
+    return max(min(key_of(middle), high - 1), low);
+  }
+
+  template <class OnCut>
+  __device__ __forceinline__ void split_node(Range node, int middle, const Team& team,
+                                             OnCut&& on_cut) const {
+    const int left = middle - node.begin, axis = longest_axis(node);
+    const int earlier = (team.warp - team.first) * 32 * kEach;
+    const auto place = [&](int i) { return node.begin + earlier + 32 * i + lane(); };
+    IndexedPoint<W> mine[kEach];
+    Key keys[kEach], low = kMaxBits<W>, high = -kMaxBits<W>;
 #pragma unroll
-    for (int axis = 0; axis < 3; ++axis) {
-      const Key a = along(axis)[slots[0]], b = along(axis)[slots[1]];
-      sides[axis] = coordinate_of<W>(warp_max(max(a, b))) - coordinate_of<W>(warp_min(min(a, b)));
+    for (int i = 0; i < kEach; ++i) {
+      mine[i] = points[min(place(i), node.end - 1)];
+      keys[i] = key_of(mine[i].at.along(axis));
+      low = min(low, keys[i]), high = max(high, keys[i]);
+      if (place(i) >= node.end) keys[i] = kMaxBits<W>;
     }
-    return sides[0] >= fmax(sides[1], sides[2]) ? 0 : sides[1] >= sides[2] ? 1 : 2;
-  }
-
-  // Also widens the cut to all of them.
-  __device__ __forceinline__ void collect_keys(Range node, Cut& cut) const {
-    const Key* __restrict__ from = along(cut.axis);
-    Key* __restrict__ to = along(3);
-#pragma unroll 4
-    for (int i = node.begin + lane(); i < node.end; i += 32) {
-      const Key key = to[i] = from[order_[i]];
-      cut.low = min(cut.low, key), cut.high = max(cut.high, key);
+    low = warp_min(low), high = warp_max(high);
+    const int mate = team.first + (lane() & (team.size - 1));
+    if (team.size > 1) {
+      if (lane() == 0) exchange_.low[team.warp] = low, exchange_.high[team.warp] = high;
+      __syncthreads();
+      low = warp_min(exchange_.low[mate]), high = warp_max(exchange_.high[mate]);
     }
-    if (node.end + lane() < round_up(node.end, 4)) to[node.end + lane()] = kMaxBits<W>;
-    cut.low = warp_min(cut.low), cut.high = warp_max(cut.high);
-    __syncwarp();
-  }
 
-  // Narrows the cut around the first `left` keys, and returns how many lie below it.
-  __device__ __forceinline__ int narrow_to_median(Range node, int left, int slack, Cut& cut) const {
-    int below = 0, through = node.size();
+    // The keys from `low` through `high` are undecided.
+    Count below{0, 0}, through{node.size(), earlier};
 #pragma unroll 1
-    while (cut.low < cut.high && through - below > slack && through != left) {
-      const Key middle = (cut.low >> 1) + (cut.high >> 1) + (cut.low & cut.high & 1);
-      int counts[2] = {};
-#pragma unroll 4
-      for (int i = node.begin + 4 * lane(); i < node.end; i += 4 * 32) {
-        const Vector<Key, 4> keys = load<4>(along(3) + i);
+    for (int step = 0;; ++step) {
+      const bool open =
+          low < high && through.all - below.all > node.size() / 32 && through.all != left;
+      if (team.size == 1 && !open) break;
+      const Key pivot = between(low, high, step);
+      Count count{0, 0};
 #pragma unroll
-        for (int j = 0; j < 4; ++j) counts[j % 2] += keys.value[j] <= middle;
+      for (const Key key : keys) count.all += key <= pivot;
+      count.all = warp_sum(count.all);
+      if (team.size > 1) {
+        if (lane() == 0) exchange_.counts[step % 2][team.warp] = count.all;
+        if (!__syncthreads_or(open)) break;
+        const int theirs = lane() < team.size ? exchange_.counts[step % 2][mate] : 0;
+        count = {warp_sum(theirs), warp_sum(mate < team.warp ? theirs : 0)};
       }
-      const int count = warp_sum(counts[0] + counts[1]);
-      if (count >= left) {
-        cut.high = middle, through = count;
-      } else {
-        cut.low = middle + 1, below = count;
-      }
+      if (open && count.all >= left) high = pivot, through = count;
+      if (open && count.all < left) low = pivot + 1, below = count;
     }
-    return below;
-  }
 
-  // The first `quota` of the keys within the cut go left.
-  template <bool kFindSlot>
-  __device__ __forceinline__ void partition(Range node, int left, int quota, Cut& cut) const {
+    // The first `quota` undecided points go left.
+    const int quota = left - below.all;
     const unsigned before = (1u << lane()) - 1;
-    const Key* __restrict__ keys = along(3);
-    const uint16_t* __restrict__ from = order_;
-    uint16_t* __restrict__ to = next_order_;
-    int lefts = 0;
-    cut.slot = INT_MAX;
-#pragma unroll 4
-    for (int first = node.begin; first < node.end; first += 32) {
-      const int i = first + lane(), slot = from[min(i, node.end - 1)];
-      const Key key = keys[min(i, node.end - 1)];
-      const bool valid = i < node.end, within = valid && key >= cut.low && key <= cut.high;
-      const unsigned all_within = __ballot_sync(~0u, within);
-      const bool goes_left = within ? __popc(all_within & before) < quota : valid && key < cut.low;
-      const unsigned all_left = __ballot_sync(~0u, goes_left);
-      const int rank = lefts + __popc(all_left & before);
-      if (valid) to[goes_left ? node.begin + rank : left + i - rank] = slot;
-      if (kFindSlot && within && !goes_left) cut.slot = min(cut.slot, slot);
-      quota -= __popc(all_within), lefts += __popc(all_left);
+    int belows = below.earlier, undecideds = through.earlier - below.earlier;
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const bool valid = place(i) < node.end, is_below = keys[i] < low;
+      const bool is_undecided = valid && !is_below && keys[i] <= high;
+      const unsigned all_below = __ballot_sync(~0u, is_below);
+      const unsigned all_undecided = __ballot_sync(~0u, is_undecided);
+      const int rank = undecideds + __popc(all_undecided & before);
+      const int lefts = belows + __popc(all_below & before) + min(rank, quota);
+      const bool goes_left = is_below || (is_undecided && rank < quota);
+      if (valid) points[goes_left ? node.begin + lefts : left + place(i) - lefts] = mine[i];
+      if (is_undecided && rank == quota - 1) {
+        const bool clean = through.all == left;
+        on_cut(axis, clean ? high : keys[i], clean ? INT_MAX : mine[i].index);
+      }
+      belows += __popc(all_below), undecideds += __popc(all_undecided);
     }
-    if (kFindSlot) cut.slot = warp_min(cut.slot);
   }
 
-  int capacity_;
-  Key* keys_;
-  int* indices_;
-  uint16_t *order_, *next_order_;
+  Exchange& exchange_;
 };
 
 }  // namespace matchops::clouds

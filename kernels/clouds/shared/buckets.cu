@@ -11,9 +11,9 @@
 namespace matchops::clouds {
 namespace {
 
-constexpr int kPlanThreads = 1024, kThreads = 256, kEach = 4, kMaxFanout = kThreads / 2;
+constexpr int kThreads = 256, kEach = 4, kMaxFanout = kThreads / 2;
 
-// Keys above `key` go right. So do equal ones from `place` on, which spreads duplicates evenly.
+// Keys above `key` go right. So do equal ones after `place`, which spreads duplicates evenly.
 template <class W>
 struct alignas(kSplitBytes) Split {
   Bits<W> key;
@@ -68,12 +68,12 @@ struct Part {
 };
 
 template <class W>
-__global__ void __launch_bounds__(kPlanThreads)
+__global__ void __launch_bounds__(BlockTree<W>::kMaxThreads)
     plan_kernel(const __grid_constant__ RoundArgs<W> args) {
   const int side = blockIdx.x >= args.side[0].parts_in_batch;
   const Round<W>& round = args.side[side];
   const int fanout = 1 << round.fanout_bits, count = fanout * round.samples;
-  BlockTree<W> tree(ptx::shared_memory(), count);
+  const BlockTree<W> tree(ptx::shared_memory());
   ptx::await_previous_kernel();
   const Part<W> part(round, blockIdx.x - side * args.side[0].parts_in_batch);
   for (int i = threadIdx.x; i < 2 * fanout; i += blockDim.x) part.counters()[i] = 0;
@@ -81,15 +81,15 @@ __global__ void __launch_bounds__(kPlanThreads)
   if (part.places.size() == 0) return;
 
   // One point from each of `count` equal stretches. A hash chooses it, as scans are periodic.
+#pragma unroll 4
   for (int i = threadIdx.x; i < count; i += blockDim.x) {
     const uint32_t hash = (i * 0x9e3779b1u ^ i * 0x9e3779b1u >> 15) * 0x85ebca6bu;
     const uint64_t fraction = (uint64_t(i) << 16 | hash >> 16) * part.places.size();
     const int place = part.places.begin + int(fraction >> (15 + __ffs(count)));
-    tree.set(i, {part[place].at, place});
+    tree.points[i] = {part[place].at, place};
   }
-  tree.template split<true>(count, round.samples, [&](int node, const auto& cut) {
-    part.splits()[node] = {cut.high, cut.axis,
-                           cut.slot == INT_MAX ? INT_MAX : tree.index_in(cut.slot)};
+  tree.split(count, round.samples, [&](int node, int axis, Bits<W> key, int place) {
+    part.splits()[node] = {key, axis, place};
   });
 }
 
@@ -134,9 +134,8 @@ __global__ void __launch_bounds__(kThreads) deal_kernel(const __grid_constant__ 
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
         const Split<W> split = splits[nodes[i]];
-        const Point<W>& at = points[i].at;
-        const Bits<W> key = key_of(split.axis == 0 ? at.x : split.axis == 1 ? at.y : at.z);
-        nodes[i] += nodes[i] + (key > split.key || (key == split.key && place(i) >= split.place));
+        const Bits<W> key = key_of(points[i].at.along(split.axis));
+        nodes[i] += nodes[i] + (key > split.key || (key == split.key && place(i) > split.place));
       }
     }
 #pragma unroll
@@ -195,7 +194,7 @@ void deal_into_buckets(const Context& context, const Indices<W>& indices) {
       samples = std::max(samples, round.samples << round.fanout_bits);
     }
     cuda::launch(context, "index.plan", plan_kernel<W>,
-                 {parts, std::min(samples, kPlanThreads), samples * BlockTree<W>::kBytesPerPoint},
+                 {parts, BlockTree<W>::threads_for(samples), BlockTree<W>::bytes_for(samples)},
                  args);
     cuda::launch(context, "index.count", deal_kernel<W>, {blocks, kThreads}, args);
     args.move = true;

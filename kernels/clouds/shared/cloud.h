@@ -14,6 +14,8 @@ struct Point {
 
   W x, y, z;
 
+  MATCHOPS_INLINE W along(int axis) const { return axis == 0 ? x : axis == 1 ? y : z; }
+
   MATCHOPS_INLINE W dot(const Point& other) const {
     return x * other.x + y * other.y + z * other.z;
   }

@@ -19,7 +19,7 @@ namespace matchops::clouds {
 
 constexpr int kTile = 32;
 
-// The most points that a block splits at a time, in under 64 KB of shared memory.
+// The most points that a block splits at a time, in 32 KB of shared memory.
 template <class W>
 constexpr int kBlockPoints = 8192 / sizeof(W);
 

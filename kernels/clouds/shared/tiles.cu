@@ -9,7 +9,7 @@
 namespace matchops::clouds {
 namespace {
 
-constexpr int kMaxThreads = 1024;
+constexpr int kUpperThreads = 1024;
 
 template <class W>
 struct TileArgs : Indices<W> {
@@ -17,7 +17,7 @@ struct TileArgs : Indices<W> {
 };
 
 template <class W>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(BlockTree<W>::kMaxThreads, 2)
     tiles_kernel(const __grid_constant__ TileArgs<W> args) {
   const int64_t first_blocks = args.batch * args.side[0].buckets;
   const int side = blockIdx.x >= first_blocks;
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int lane = threadIdx.x % 32, warp = ptx::warp_index(), warps = blockDim.x / 32;
   const Tree<W> tree = index.tree(sample);
   char* shared_memory = ptx::shared_memory();
-  BlockTree<W> block_tree(shared_memory, args.capacity);
+  const BlockTree<W> block_tree(shared_memory);
   ptx::await_previous_kernel();
 
   const Range places = index.rounds ? index.parts[0][number] : Range{0, index.cloud.length(sample)};
@@ -38,19 +38,20 @@ __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll 1
   for (int done = 0; done < places.size(); done += args.capacity) {
     const int count = min(places.size() - done, args.capacity);
-#pragma unroll 2
+#pragma unroll 4
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
       const int place = places.begin + done + i;
       const IndexedPoint<W> point =
           index.rounds ? index.dealt[sample * index.tiles * kTile + place]
                        : IndexedPoint<W>{index.cloud.template point<W>(sample, place), place};
       reach = max(reach, magnitude_bits(point.at));
-      block_tree.set(i, point);
+      block_tree.points[i] = point;
     }
-    block_tree.template split<false>(count, kTile, [](int, const auto&) {});
+    block_tree.split(count, kTile, [](auto...) {});
+#pragma unroll 2
     for (int first = warp * kTile; first < count; first += warps * kTile) {
       const int tile = tiles.begin + (done + first) / kTile, size = min(count - first, kTile);
-      const IndexedPoint<W> point = block_tree[first + min(lane, size - 1)];
+      const IndexedPoint<W> point = block_tree.points[first + min(lane, size - 1)];
       const Node<W> node = warp_node(Box<W>::of(point.at), point.index, size);
       tree.points[tile * kTile + lane] =
           lane < size ? point : IndexedPoint<W>{{INFINITY, INFINITY, INFINITY}, INT_MAX};
@@ -82,7 +83,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 // A block for each cloud, and a warp for each node of a level.
 template <class W>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kUpperThreads)
     upper_kernel(const __grid_constant__ Indices<W> args) {
   const Index<W>& index = args.side[blockIdx.x % args.count];
   const Tree<W> tree = index.tree(blockIdx.x / args.count);
@@ -114,15 +115,12 @@ void split_into_tiles(const Context& context, const Indices<W>& indices) {
     blocks += indices.batch * index.buckets;
     groups = std::max(groups, 2 * index.buckets);
   }
-  // The upper levels keep few warps busy, so a full GPU does better with more blocks than warps.
-  const int resident = cuda::device_info(context.device).multiprocessors;
-  const int threads =
-      std::min(round_up(args.capacity / 2, 32), blocks <= resident ? kMaxThreads : kMaxThreads / 4);
-  cuda::launch(context, "index.tiles", tiles_kernel<W>,
-               {blocks, threads, args.capacity * BlockTree<W>::kBytesPerPoint}, args);
+  const cuda::Grid grid{blocks, BlockTree<W>::threads_for(args.capacity),
+                        BlockTree<W>::bytes_for(args.capacity)};
+  cuda::launch(context, "index.tiles", tiles_kernel<W>, grid, args);
   if (groups <= 32) return;
   cuda::launch(context, "index.upper", upper_kernel<W>,
-               {indices.batch * indices.count, std::min(groups, kMaxThreads)}, indices);
+               {indices.batch * indices.count, std::min(groups, kUpperThreads)}, indices);
 }
 
 template void split_into_tiles(const Context&, const Indices<float>&);
