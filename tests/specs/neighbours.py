@@ -91,8 +91,9 @@ BALL_QUERY = replace(
     | each_k(radius=1.25)  # which is the distance between some points of the grid
     | {f"radius_{r}": clouds(1, 9, 4200, on_a_grid, radius=r, k=40) for r in (0, 1e-30, torch.inf)},
     routes={
-        "dense": Route(DENSE, clouds(2, 70, 900, **BALL)),
-        "many_points": Route(DENSE, clouds(1, 40, 3000, with_axes(2), radius=0.05, k=70)),
+        "small": Route({"neighbours.ball"}, clouds(2, 70, 900, **BALL)),
+        "many_axes": Route(DENSE, clouds(2, 70, 300, with_axes(5), **BALL)),
+        "many_points": Route({"neighbours.ball"}, clouds(1, 40, 3000, with_axes(2), radius=0.05, k=70)),
         "indexed": Route({*INDEXED, *DEALT}, with_options(IN_ROUNDS, radius=8, k=16)),
         **cpu_routes(with_options(PLAIN, **BALL), clouds(1, 100, 2100, radius=0.1, k=16)),
     },

@@ -6,7 +6,7 @@
 //   groups   | 0 | 1 | 2 | ... | 31 | 32 | ...     Warp w owns the groups w, w + 32, and so on.
 //
 // A round has four phases between barriers, and is limited by their latency:
-//   nominate  a warp elects again in those of its groups that changed, and then among its groups
+//   nominate  a warp whose nominee is outdated elects in its groups that changed, then among them
 //   take      see round.cuh
 //   find      a warp tests its groups, then the tiles of those that are reached, and queues them
 //   update    all warps share the queue, with a lane for each point of a tile
@@ -22,7 +22,9 @@ using clouds::kTile;
 using clouds::Range;
 
 constexpr int kWarps = 32;
-constexpr int kStale = -2;  // the `place` of a group that must elect again
+// The `place` of a tile that is queued, and of a group that must elect again. Their clearances are
+// then upper bounds.
+constexpr int kStale = -2;
 
 // A block's own arrays. Each is in shared memory if it fits, and otherwise in scratch memory.
 template <class T>
@@ -93,17 +95,19 @@ class Sampler {
 
   __device__ __forceinline__ void run(int picks) const {
     start();
+    bool outdated = true;
 #pragma unroll 1
     for (int done = 0;;) {
       __syncthreads();
       if (threadIdx.x == 0) shared_.queued = 0;
-      nominate();
+      if (outdated) nominate();
       int64_t* index = p_.index + int64_t{blockIdx.x} * p_.count + done;
-      const auto [steps, took_own] = shared_.round.take(warp_, picks - done, index);
-      if ((done += steps) == picks) return;
-      find(steps, took_own ? shared_.round.nominees[warp_].place : -1);
+      const auto outcome = shared_.round.take(warp_, picks - done, index);
+      if ((done += outcome.steps) == picks) return;
+      outdated = outcome.outdated;
+      find(outcome.steps, outcome.took_own ? shared_.round.nominees[warp_].place : -1);
       __syncthreads();
-      update(steps);
+      update(outcome.steps);
     }
   }
 
@@ -111,7 +115,7 @@ class Sampler {
   static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
 
   __device__ __forceinline__ Range tiles_of(int group) const {
-    return group < groups_ ? tree_.children(tree_.tiles + group) : Range{};
+    return tree_.children(tree_.tiles + group);
   }
 
   __device__ __forceinline__ void start() const {
@@ -133,18 +137,6 @@ class Sampler {
     elect<W>({{point.at * factor_, point.index}, clearance, kTaken, place}, of_tiles_[tile]);
   }
 
-  // Calls body(group, its tiles, lane) in all lanes, for the groups of the lanes that are `chosen`.
-  template <class Body>
-  __device__ __forceinline__ void for_chosen(int group, Range tiles, bool chosen,
-                                             Body&& body) const {
-#pragma unroll 1
-    for (unsigned left = __ballot_sync(~0u, chosen); left; left &= left - 1) {
-      const int from = __ffs(left) - 1;
-      body(group + (from - lane()) * kWarps,
-           Range{__shfl_sync(~0u, tiles.begin, from), __shfl_sync(~0u, tiles.end, from)}, from);
-    }
-  }
-
   __device__ __forceinline__ void nominate() const {
     Nominee<W> mine = Nominee<W>::none();
 #pragma unroll 1
@@ -152,56 +144,59 @@ class Sampler {
       const int group = row + lane() * kWarps;
       const bool stale = group < groups_ && of_groups_[group].place == kStale;
       __syncwarp();
-      for_chosen(group, tiles_of(group), stale, [&](int chosen, Range tiles, int) {
+#pragma unroll 1
+      for (unsigned left = __ballot_sync(~0u, stale); left; left &= left - 1) {
+        const int chosen = row + (__ffs(left) - 1) * kWarps;
+        const Range tiles = tiles_of(chosen);
         Nominee<W> best = Nominee<W>::none();
 #pragma unroll 1
         for (int tile = tiles.begin + lane(); tile < tiles.end; tile += 32) {
           best = farther(best, of_tiles_[tile]);
         }
         elect(best, of_groups_[chosen]);
-      });
+      }
       __syncwarp();
       if (group < groups_) mine = farther(mine, of_groups_[group]);
     }
+    if (mine.clearance == kTaken) mine = Nominee<W>::none();
     elect(mine, shared_.round.nominees[warp_]);
   }
 
-  // Of `steps`, a bit for each point taken, those that may change a node. One whose own nominee was
-  // taken, from the place `own`, changes even if no other clearance falls.
-  __device__ __forceinline__ unsigned steps_that_reach(int node, const Nominee<W>& nominee,
-                                                       unsigned steps, int own) const {
-    const clouds::Box<W> box = tree_.nodes[node].box;
-    const Bits<W> clearance = nominee.clearance;
-    unsigned reaching = clearance != kTaken && nominee.place == own ? steps & -steps : 0;
-#pragma unroll 1
-    for (; steps; steps &= steps - 1) {
-      const W square = square_between(shared_.round.taken[__ffs(steps) - 1].at, box, factor_);
-      if (bits_of(square) < clearance) reaching |= steps & -steps;
-    }
-    return reaching;
+  // Whether a point that was taken may lower a clearance in a node.
+  __device__ __forceinline__ bool reaches(int step, int node, Bits<W> clearance) const {
+    const Point<W> taken = shared_.round.taken[step].at;
+    return bits_of(square_between(taken, tree_.nodes[node].box, factor_)) < clearance;
   }
 
+  // A lane has a pair of one of the warp's groups and a step. `own` is the place of its nominee if
+  // that was taken, whose tile changes even if no other clearance falls.
   __device__ __forceinline__ void find(int steps, int own) const {
     if (own >= 0 && lane() == 0) clearances_[own] = kTaken;
+    const int bits = __ffs(max(groups_ / kWarps, 1)) - 1,
+              pairs = warp_ < groups_ ? steps << bits : 0;
+    const auto group_of = [&](int pair) { return warp_ + (pair & ((1 << bits) - 1)) * kWarps; };
 #pragma unroll 1
-    for (int row = warp_; row < groups_; row += 32 * kWarps) {
-      const int group = row + lane() * kWarps;
+    for (int first = 0; first < pairs; first += 32) {
+      const int pair = min(first + lane(), pairs - 1), group = group_of(pair);
       const Range own_tiles = tiles_of(group);
-      unsigned reaching = 0;
-      if (group < groups_) {
-        reaching =
-            steps_that_reach(tree_.tiles + group, of_groups_[group], ~0u >> (32 - steps), own);
-        if (reaching) of_groups_[group].place = kStale;
-      }
-      for_chosen(group, own_tiles, reaching, [&](int, Range tiles, int from) {
-        const unsigned its_steps = __shfl_sync(~0u, reaching, from);
+      const bool has_own =
+          pair >> bits == 0 && inside(own - own_tiles.begin * kTile, own_tiles.size() * kTile);
+      const bool reached =
+          reaches(pair >> bits, tree_.tiles + group, of_groups_[group].clearance) | has_own;
 #pragma unroll 1
-        for (int tile = tiles.begin + lane(); tile < tiles.end; tile += 32) {
-          if (steps_that_reach(tile, of_tiles_[tile], its_steps, own)) {
-            queue_[atomicAdd(&shared_.queued, 1)] = tile;
-          }
+      for (unsigned left = __ballot_sync(~0u, reached && first + lane() < pairs); left;
+           left &= left - 1) {
+        const int from = __ffs(left) - 1, end = __shfl_sync(~0u, own_tiles.end, from);
+        if (lane() == 0) of_groups_[group_of(first + from)].place = kStale;
+#pragma unroll 1
+        for (int tile = __shfl_sync(~0u, own_tiles.begin, from) + lane(); tile < end; tile += 32) {
+          int& place = of_tiles_[tile].place;
+          const bool changes =
+              reaches((first + from) >> bits, tile, of_tiles_[tile].clearance) | (place == own);
+          if (changes && place != kStale)
+            queue_[atomicAdd(&shared_.queued, 1)] = tile, place = kStale;
         }
-      });
+      }
     }
   }
 

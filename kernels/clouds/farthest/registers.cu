@@ -13,13 +13,36 @@ constexpr int kMaxThreads = 1024;
 template <class W>
 constexpr int kMaxEach = kResidentBytes / sizeof(W) / kMaxThreads;
 
+__device__ __forceinline__ int index_of(int slot) { return slot * blockDim.x + threadIdx.x; }
+
+// Returns the nominee's slot in its own thread, and -1 in the others.
+template <class W, int kEach>
+__device__ __forceinline__ int nominate(const Point<W> (&points)[kEach],
+                                        const Bits<W> (&clearances)[kEach], Nominee<W>& nominee) {
+  Bits<W> best = kTaken, second = kTaken;
+  int slot = 0;
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    second = max(second, min(best, clearances[i]));
+    if (clearances[i] > best) best = clearances[i], slot = i;
+  }
+  const bool wins = threadIdx.x % 32 == lowest_lane(best == warp_max(best), index_of(slot));
+  const Bits<W> runner_up = warp_max(wins ? second : best);
+  if (!wins) return -1;
+  nominee.clearance = best, nominee.runner_up = runner_up;
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (i == slot) nominee.point = {points[i], index_of(slot)};
+  }
+  return slot;
+}
+
 template <class W, int kEach>
 __global__ void __launch_bounds__(kMaxThreads)
     registers_kernel(const __grid_constant__ ForwardParams p) {
   __shared__ Round<W> round;
   __shared__ Bits<W> shared_scratch[kMaxThreads / 32];
-  const int sample = blockIdx.x, lane = threadIdx.x % 32, warp = ptx::warp_index();
-  const auto index_of = [&](int i) { return int(i * blockDim.x + threadIdx.x); };
+  const int sample = blockIdx.x, warp = ptx::warp_index();
   ptx::await_previous_kernel();
 
   Point<W> points[kEach];
@@ -38,30 +61,18 @@ __global__ void __launch_bounds__(kMaxThreads)
   fill_unused(p, sample, picks);
   int64_t* index = p.index + int64_t{sample} * p.count;
 
+  int slot = 0;  // of this thread's point that the warp has nominated, or -1
+  bool outdated = true;
 #pragma unroll 1
   for (int done = 0; done < picks;) {
-    Bits<W> best = kTaken, second = kTaken;
-    int slot = 0;
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      second = max(second, min(best, clearances[i]));
-      if (clearances[i] > best) best = clearances[i], slot = i;
-    }
-    const bool nominates = lane == lowest_lane(best == warp_max(best), index_of(slot));
-    const Bits<W> runner_up = warp_max(nominates ? second : best);
-    if (nominates) {
-      Nominee<W>& nominee = round.nominees[warp];
-      nominee.clearance = best, nominee.runner_up = runner_up;
+    if (outdated) slot = nominate(points, clearances, round.nominees[warp]);
+    const auto outcome = round.take(warp, picks - done, index + done);
+    const int steps = outcome.steps;
+    outdated = outcome.outdated;
+    if (outcome.took_own) {
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
-        if (i == slot) nominee.point = {points[i], index_of(slot)};
-      }
-    }
-    const auto [steps, took_own] = round.take(warp, picks - done, index + done);
-    if (took_own) {
-#pragma unroll
-      for (int i = 0; i < kEach; ++i) {
-        if (nominates && i == slot) clearances[i] = kTaken;
+        if (i == slot) clearances[i] = kTaken;
       }
     }
 #pragma unroll 2

@@ -21,7 +21,9 @@ struct Nominee {
   Bits<W> clearance, runner_up;
   int place;  // where its clearance is kept
 
-  static __device__ __forceinline__ Nominee none() { return {{{}, 0}, kTaken, kTaken, 0}; }
+  static __device__ __forceinline__ Nominee none() {
+    return {{{}, int(threadIdx.x)}, kTaken, kTaken, -1};
+  }
 };
 
 // The lane with the lowest index among those that are `chosen`, of which there must be one.
@@ -30,12 +32,14 @@ __device__ __forceinline__ int lowest_lane(bool chosen, int index) {
   return warp_min(chosen ? key : INT_MAX) & 31;
 }
 
-// In shared memory. Each warp writes its nominee, and then the whole block calls `take`.
+// In shared memory. The warps write their nominees, and then the whole block calls `take`. Even
+// nominees that stand for no point must have different indices. A runner-up may be an upper bound.
 template <class W>
 struct Round {
   struct Outcome {
     int steps;      // how many points were taken: the first of `taken`
     bool took_own;  // whether this warp's nominee is among them
+    bool outdated;  // whether it was, or may have lost clearance; otherwise it can stand again
   };
 
   // Takes at least one point and at most `wanted`, and writes their indices.
@@ -43,21 +47,20 @@ struct Round {
     const int lane = threadIdx.x % 32, warps = blockDim.x / 32;
     __syncthreads();
     const Nominee<W> own = nominees[warp], other = nominees[lane < warps ? lane : warp];
-    // Only nominees that stand for no point have equal indices.
-    const bool lower = other.point.index < own.point.index ||
-                       (other.point.index == own.point.index && lane < warp);
-    const bool earlier = lane < warps && (other.clearance > own.clearance ||
-                                          (other.clearance == own.clearance && lower));
-    const Bits<W> square = bits_of(clouds::square_of(own.point.at - other.point.at));
-    const bool interferes = earlier && (square < own.clearance || other.runner_up >= own.clearance);
-    const int step = __popc(__ballot_sync(~0u, earlier));
-    const bool blocked = __any_sync(~0u, interferes);
+    const bool earlier =
+        lane < warps && (other.clearance > own.clearance ||
+                         (other.clearance == own.clearance && other.point.index < own.point.index));
+    const bool near = bits_of(clouds::square_of(own.point.at - other.point.at)) < own.clearance;
+    const unsigned before = __ballot_sync(~0u, earlier),
+                   too_near = before & __ballot_sync(~0u, near);
+    const bool blocked = too_near | (before & __ballot_sync(~0u, other.runner_up >= own.clearance));
+    const int step = __popc(before);
     if (lane == 0) taken[step] = {own.point.at, blocked};
     __syncthreads();
     const unsigned open = __ballot_sync(~0u, lane < min(warps, wanted) && !taken[lane].blocked);
     const int steps = ~open ? __ffs(~open) - 1 : 32;
     if (lane == 0 && step < steps) index[step] = own.point.index;
-    return {steps, step < steps};
+    return {steps, step < steps, step < steps || too_near};
   }
 
   Nominee<W> nominees[32];

@@ -60,8 +60,7 @@ class PacketSearch {
   }
 
   // A tile is loaded while the one before it is compared.
-  __device__ __forceinline__ void visit(const IndexedPoint<W>* points) {
-    const IndexedPoint<W> loaded = points[threadIdx.x % 32];
+  __device__ __forceinline__ void visit(const IndexedPoint<W> loaded) {
     end_row();
     waiting_ = loaded, is_waiting_ = true;
   }
@@ -126,7 +125,7 @@ template <class W>
 __global__ void __launch_bounds__(32 * kWarps)
     packets_kernel(const __grid_constant__ PacketArgs<W> args) {
   __shared__ IndexedPoint<W> stage[kWarps][kTile];
-  __shared__ clouds::WalkStack<typename PacketSearch<W>::Bound, 32 * kWarps> stack;
+  __shared__ clouds::WalkStack<typename PacketSearch<W>::Bound> stacks[32 * kWarps];
   const ForwardParams& p = args.p;
   const int lane = threadIdx.x % 32, warp = ptx::warp_index();
   int sample = blockIdx.x;
@@ -148,7 +147,8 @@ __global__ void __launch_bounds__(32 * kWarps)
 
   const IndexedPoint<W> mine = own.points[tile * kTile + min(lane, packet.count - 1)];
   PacketSearch<W> search(mine.at, packet.box, scale.factor, stage[warp]);
-  clouds::walk(args.indices.side[!way].tree(sample), search, stack);
+  clouds::walk(clouds::pinned(args.indices.side[!way].tree(sample)), search, stacks[threadIdx.x],
+               lane);
   if (lane < packet.count) {
     const W distance = scale.distance(bit_cast<W>(search.found.square), p.squared);
     p.write(sample, way, mine.index, distance, search.found.index);

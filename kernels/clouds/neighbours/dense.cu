@@ -11,7 +11,6 @@
 #include "clouds/neighbours/strategies.h"
 #include "clouds/shared/index.h"
 #include "common/launch.cuh"
-#include "common/reduce.cuh"
 #include "common/vector.cuh"
 
 namespace matchops::neighbours {
@@ -26,42 +25,6 @@ struct DenseArgs {
   const Bits<W>* reach;  // [2, B]
   Divisor blocks;        // of a sample
   Divisor rows_of_tile;  // in a Stage
-};
-
-// In place of a List for a ball, whose hits come in order. Lane i keeps those of every 32nd offer
-// as bits, and after 32 offers the lanes write them to their slots together.
-template <class Goal>
-class HitsInOrder {
- public:
-  __device__ __forceinline__ void start(int64_t place) { place_ = place, count_ = 0, hits_ = 0; }
-
-  // `first` is the index of lane 0's point.
-  __device__ __forceinline__ void note(bool hit, int first) {
-    const unsigned hits = __ballot_sync(~0u, hit);
-    if (first / 32 % 32 == threadIdx.x % 32) hits_ = hits;
-  }
-
-  // `first` is the index of the first point that was noted since the last call.
-  __device__ __forceinline__ void flush(const Goal& goal, int first) {
-    const int through = count_ + warp_prefix(__popc(hits_));
-    for (int slot = through - __popc(hits_); hits_ && slot < goal.p.k; hits_ &= hits_ - 1) {
-      goal.keep(place_ + slot++, {first + int(threadIdx.x % 32) * 32 + __ffs(hits_) - 1});
-    }
-    count_ = __shfl_sync(~0u, through, 31), hits_ = 0;
-  }
-
-  __device__ __forceinline__ void write(const Goal& goal) const {
-    for (int slot = count_ + threadIdx.x % 32; slot < goal.p.k; slot += 32) {
-      goal.write(place_ + slot, Hit::none());
-    }
-  }
-
-  __device__ __forceinline__ bool is_full(const Goal& goal) const { return count_ >= goal.p.k; }
-
- private:
-  int64_t place_;
-  int count_;
-  unsigned hits_;
 };
 
 // What is in shared memory at a time: kRows rows of kCount scaled coordinates, each for one axis of
@@ -134,9 +97,9 @@ struct Staged {
   }
 };
 
-// Offers a query the tile of points from `first` on. Returns whether it needs no more.
+// Offers a query the tile of points from `first` on.
 template <class W, class Goal, int kListRows>
-__device__ __forceinline__ bool offer(List<Goal, kListRows>& list, const Goal& goal,
+__device__ __forceinline__ void offer(List<Goal, kListRows>& list, const Goal& goal,
                                       W (&sums)[kEach], int first, int length) {
   // This loop stays rolled, as an offer is long. The sums rotate, to stay in registers.
 #pragma unroll 1
@@ -145,22 +108,9 @@ __device__ __forceinline__ bool offer(List<Goal, kListRows>& list, const Goal& g
 #pragma unroll
     for (int i = 1; i < kEach; ++i) sums[i - 1] = sums[i];
   }
-  return false;
 }
 
-template <class W, class Goal>
-__device__ __forceinline__ bool offer(HitsInOrder<Goal>& hits, const Goal& goal, W (&sums)[kEach],
-                                      int first, int length) {
-  constexpr int kNoted = 32 * 32;
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) hits.note(sums[i] < goal.limit, first + 32 * i);
-  if ((first + kPoints) % kNoted == 0 || first + kPoints >= length) {
-    hits.flush(goal, first / kNoted * kNoted);
-  }
-  return hits.is_full(goal);
-}
-
-template <class W, class Goal, class Collector>
+template <class W, class Goal, int kListRows>
 __global__ void __launch_bounds__(kThreads)
     dense_kernel(const __grid_constant__ DenseArgs<W> args) {
   __shared__ Staged<W> staged;
@@ -192,7 +142,7 @@ __global__ void __launch_bounds__(kThreads)
   if (first_query >= length) return;
 
   const Goal goal(p, scale);
-  Collector found[kEach];
+  List<Goal, kListRows> found[kEach];
 #pragma unroll
   for (int q = 0; q < kEach; ++q) found[q].start(p.place(sample, mine + q));
   const int rows = args.rows_of_tile.value, step = args.rows_of_tile.divide(kRows) * kPoints;
@@ -211,22 +161,19 @@ __global__ void __launch_bounds__(kThreads)
               next_axis = last_axes ? 0 : first_axis + kRows;
     if (next < other_length) load(next, next_axis);
 
-    bool done = false;
 #pragma unroll 1
     for (int tile = first, row = 0; tile < min(first + step, other_length);
          tile += kPoints, row += rows) {
-      staged.add(sums, row, min(p.dims() - first_axis, kRows),
-                 std::is_same_v<Goal, Nearest<W>> && p.manhattan);
+      staged.add(sums, row, min(p.dims() - first_axis, kRows), p.manhattan);
       if (!last_axes) break;
-      done = true;
 #pragma unroll
       for (int q = 0; q < kEach; ++q) {
-        if (mine + q < length) done &= offer(found[q], goal, sums[q], tile, other_length);
+        if (mine + q < length) offer(found[q], goal, sums[q], tile, other_length);
 #pragma unroll
         for (W& sum : sums[q]) sum = 0;
       }
     }
-    if (__syncthreads_and(done)) break;
+    __syncthreads();
     first = next, first_axis = next_axis;
   }
 #pragma unroll
@@ -237,19 +184,13 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class W, class Goal>
 void run(const Context& context, const ForwardParams& p) {
-  Bits<W>* reach = context.scratch<Bits<W>>(2 * p.batch);
-  clouds::measure_reach<W>(context, p, 2, reach);
-  const DenseArgs<W> args{p, reach, Divisor(ceil_div(p.side[0].size, kQueries)),
+  const DenseArgs<W> args{p, clouds::measure_reach<W>(context, p),
+                          Divisor(ceil_div(p.side[0].size, kQueries)),
                           Divisor(std::min(p.dims(), kRows))};
-  const auto launch = [&](auto kernel) {
-    cuda::launch(context, "neighbours.dense", kernel, {p.batch * args.blocks.value, kThreads},
-                 args);
-  };
-  if constexpr (std::is_same_v<Goal, Ball<W>>) {
-    launch(dense_kernel<W, Goal, HitsInOrder<Goal>>);
-  } else {
-    dispatch_rows(p.k, [&](auto rows) { launch(dense_kernel<W, Goal, List<Goal, rows>>); });
-  }
+  dispatch_rows(p.k, [&](auto rows) {
+    cuda::launch(context, "neighbours.dense", dense_kernel<W, Goal, rows>,
+                 {p.batch * args.blocks.value, kThreads}, args);
+  });
 }
 
 }  // namespace

@@ -43,8 +43,7 @@ struct QuerySearch {
   __device__ __forceinline__ bool enters(const Node<W>&) const { return true; }
   __device__ __forceinline__ void end_row() const {}
 
-  __device__ __forceinline__ void visit(const IndexedPoint<W>* points) {
-    const IndexedPoint<W> point = points[threadIdx.x % 32];
+  __device__ __forceinline__ void visit(const IndexedPoint<W> point) {
     list.offer(goal, goal.entry(square_between(query, point.at, factor), point.index));
   }
 
@@ -55,13 +54,14 @@ struct QuerySearch {
 };
 
 template <class W, class Goal, int kRows>
-__global__ void __launch_bounds__(32 * kWarps)
+__global__ void __launch_bounds__(32 * kWarps, 8)
     indexed_kernel(const __grid_constant__ IndexedArgs<W> args) {
-  __shared__ clouds::WalkStack<typename Goal::Entry, 32 * kWarps> stack;
+  __shared__ clouds::WalkStack<typename Goal::Entry> stacks[32 * kWarps];
   const ForwardParams& p = args.p;
   int sample = blockIdx.x;
   const int first = (args.blocks.peel(sample) * kWarps + ptx::warp_index()) * args.queries;
-  const clouds::Tree<W> own = args.x.tree(sample), other = args.y.tree(sample);
+  const clouds::Tree<W> own = args.x.tree(sample), other = clouds::pinned(args.y.tree(sample));
+  const int thread = ptx::pinned(threadIdx.x), lane = ptx::pinned(thread % 32);
   ptx::await_previous_kernel();
   if (first >= own.tiles * kTile) return;
   const int filled = first / kTile * kTile + own.nodes[first / kTile].count;
@@ -77,13 +77,13 @@ __global__ void __launch_bounds__(32 * kWarps)
   }
   if (length == 0) return;
 
-  QuerySearch<W, Goal, kRows> search{Goal(p, scale), scale.factor};
+  QuerySearch<W, Goal, kRows> search{Goal(p, scale), ptx::pinned(scale.factor)};
 #pragma unroll 1
   for (int place = first; place < min(first + args.queries, filled); ++place) {
     const IndexedPoint<W> query = own.points[place];
     search.query = query.at * scale.factor;
     search.list.start(p.place(sample, query.index));
-    clouds::walk(other, search, stack);
+    clouds::walk(other, search, stacks[thread], lane);
     search.list.write(search.goal);
   }
 }

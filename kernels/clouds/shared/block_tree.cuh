@@ -61,14 +61,16 @@ class BlockTree {
  public:
   static constexpr int kMaxThreads = kBlockPoints<W> / kEach;
 
-  static int threads_for(int capacity) {
-    return 1 << ceil_log2(ceil_div(capacity, 32 * kEach) * 32);
+  static MATCHOPS_INLINE int threads_for(int capacity) {
+    return 32 << ceil_log2(ceil_div(capacity, 32 * kEach));
   }
   static int bytes_for(int capacity) { return sizeof(Exchange) + capacity * sizeof(*points); }
 
-  __device__ __forceinline__ explicit BlockTree(char* shared_memory)
+  // `warps` are those of the block that take part. Any others must have exited.
+  __device__ __forceinline__ BlockTree(char* shared_memory, int warps)
       : points(reinterpret_cast<IndexedPoint<W>*>(shared_memory + sizeof(Exchange))),
-        exchange_(*reinterpret_cast<Exchange*>(shared_memory)) {}
+        exchange_(*reinterpret_cast<Exchange*>(shared_memory)),
+        warps_(warps) {}
 
   // Splits `count` points into leaves of `leaf`, between two barriers. Node n has the children 2 n
   // and 2 n + 1. One thread calls on_cut(n, axis, key, index) for it: the left side is about the
@@ -80,10 +82,10 @@ class BlockTree {
 #pragma unroll 1
     for (int level = 0; (1 << level) < leaves; ++level) {
       const auto boundary = [&](int j) { return min((j * leaves >> (level + 1)) * leaf, count); };
-      const int team_bits = max(__ffs(blockDim.x / 32) - 1 - level, 0);
+      const int team_bits = max(__ffs(warps_) - 1 - level, 0);
       const Team team{warp >> team_bits << team_bits, 1 << team_bits, warp};
 #pragma unroll 1
-      for (int j = warp >> team_bits; j < 1 << level; j += blockDim.x / 32) {
+      for (int j = warp >> team_bits; j < 1 << level; j += warps_) {
         split_node({boundary(2 * j), boundary(2 * j + 2)}, boundary(2 * j + 1), team,
                    [&](auto... cut) { on_cut((1 << level) + j, cut...); });
       }
@@ -199,6 +201,7 @@ class BlockTree {
   }
 
   Exchange& exchange_;
+  int warps_;
 };
 
 }  // namespace matchops::clouds

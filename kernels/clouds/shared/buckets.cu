@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(BlockTree<W>::kMaxThreads)
   const int side = blockIdx.x >= args.side[0].parts_in_batch;
   const Round<W>& round = args.side[side];
   const int fanout = 1 << round.fanout_bits, count = fanout * round.samples;
-  const BlockTree<W> tree(ptx::shared_memory());
+  const BlockTree<W> tree(ptx::shared_memory(), blockDim.x / 32);
   ptx::await_previous_kernel();
   const Part<W> part(round, blockIdx.x - side * args.side[0].parts_in_batch);
   for (int i = threadIdx.x; i < 2 * fanout; i += blockDim.x) part.counters()[i] = 0;

@@ -91,8 +91,8 @@ void deal_into_buckets(const Context& context, const Indices<W>& indices);
 template <class W>
 void split_into_tiles(const Context& context, const Indices<W>& indices);
 
-// For clouds that get no index: reach[side * B + sample], for Scale::of.
+// For clouds that get no index: their reach as [2, B], in scratch memory.
 template <class W>
-void measure_reach(const Context& context, const Clouds& clouds, int sides, Bits<W>* reach);
+const Bits<W>* measure_reach(const Context& context, const Clouds& clouds);
 
 }  // namespace matchops::clouds

@@ -6,7 +6,7 @@
 namespace matchops::clouds {
 namespace {
 
-constexpr int kThreads = 512, kBlockElements = 16 * kThreads, kMaxParts = 256;
+constexpr int kThreads = 512, kEach = 8, kBlockElements = 4 * kEach * kThreads, kMaxParts = 256;
 
 template <class W>
 struct ReachArgs {
@@ -25,16 +25,30 @@ __global__ void __launch_bounds__(kThreads)
   const Cloud& cloud = args.clouds.side[side];
   ptx::await_previous_kernel();
   const int length = cloud.length(sample);
-  const bool axes_together = cloud.stride[2] < cloud.stride[1];
+  // Memory is read in its own order: as lines of `inner` elements, often just one line.
+  const bool by_point = cloud.stride[2] < cloud.stride[1];
+  const int64_t step = cloud.stride[1 + by_point], pitch = cloud.stride[2 - by_point];
+  const int64_t count = int64_t{length} * cloud.dims, inner = by_point ? cloud.dims : length;
   Bits<W> reach = 0;
-#pragma unroll 4
-  for (int64_t i = part * kThreads + threadIdx.x; i < int64_t{length} * cloud.dims;
-       i += args.parts * kThreads) {
-    int64_t slow = i;
-    const int64_t fast = peel(slow, axes_together ? cloud.dims : length);
-    const int point = int(axes_together ? slow : fast), axis = int(axes_together ? fast : slow);
-    reach = max(reach, magnitude_bits(cloud.coordinate<W>(sample, point, axis)));
-  }
+  dispatch_narrower<W>(cloud.dtype, [&](auto type) {
+    const auto* data = static_cast<const decltype(type)*>(cloud.data) + sample * cloud.stride[0];
+    const auto read = [&](auto&& offset_of) {
+#pragma unroll 1
+      for (int64_t first = part * kEach * kThreads; first < count;
+           first += args.parts * kEach * kThreads) {
+#pragma unroll
+        for (int i = 0; i < kEach; ++i) {
+          const int64_t element = min(first + i * kThreads + threadIdx.x, count - 1);
+          reach = max(reach, magnitude_bits(widen(data[offset_of(element)])));
+        }
+      }
+    };
+    if (pitch == inner * step) return read([&](int64_t element) { return element * step; });
+    read([&](int64_t line) {
+      const int64_t within = peel(line, inner);
+      return line * pitch + within * step;
+    });
+  });
   reach = block_reduce(reach, shared_scratch, [](auto a, auto b) { return max(a, b); });
   if (threadIdx.x == 0 && args.parts > 1) atomicMax(args.reach + number, reach);
   if (threadIdx.x == 0 && args.parts == 1) args.reach[number] = reach;
@@ -43,16 +57,18 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 template <class W>
-void measure_reach(const Context& context, const Clouds& clouds, int sides, Bits<W>* reach) {
-  const int size = std::max(clouds.side[0].size, clouds.side[sides - 1].size);
+const Bits<W>* measure_reach(const Context& context, const Clouds& clouds) {
+  const int size = std::max(clouds.side[0].size, clouds.side[1].size);
   const int64_t wanted = ceil_div(int64_t{size} * clouds.side[0].dims, kBlockElements);
   const int parts = int(std::clamp<int64_t>(wanted, 1, kMaxParts));
-  if (parts > 1) cuda::zero(context, reach, sides * clouds.batch * sizeof(*reach));
-  cuda::launch(context, "index.reach", reach_kernel<W>, {sides * clouds.batch * parts, kThreads},
+  Bits<W>* reach = context.scratch<Bits<W>>(2 * clouds.batch);
+  if (parts > 1) cuda::zero(context, reach, 2 * clouds.batch * sizeof(*reach));
+  cuda::launch(context, "index.reach", reach_kernel<W>, {2 * clouds.batch * parts, kThreads},
                ReachArgs<W>{clouds, reach, parts});
+  return reach;
 }
 
-template void measure_reach<float>(const Context&, const Clouds&, int, Bits<float>*);
-template void measure_reach<double>(const Context&, const Clouds&, int, Bits<double>*);
+template const Bits<float>* measure_reach<float>(const Context&, const Clouds&);
+template const Bits<double>* measure_reach<double>(const Context&, const Clouds&);
 
 }  // namespace matchops::clouds

@@ -25,13 +25,17 @@ __global__ void __launch_bounds__(BlockTree<W>::kMaxThreads, 2)
   const int64_t number = blockIdx.x - side * first_blocks;
   int64_t sample = number;
   const int bucket = int(peel(sample, index.buckets));
-  const int lane = threadIdx.x % 32, warp = ptx::warp_index(), warps = blockDim.x / 32;
+  const int lane = threadIdx.x % 32, warp = ptx::warp_index();
   const Tree<W> tree = index.tree(sample);
   char* shared_memory = ptx::shared_memory();
-  const BlockTree<W> block_tree(shared_memory);
   ptx::await_previous_kernel();
 
   const Range places = index.rounds ? index.parts[0][number] : Range{0, index.cloud.length(sample)};
+  // A small bucket sheds the warps that would only repeat the others' steps.
+  const int threads = BlockTree<W>::threads_for(min(places.size(), args.capacity)),
+            warps = threads / 32;
+  if (warp >= warps) return;
+  const BlockTree<W> block_tree(shared_memory, warps);
   const int first_tile = places.begin / kTile + bucket;
   const Range tiles{first_tile, first_tile + ceil_div(places.size(), kTile)};
   Bits<W> reach = 0;
@@ -39,7 +43,7 @@ __global__ void __launch_bounds__(BlockTree<W>::kMaxThreads, 2)
   for (int done = 0; done < places.size(); done += args.capacity) {
     const int count = min(places.size() - done, args.capacity);
 #pragma unroll 4
-    for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    for (int i = threadIdx.x; i < count; i += threads) {
       const int place = places.begin + done + i;
       const IndexedPoint<W> point =
           index.rounds ? index.dealt[sample * index.tiles * kTile + place]
@@ -61,7 +65,7 @@ __global__ void __launch_bounds__(BlockTree<W>::kMaxThreads, 2)
   }
 
   const int next = bucket + 1 < index.buckets ? places.end / kTile + bucket + 1 : index.tiles;
-  for (int i = tiles.end + threadIdx.x; i < next; i += blockDim.x) tree.nodes[i] = Node<W>::empty();
+  for (int i = tiles.end + threadIdx.x; i < next; i += threads) tree.nodes[i] = Node<W>::empty();
   // The groups are the two sides of the first cut, unless one is enough.
   const int middle = tiles.size() <= 32 ? tiles.end : tiles.begin + tiles.size() / 2;
   for (int half = warp; half < 2; half += warps) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "clouds/shared/index.h"
+#include "common/ptx.cuh"
 #include "common/reduce.cuh"
 
 namespace matchops::clouds {
@@ -12,24 +13,32 @@ namespace matchops::clouds {
 constexpr int kMaxDepth = 4;  // of the rows above the tiles, for 2^27 points
 constexpr int kNoRank = INT_MAX;
 
-// What the lanes of a block's warps keep of the rows to which they will return.
-template <class Bound, int kThreads>
-using WalkStack = Bound[kMaxDepth][kThreads];
+// What a lane keeps of the rows to which it will return. The spare entry spreads the lanes' stacks
+// over the banks of shared memory.
+template <class Bound>
+using WalkStack = Bound[kMaxDepth + 1];
+
+// Keeps a tree's addresses in registers, which the compiler would otherwise work out at each step.
+template <class W>
+__device__ __forceinline__ Tree<W> pinned(const Tree<W>& tree) {
+  return {ptx::pinned(tree.points), ptx::pinned(tree.nodes), ptx::pinned(tree.links), tree.tiles,
+          tree.top};
+}
 
 // The search has these members:
 //   Bound                  with a static none(), which is never wanted
 //   Bound bound(node)      for this lane's child
 //   int rank(bound)        lowest first, of which the last five bits are ignored; or kNoRank
 //   bool enters(node)      the last word on the chosen child, the same in all lanes
-//   void visit(points)     takes a tile
+//   void visit(point)      takes this lane's point of a tile
 //   void end_row()         before the walk leaves a row
-template <class W, class Search, int kThreads>
+template <class W, class Search>
 __device__ __forceinline__ void walk(const Tree<W>& tree, Search& search,
-                                     WalkStack<typename Search::Bound, kThreads>& stack) {
+                                     WalkStack<typename Search::Bound>& stack, int lane) {
   using Bound = typename Search::Bound;
-  const int lane = threadIdx.x % 32;
   const auto bound_in = [&](Range row) {
-    return row.begin + lane < row.end ? search.bound(tree.nodes[row.begin + lane]) : Bound::none();
+    return row.begin + lane < row.end ? search.bound(tree.nodes[unsigned(row.begin + lane)])
+                                      : Bound::none();
   };
   Range row = tree.top, stacked{};  // lane d has the row at depth d
   Bound bound = bound_in(row);
@@ -46,18 +55,18 @@ __device__ __forceinline__ void walk(const Tree<W>& tree, Search& search,
       }
       if (--depth < 0) return;
       row = {__shfl_sync(~0u, stacked.begin, depth), __shfl_sync(~0u, stacked.end, depth)};
-      bound = stack[depth][threadIdx.x];
+      bound = stack[depth];
       continue;
     }
     const int child = row.begin + (best & 31);
     if (lane == (best & 31)) bound = Bound::none();
     if (!search.enters(tree.nodes[child])) continue;
     if (child < tree.tiles) {
-      search.visit(tree.points + child * kTile);
+      search.visit(tree.points[unsigned(child * kTile + lane)]);
       continue;
     }
     if (lane == depth) stacked = row;
-    stack[depth++][threadIdx.x] = bound;
+    stack[depth++] = bound;
     row = tree.children(child);
     bound = bound_in(row);
   }
