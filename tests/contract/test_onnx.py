@@ -34,7 +34,7 @@ def test_operators(spec, exported):
         bool(spec.positions) and spec.name not in ("splat", "gather_points")
     )
     assert_close(run(*others), function(*others), TOLERANCE)
-    for index in spec.positions[:1]:
+    for index in spec.positions[: spec.name != "gather_points"]:  # whose float32 input is a weight
         others[index] = outliers(others[index])
         assert_close(run(*others), function(*others), TOLERANCE)
 

@@ -36,11 +36,14 @@ struct BlockArray {
   void place(Arena& arena, int64_t batch, int wanted, int& used, int limit) {
     count = wanted, offset = used, scratch = nullptr;
     if (int64_t{wanted} * sizeof(T) + used > limit) return arena.take(scratch, batch * wanted);
-    used += wanted * sizeof(T);
+    used += round_up(wanted * sizeof(T), 16);
   }
 
+  // Code that knows an array to be in shared memory has shorter addresses and faster loads.
+  template <bool kShared>
   __device__ __forceinline__ T* of(int64_t sample, char* shared_memory) const {
-    return scratch ? scratch + sample * count : reinterpret_cast<T*>(shared_memory + offset);
+    return !kShared && scratch ? scratch + sample * count
+                               : reinterpret_cast<T*>(shared_memory + offset);
   }
 };
 
@@ -50,13 +53,25 @@ struct Shared {
   int queued;
 };
 
+// A warp's groups lie together, and each holds all that a round reads of it.
+template <class W>
+struct Group {
+  Nominee<W> nominee;
+  clouds::Box<W> box;
+  Range tiles;
+  int padding[4];  // spreads the groups over the banks of shared memory
+};
+
 template <class W>
 struct IndexedArgs {
   ForwardParams p;
   clouds::Index<W> index;
   Bits<W>* clearances;  // [B, tiles * kTile]
-  BlockArray<Nominee<W>> of_groups, of_tiles;
+  int group_bits;       // log2 of a warp's groups
+  BlockArray<Group<W>> groups;
+  BlockArray<Nominee<W>> of_tiles;
   BlockArray<int> queue;
+  BlockArray<clouds::Box<W>> boxes;  // of the tiles
 };
 
 // The farther of two, with the other among its runners-up.
@@ -78,7 +93,7 @@ __device__ __forceinline__ void elect(Nominee<W> mine, Nominee<W>& to) {
   if (wins) to = mine;
 }
 
-template <class W>
+template <class W, bool kShared>
 class Sampler {
  public:
   __device__ __forceinline__ Sampler(const IndexedArgs<W>& args, char* shared_memory, W factor)
@@ -86,15 +101,17 @@ class Sampler {
         tree_(args.index.tree(blockIdx.x)),
         shared_(*reinterpret_cast<Shared<W>*>(shared_memory)),
         clearances_(args.clearances + int64_t{blockIdx.x} * args.index.tiles * kTile),
-        of_groups_(args.of_groups.of(blockIdx.x, shared_memory)),
-        of_tiles_(args.of_tiles.of(blockIdx.x, shared_memory)),
-        queue_(args.queue.of(blockIdx.x, shared_memory)),
-        groups_(args.of_groups.count),
         warp_(ptx::warp_index()),
+        group_bits_(args.group_bits),
+        groups_(args.groups.template of<kShared>(blockIdx.x, shared_memory) +
+                (warp_ << group_bits_)),
+        of_tiles_(args.of_tiles.template of<kShared>(blockIdx.x, shared_memory)),
+        queue_(args.queue.template of<kShared>(blockIdx.x, shared_memory)),
+        boxes_(args.boxes.template of<kShared>(blockIdx.x, shared_memory)),
         factor_(factor) {}
 
-  __device__ __forceinline__ void run(int picks) const {
-    start();
+  __device__ __forceinline__ void run(int groups, int picks) const {
+    start(groups);
     bool outdated = true;
 #pragma unroll 1
     for (int done = 0;;) {
@@ -114,19 +131,19 @@ class Sampler {
  private:
   static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
 
-  __device__ __forceinline__ Range tiles_of(int group) const {
-    return tree_.children(tree_.tiles + group);
-  }
-
-  __device__ __forceinline__ void start() const {
-    for (int group = warp_; group < groups_; group += kWarps) {
-      const Range tiles = tiles_of(group);
+  __device__ __forceinline__ void start(int groups) const {
+    for (int i = 0; i < 1 << group_bits_; ++i) {
+      const int group = warp_ + i * kWarps, node = tree_.tiles + min(group, groups - 1);
+      const Range tiles = group < groups ? tree_.children(node) : Range{};
 #pragma unroll 4
       for (int tile = tiles.begin; tile < tiles.end; ++tile) {
         const IndexedPoint<W> point = tree_.points[tile * kTile + lane()];
         set_tile(tile, point, p_.first_clearance<W>(blockIdx.x, point.index));
       }
-      if (lane() == 0) of_groups_[group].place = kStale;
+      for (int tile = tiles.begin + lane(); tile < tiles.end; tile += 32) {
+        boxes_[tile] = tree_.nodes[tile].box;
+      }
+      if (lane() == 0) groups_[i] = {{{}, kTaken, kTaken, kStale}, tree_.nodes[node].box, tiles};
     }
   }
 
@@ -137,62 +154,68 @@ class Sampler {
     elect<W>({{point.at * factor_, point.index}, clearance, kTaken, place}, of_tiles_[tile]);
   }
 
+  // Each lane's farthest among a group's tiles.
+  __device__ __forceinline__ Nominee<W> among(Range tiles) const {
+    Nominee<W> best = Nominee<W>::none();
+#pragma unroll 1
+    for (int tile = tiles.begin + lane(); tile < tiles.end; tile += 32) {
+      best = farther(best, of_tiles_[tile]);
+    }
+    return best;
+  }
+
   __device__ __forceinline__ void nominate() const {
     Nominee<W> mine = Nominee<W>::none();
 #pragma unroll 1
-    for (int row = warp_; row < groups_; row += 32 * kWarps) {
-      const int group = row + lane() * kWarps;
-      const bool stale = group < groups_ && of_groups_[group].place == kStale;
+    for (int first = 0; first < 1 << group_bits_; first += 32) {
+      const bool valid = first + lane() < 1 << group_bits_;
+      const bool stale = valid && groups_[first + lane()].nominee.place == kStale;
       __syncwarp();
 #pragma unroll 1
       for (unsigned left = __ballot_sync(~0u, stale); left; left &= left - 1) {
-        const int chosen = row + (__ffs(left) - 1) * kWarps;
-        const Range tiles = tiles_of(chosen);
-        Nominee<W> best = Nominee<W>::none();
-#pragma unroll 1
-        for (int tile = tiles.begin + lane(); tile < tiles.end; tile += 32) {
-          best = farther(best, of_tiles_[tile]);
-        }
-        elect(best, of_groups_[chosen]);
+        Group<W>& group = groups_[first + __ffs(left) - 1];
+        elect(among(group.tiles), group.nominee);
       }
       __syncwarp();
-      if (group < groups_) mine = farther(mine, of_groups_[group]);
+      if (valid) mine = farther(mine, groups_[first + lane()].nominee);
     }
     if (mine.clearance == kTaken) mine = Nominee<W>::none();
-    elect(mine, shared_.round.nominees[warp_]);
+    Nominee<W>& nominee = shared_.round.nominees[warp_];
+    if (group_bits_ > 0) return elect(mine, nominee);
+    if (lane() == 0) nominee = mine;
   }
 
-  // Whether a point that was taken may lower a clearance in a node.
-  __device__ __forceinline__ bool reaches(int step, int node, Bits<W> clearance) const {
-    const Point<W> taken = shared_.round.taken[step].at;
-    return bits_of(square_between(taken, tree_.nodes[node].box, factor_)) < clearance;
+  // Whether a point that was taken may lower a clearance in a box.
+  __device__ __forceinline__ bool reaches(int step, const clouds::Box<W> box,
+                                          Bits<W> clearance) const {
+    return bits_of(square_between(shared_.round.taken[step].at, box, factor_)) < clearance;
   }
 
-  // A lane has a pair of one of the warp's groups and a step. `own` is the place of its nominee if
+  // A lane has a pair of a step and one of the warp's groups. `own` is the place of its nominee if
   // that was taken, whose tile changes even if no other clearance falls.
   __device__ __forceinline__ void find(int steps, int own) const {
     if (own >= 0 && lane() == 0) clearances_[own] = kTaken;
-    const int bits = __ffs(max(groups_ / kWarps, 1)) - 1,
-              pairs = warp_ < groups_ ? steps << bits : 0;
-    const auto group_of = [&](int pair) { return warp_ + (pair & ((1 << bits) - 1)) * kWarps; };
+    const int pairs = steps << group_bits_, mask = (1 << group_bits_) - 1;
 #pragma unroll 1
     for (int first = 0; first < pairs; first += 32) {
-      const int pair = min(first + lane(), pairs - 1), group = group_of(pair);
-      const Range own_tiles = tiles_of(group);
+      const int pair = min(first + lane(), pairs - 1);
+      const Group<W>& mine = groups_[pair & mask];
       const bool has_own =
-          pair >> bits == 0 && inside(own - own_tiles.begin * kTile, own_tiles.size() * kTile);
-      const bool reached =
-          reaches(pair >> bits, tree_.tiles + group, of_groups_[group].clearance) | has_own;
+          pair <= mask && inside(own - mine.tiles.begin * kTile, mine.tiles.size() * kTile);
+      const bool reached = reaches(pair >> group_bits_, mine.box, mine.nominee.clearance) | has_own;
 #pragma unroll 1
       for (unsigned left = __ballot_sync(~0u, reached && first + lane() < pairs); left;
            left &= left - 1) {
-        const int from = __ffs(left) - 1, end = __shfl_sync(~0u, own_tiles.end, from);
-        if (lane() == 0) of_groups_[group_of(first + from)].place = kStale;
+        const int chosen = first + __ffs(left) - 1;
+        Group<W>& group = groups_[chosen & mask];
+        const Range tiles = group.tiles;
+        if (lane() == 0) group.nominee.place = kStale;
 #pragma unroll 1
-        for (int tile = __shfl_sync(~0u, own_tiles.begin, from) + lane(); tile < end; tile += 32) {
+        for (int tile = tiles.begin + lane(); tile < tiles.end; tile += 32) {
           int& place = of_tiles_[tile].place;
           const bool changes =
-              reaches((first + from) >> bits, tile, of_tiles_[tile].clearance) | (place == own);
+              reaches(chosen >> group_bits_, boxes_[tile], of_tiles_[tile].clearance) |
+              (place == own);
           if (changes && place != kStale)
             queue_[atomicAdd(&shared_.queued, 1)] = tile, place = kStale;
         }
@@ -231,20 +254,24 @@ class Sampler {
   clouds::Tree<W> tree_;
   Shared<W>& shared_;
   Bits<W>* clearances_;
-  Nominee<W>*of_groups_, *of_tiles_;
+  int warp_, group_bits_;
+  Group<W>* groups_;  // this warp's
+  Nominee<W>* of_tiles_;
   int* queue_;
-  int groups_, warp_;
+  clouds::Box<W>* boxes_;
   W factor_;
 };
 
-template <class W>
+template <class W, bool kShared>
 __global__ void __launch_bounds__(32 * kWarps)
     indexed_kernel(const __grid_constant__ IndexedArgs<W> args) {
   ptx::await_previous_kernel();
   const Scale<W> scale = Scale<W>::of(args.index.reach[blockIdx.x]);
   const int picks = args.p.picks(blockIdx.x, scale.finite);
   fill_unused(args.p, blockIdx.x, picks);
-  if (picks > 0) Sampler<W>(args, ptx::shared_memory(), scale.factor).run(picks);
+  if (picks > 0)
+    Sampler<W, kShared>(args, ptx::shared_memory(), scale.factor)
+        .run(2 * args.index.buckets, picks);
 }
 
 template <class W>
@@ -256,13 +283,18 @@ void run(const Context& context, const ForwardParams& p) {
     args.index.take(arena, p.batch, p.cloud);
     arena.take(args.clearances, p.batch * args.index.tiles * kTile);
     used = sizeof(Shared<W>);
-    args.of_groups.place(arena, p.batch, 2 * args.index.buckets, used, limit);
+    args.group_bits = ceil_log2(ceil_div(2 * args.index.buckets, kWarps));
+    args.groups.place(arena, p.batch, kWarps << args.group_bits, used, limit);
     args.of_tiles.place(arena, p.batch, args.index.tiles, used, limit);
     args.queue.place(arena, p.batch, args.index.tiles, used, limit);
+    args.boxes.place(arena, p.batch, args.index.tiles, used, limit);
   });
   clouds::build<W>(context, {p.batch, 1, {args.index}});
-  cuda::launch(context, "farthest.indexed", indexed_kernel<W>, {p.batch, 32 * kWarps, used, true},
-               args);
+  const bool spills =
+      args.groups.scratch || args.of_tiles.scratch || args.queue.scratch || args.boxes.scratch;
+  cuda::launch(context, "farthest.indexed",
+               spills ? indexed_kernel<W, false> : indexed_kernel<W, true>,
+               {p.batch, 32 * kWarps, used, true}, args);
 }
 
 }  // namespace

@@ -8,7 +8,8 @@
 namespace matchops::farthest {
 namespace {
 
-constexpr int kMaxThreads = 1024;
+// More warps would take more points in a round, but make the round longer by as much.
+constexpr int kMaxThreads = 512;
 
 template <class W>
 constexpr int kMaxEach = kResidentBytes / sizeof(W) / kMaxThreads;
@@ -75,24 +76,25 @@ __global__ void __launch_bounds__(kMaxThreads)
         if (i == slot) clearances[i] = kTaken;
       }
     }
-#pragma unroll 2
-    for (int step = 0; step < steps; ++step) {
-      const Point<W> taken = round.taken[step].at;
+    // Two steps at a time where there are, as Hopper has a minimum of three in one instruction.
+    const auto lower = [&](auto... taken) {
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
-        clearances[i] = min(clearances[i], bits_of(clouds::square_of(points[i] - taken)));
+        ((clearances[i] = min(clearances[i], bits_of(clouds::square_of(points[i] - taken)))), ...);
       }
-    }
+    };
+#pragma unroll 1
+    for (int step = 1; step < steps; step += 2)
+      lower(round.taken[step - 1].at, round.taken[step].at);
+    if (steps % 2) lower(round.taken[steps - 1].at);
     done += steps;
   }
 }
 
-// More warps take more points in a round, and make the round longer.
 template <class W, int kEach = 2>
 void run(const Context& context, const ForwardParams& p) {
   if constexpr (kEach < kMaxEach<W>) {
-    const int threads = 2 * kEach < kMaxEach<W> ? kMaxThreads / 2 : kMaxThreads;
-    if (p.cloud.size > kEach * threads) return run<W, 2 * kEach>(context, p);
+    if (p.cloud.size > kEach * kMaxThreads) return run<W, 2 * kEach>(context, p);
   }
   const int threads = round_up(ceil_div(std::max(p.cloud.size, 1), kEach), 32);
   cuda::launch(context, "farthest.registers", registers_kernel<W, kEach>, {p.batch, threads}, p);
