@@ -78,7 +78,7 @@ CASES = {
     ),
 }
 
-SORTS = {"splat.count", "sort.scan", "splat.fill", "sort.label", "sort.begins"}
+SORTS = {"sort.count", "sort.scan", "sort.fill", "sort.label", "sort.begins"}
 ROUTES = {
     "volume": Route({"splat.gather.4"}, warp(*VOLUME)),
     "channels3": Route({"splat.gather.3", "splat.backward.scalars", *SORTS}, warp(*IMAGE)),

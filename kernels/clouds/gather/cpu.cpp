@@ -29,46 +29,76 @@ const int* checked_points(const Context& context, const Problem& p) {
                           std::to_string(p.points - 1) + ", got " + std::to_string(named));
 }
 
-// Calls body(stride), with a stride of 1 known to the compiler if it is that.
+// Calls body(count, stride), so that the compiler knows if either is 1.
 template <class Body>
-void with_stride(int64_t stride, Body&& body) {
-  stride == 1 ? body(std::integral_constant<int, 1>{}) : body(stride);
+void with_constants(int count, int64_t stride, Body&& body) {
+  constexpr std::integral_constant<int, 1> kOne;
+  count == 1 ? body(kOne, kOne) : stride == 1 ? body(count, kOne) : body(count, stride);
+}
+
+// The functions below take `count` channels, which lie `stride` apart in what they read. Either may
+// be an integral_constant.
+
+template <class T, class Count, class Stride>
+void copy_rows(const T* features, int64_t pitch, const int* points, int rows, T* __restrict out,
+               Count count, Stride stride) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const T* from = features + std::max(points[row], 0) * pitch;
+    for (int c = 0; c < count; ++c) out[row * count + c] = points[row] < 0 ? T{} : from[c * stride];
+  }
+}
+
+template <class T, class Count, class Stride>
+void sum_rows(const Problem& p, const T* features, const int* points, int64_t source, int rows,
+              T* __restrict out, Wide<T>* __restrict sums, Count count, Stride stride) {
+  for (int64_t row = 0; row < rows; ++row) {
+    std::fill_n(sums, int{count}, 0);
+    for (int slot = 0; slot < p.slots; ++slot, ++source) {
+      if (points[source] < 0) continue;
+      const auto weight = p.weight_of<Wide<T>>(source);
+      const T* from = features + points[source] * p.features.row;
+      for (int c = 0; c < count; ++c) sums[c] += weight * widen(from[c * stride]);
+    }
+    for (int c = 0; c < count; ++c) out[row * count + c] = narrow<T>(sums[c]);
+  }
+}
+
+// `sums` has a row before its first, which takes what has no point.
+template <class T, class Count, class Stride>
+void add_rows(const BackwardParams& p, const T* grad, const int* points, int64_t source,
+              double* __restrict sums, Count count, Stride stride) {
+  const auto add = [&](int64_t row, int64_t point, double weight) {
+    const T* from = grad + row * p.grad.row;
+    for (int c = 0; c < count; ++c) sums[point * count + c] += weight * widen(from[c * stride]);
+  };
+  if (!p.weight) {
+    for (int row = 0; row < p.rows; ++row) add(row, points[source + row], 1);
+    return;
+  }
+  for (int row = 0; row < p.rows; ++row) {
+    for (int slot = 0; slot < p.slots; ++slot, ++source) {
+      add(row, points[source], p.weight_of<Wide<T>>(source));
+    }
+  }
 }
 
 template <class T>
 void forward(const Context& context, const ForwardParams& p, const int* points) {
-  using W = Wide<T>;
   const int width = p.out.planar() ? 1 : p.channels, columns = p.channels / width;
   const int parts = ceil_div(p.rows, kRows);
-  const cpu::PerWorker<W> scratch(context, p.batch * columns * parts, width);
+  const cpu::PerWorker<Wide<T>> sums(context, p.batch * columns * parts, width);
   cpu::parallel_for(context, p.batch * columns * parts, [&](auto, int64_t sample, int worker) {
-    const int begin = int(peel(sample, parts)) * kRows, end = std::min(begin + kRows, p.rows);
+    const int begin = int(peel(sample, parts)) * kRows, rows = std::min(kRows, p.rows - begin);
     const int channel = int(peel(sample, columns));
     const T* features = p.features.at<T>(sample, 0, channel);
-    T* out = p.out.at<T>(sample, 0, channel);
-    const int64_t first = sample * p.sources(), pitch = p.features.row, out_pitch = p.out.row;
-    const auto gather = [&](auto count, auto stride) {
-      for (int row = begin; row < end && !p.weight; ++row) {
-        const int point = points[first + row];
-        for (int c = 0; c < count; ++c) {
-          out[row * out_pitch + c] = point < 0 ? T{} : features[point * pitch + c * stride];
-        }
-      }
-      W* __restrict sums = scratch[worker];
-      for (int row = begin; row < end && p.weight; ++row) {
-        std::fill_n(sums, int{count}, W(0));
-        for (int64_t source = first + row * p.slots, last = source + p.slots; source < last;
-             ++source) {
-          if (points[source] < 0) continue;
-          const W weight = p.weight_of<W>(source);
-          const T* from = features + points[source] * pitch;
-          for (int c = 0; c < count; ++c) sums[c] += weight * widen(from[c * stride]);
-        }
-        for (int c = 0; c < count; ++c) out[row * out_pitch + c] = narrow<T>(sums[c]);
-      }
-    };
-    if (width == 1) return gather(std::integral_constant<int, 1>{}, 0);
-    with_stride(p.features.channel, [&](auto stride) { gather(width, stride); });
+    T* out = p.out.at<T>(sample, begin, channel);
+    const int64_t source = (sample * p.rows + begin) * p.slots;
+    with_constants(width, p.features.channel, [&](auto count, auto stride) {
+      if (p.weight)
+        return sum_rows(p, features, points, source, rows, out, sums[worker], count, stride);
+      if (p.points == 0) return void(std::fill_n(out, int64_t{rows} * count, T{}));
+      copy_rows(features, p.features.row, points + source, rows, out, count, stride);
+    });
   });
 }
 
@@ -76,31 +106,21 @@ template <class T>
 void features_gradient(const Context& context, const BackwardParams& p, const int* points) {
   const int width = p.grad.planar() ? 1 : std::min(kChannels, p.channels);
   const int columns = ceil_div(p.channels, width);
-  const cpu::PerWorker<double> scratch(context, p.batch * columns, int64_t{p.points} * width);
+  const cpu::PerWorker<double> scratch(context, p.batch * columns, (p.points + int64_t{1}) * width);
   cpu::parallel_for(context, p.batch * columns, [&](auto, int64_t sample, int worker) {
     const int channel = int(peel(sample, columns)) * width;
-    const auto add = [&](auto count, auto stride) {
-      double* __restrict sums = scratch[worker];
-      std::fill_n(sums, int64_t{p.points} * count, 0.0);
-      const T* grad = p.grad.at<T>(sample, 0, channel);
-      int64_t source = sample * p.sources();
-      for (int row = 0; row < p.rows; ++row, grad += p.grad.row) {
-        for (int slot = 0; slot < p.slots; ++slot, ++source) {
-          if (points[source] < 0) continue;
-          const double weight = p.weight_of<Wide<T>>(source);
-          double* sum = sums + int64_t{points[source]} * count;
-          for (int c = 0; c < count; ++c) sum[c] += weight * widen(grad[c * stride]);
-        }
-      }
-      for (int point = 0; point < p.points; ++point) {
-        for (int c = 0; c < count; ++c) {
-          *p.grad_features.at<T>(sample, point, channel + c) = narrow<T>(*sums++);
-        }
-      }
-    };
-    if (width == 1) return add(std::integral_constant<int, 1>{}, 0);
-    with_stride(p.grad.channel,
-                [&](auto stride) { add(std::min(width, p.channels - channel), stride); });
+    with_constants(std::min(width, p.channels - channel), p.grad.channel,
+                   [&](auto count, auto stride) {
+                     std::fill_n(scratch[worker], (p.points + int64_t{1}) * count, 0.0);
+                     double* sums = scratch[worker] + count;
+                     add_rows(p, p.grad.at<T>(sample, 0, channel), points, sample * p.sources(),
+                              sums, count, stride);
+                     for (int point = 0; point < p.points; ++point) {
+                       for (int c = 0; c < count; ++c) {
+                         *p.grad_features.at<T>(sample, point, channel + c) = narrow<T>(*sums++);
+                       }
+                     }
+                   });
   });
 }
 

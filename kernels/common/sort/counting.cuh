@@ -1,5 +1,5 @@
-// The steps of a counting sort that do not depend on what the points or the bins are. It is faster
-// than sort_by_bin.cuh, but the order within a bin changes from run to run.
+// The steps of a counting sort that do not depend on what the points or the bins are. They serve
+// sort_by_bin.cuh, and ../scatter/counting_sort.cuh, which moves whole records as it sorts.
 #pragma once
 
 #include "common/launch.cuh"

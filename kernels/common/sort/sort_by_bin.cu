@@ -27,6 +27,28 @@ __global__ void begins_kernel(const __grid_constant__ BeginsArgs args) {
   });
 }
 
+__global__ void __launch_bounds__(kCountThreads) fill_kernel(const __grid_constant__ Ranking args) {
+  ptx::await_previous_kernel();
+  int bins[kCountEach], places[kCountEach];
+#pragma unroll
+  for (int i = 0; i < kCountEach; ++i)
+    bins[i] = args.buffers.labels[min(args.point(i), args.count - 1)];
+#pragma unroll
+  for (int i = 0; i < kCountEach; ++i) {
+    int rank = bins[i] & args.large_rank();
+    if (rank == args.large_rank()) rank = args.buffers.ranks[min(args.point(i), args.count - 1)];
+    bins[i] >>= args.spare_bits;
+    places[i] = args.buffers.counters[max(bins[i], 0)] + rank;
+  }
+#pragma unroll
+  for (int i = 0; i < kCountEach; ++i) {
+    if (bins[i] < 0 || args.point(i) >= args.count) continue;
+    args.buffers.points[places[i]] = args.point(i);
+    if (unsigned(places[i]) % kMarkSpacing == 0)
+      args.marks[unsigned(places[i]) / kMarkSpacing] = bins[i] + 1;
+  }
+}
+
 }  // namespace
 
 Sorted sort_labels(const Context& context, const Buffers& buffers, int point_count, int bin_count) {
@@ -46,7 +68,25 @@ Sorted sort_labels(const Context& context, const Buffers& buffers, int point_cou
   const int* labels = reinterpret_cast<int*>(keys.Current());
   cuda::launch(context, "sort.begins", begins_kernel, cuda::grid_for(bin_count + 1),
                BeginsArgs{labels, buffers.begins, point_count, bin_count});
-  return {buffers.begins, points.Current(), labels};
+  return {buffers.begins, points.Current(), labels, kMarkSpacing};
+}
+
+Ranking start_counting(const Context& context, const CountingBuffers& buffers, int point_count,
+                       const BinGrid& grid) {
+  const int bins = grid.planes * grid.rows * grid.per_row;
+  int* marks = buffers.counters + bins + grid.planes;
+  const int* end = marks + ceil_div(point_count, kMarkSpacing);
+  cuda::zero(context, buffers.counters, (end - buffers.counters) * sizeof(int));
+  return {buffers, marks, point_count, std::min(31 - ceil_log2(bins), 8)};
+}
+
+Sorted place_by_rank(const Context& context, const Ranking& ranking, const BinGrid& grid) {
+  const CountingBuffers& buffers = ranking.buffers;
+  const Counts counts{buffers.counters, grid.planes, grid.rows, grid.per_row,
+                      ranking.marks - grid.planes};
+  counts_to_beginnings(context, counts, ranking.count / grid.planes);
+  cuda::launch(context, "sort.fill", fill_kernel, ranking.grid(), ranking);
+  return {buffers.counters, buffers.points, ranking.marks, 1};
 }
 
 }  // namespace matchops::sort::detail

@@ -10,17 +10,14 @@
 
 namespace matchops::splat {
 
-constexpr int kLargeBin = 64;  // sources in a bin
+constexpr int kLargeBin = sort::kMarkSpacing;  // sources in a bin
 
 struct SourceBins {
   int64_t first_sample;
   int samples;
   int per_sample;
-  Divisor cells;       // of a sample
-  const int* begins;   // of each bin in `sources`
-  const int* sources;  // numbered through the samples
-  const int* marks;  // one more than the bin at every kLargeBin-th place of those, if there is any
-  int mark_pitch;
+  Divisor cells;        // of a sample
+  sort::Sorted sorted;  // the sources, numbered through the samples
 
   MATCHOPS_INLINE int count() const { return samples * per_sample; }
 
@@ -63,13 +60,10 @@ class Sorter {
   }
 
  private:
-  SourceBins by_counting(SourceBins bins) const;
-  SourceBins by_radix(SourceBins bins) const;
-
   const Context& context_;
   const Problem& p_;
   sort::Buffers radix_;
-  int *labels_, *ranks_, *sources_, *counters_;  // for counting
+  sort::CountingBuffers counting_;
 };
 
 }  // namespace matchops::splat

@@ -1,4 +1,4 @@
-// Where sources land, on the CPU: TargetCell and Shares of landing.h for a vector of them.
+// Where sources land, on the CPU: the rules of landing.h for a vector of them.
 //
 // A lane for each source takes the place of branches on their flow, which nothing could predict.
 #pragma once
@@ -104,12 +104,10 @@ struct SourceVector {
       const Integers back = rest < 0;  // -1 or 0
       const auto anchor = cpu::Simd<int, kLanes * sizeof(int)>::load(run.anchors[axis] + first);
       Integers cell = __builtin_convertvector(anchor, Integers) + whole + back;
-      along[axis][0] = back ? -rest : 1 - rest;
-      along[axis][1] = back ? 1 + rest : rest;
+      for (int upper = 0; upper < 2; ++upper) along[axis][upper] = share_along(rest, upper);
       if (p.nearest) {
-        // Ties go away from zero.
         const V middle = back ? V{} - W(0.5) : V{} + W(0.5);
-        cell -= (rest > middle) | ((rest == middle) & (cell >= 0));
+        cell -= rounds_up(rest, middle, cell);
         along[axis][0] = V{} + 1, along[axis][1] = V{};
       }
       for (int upper = 0; upper < 2; ++upper) {
@@ -132,14 +130,9 @@ struct SourceVector {
     }
   }
 
-  // The product along all axes but `skipped`.
   V share(int corner, int skipped = -1) const {
-    V product = V{} + 1;
-    MATCHOPS_UNROLL
-    for (int axis = 0; axis < kDims; ++axis) {
-      if (axis != skipped) product *= along[axis][is_upper<kDims>(corner, axis)];
-    }
-    return product;
+    return share_of<V, kDims>(corner, skipped,
+                              [&](int axis, bool upper) { return along[axis][upper]; });
   }
 
   // read(cell) for each source's cell at a corner.

@@ -156,7 +156,7 @@ class CellTile {
     if (!valid) return;
     const bool both =
         cell[kLast] + 1 < min(p_.size[kLast].value, origin_[kLast] + (1 << t_.shift[kLast]));
-    const int* begins = args_.bins.begins + args_.bins.of_cell(p_, index_, cell);
+    const int* begins = args_.bins.sorted.begins + args_.bins.of_cell(p_, index_, cell);
     places[0] = begins[0], places[1] = begins[1];
     counts[0] = places[1] - places[0], counts[1] = begins[1 + both] - places[1];
   }
@@ -179,7 +179,7 @@ class CellTile {
 #pragma unroll
     for (int i = 0; i < Staged::kEach; ++i) {
       const int at = i * kThreads + threadIdx.x;
-      if (at < count) sources[i] = args_.bins.sources[stage_.sources[at]] - index_ * p_.cells;
+      if (at < count) sources[i] = args_.bins.sorted.points[stage_.sources[at]] - index_ * p_.cells;
     }
 #pragma unroll
     for (int i = 0; i < Staged::kEach; ++i) {

@@ -1,4 +1,4 @@
-// Where a source lands and what it adds to a cell. The CPU has the former in cpu_sources.h.
+// Where a source lands and what it adds to a cell.
 //
 // Bit kDims - 1 - axis of a corner says whether it is on the upper side along that axis.
 #pragma once
@@ -10,6 +10,34 @@ namespace matchops::splat {
 template <int kDims>
 MATCHOPS_INLINE constexpr bool is_upper(int corner, int axis) {
   return corner >> (kDims - 1 - axis) & 1;
+}
+
+// The three rules below take one source's numbers, or the vectors of cpu_sources.h.
+
+// The share of the lower or upper cell along an axis. `rest` is the displacement less an integer
+// next to it.
+template <class V>
+MATCHOPS_INLINE V share_along(const V& rest, bool upper) {
+  const V share = upper ? rest : -rest;
+  return (upper ? rest < 0 : !(rest < 0)) ? 1 + share : share;
+}
+
+// A corner's share: the product of along(axis, upper) over all axes but `skipped`.
+template <class V, int kDims, class Along>
+MATCHOPS_INLINE V share_of(int corner, int skipped, Along&& along) {
+  V product = V{} + 1;
+  MATCHOPS_UNROLL
+  for (int axis = 0; axis < kDims; ++axis) {
+    if (axis != skipped) product *= along(axis, is_upper<kDims>(corner, axis));
+  }
+  return product;
+}
+
+// Whether the cell after `cell` is the nearest, given the middle between them. Ties go away from
+// zero.
+template <class V, class Integer>
+MATCHOPS_INLINE auto rounds_up(const V& position, const V& middle, const Integer& cell) {
+  return (position > middle) | ((position == middle) & (cell >= 0));
 }
 
 // A source without its place. Each of `rest` is its displacement less the nearest integer, which is
@@ -34,18 +62,11 @@ struct alignas(4 * sizeof(W)) Shares {
     return of(p, flow, p.weight_of<W>(sample, source));
   }
 
-  MATCHOPS_INLINE W along(int axis, bool upper) const {
-    const W share = upper ? rest[axis] : -rest[axis];
-    return (rest[axis] < 0) == upper ? 1 + share : share;
-  }
+  MATCHOPS_INLINE W along(int axis, bool upper) const { return share_along(rest[axis], upper); }
 
-  // The product along all axes but `skipped`.
   MATCHOPS_INLINE W share(int corner, int skipped = -1) const {
-    W product = 1;
-    for (int axis = 0; axis < kDims; ++axis) {
-      if (axis != skipped) product *= along(axis, is_upper<kDims>(corner, axis));
-    }
-    return product;
+    return share_of<W, kDims>(corner, skipped,
+                              [&](int axis, bool upper) { return along(axis, upper); });
   }
 };
 
@@ -61,10 +82,8 @@ struct TargetCell {
       const int anchor = axis ? p.size[axis].peel(source) : source;
       cell[axis] = coordinate(anchor, flow[axis]).cell;
       if (p.nearest) {
-        // Ties go away from zero.
-        const W below = std::floor(flow[axis]), middle = below + W(0.5);
-        cell[axis] +=
-            flow[axis] > below && (cell[axis] < 0 ? flow[axis] > middle : flow[axis] >= middle);
+        const W below = std::floor(flow[axis]);
+        cell[axis] += flow[axis] > below && rounds_up(flow[axis], below + W(0.5), cell[axis]);
       }
       touches &= inside(cell[axis] + 1, p.size[axis].value + 1);
     }

@@ -37,7 +37,7 @@ struct ForwardJob {
 
   // Adds to `sum` what a bin gives to that corner of its sources, if it is large.
   __device__ __forceinline__ void add_large_bin(Sum& sum, int bin, int chunk, int corner) const {
-    const int begin = bins.begins[bin], end = bins.begins[bin + 1];
+    const int begin = bins.sorted.begins[bin], end = bins.sorted.begins[bin + 1];
     if (end - begin < kLargeBin) return;
     sum.merge(piece(round_up(begin, kLargeBin), chunk, corner));
 #pragma unroll 2
@@ -59,7 +59,7 @@ __device__ __forceinline__ void sum_piece(const J& job, int begin, int end, int 
 #pragma unroll 1
   for (int first = begin; first < end; first += 32) {
     // A lane loads each source, and passes it on.
-    int index = job.bins.sources[min(first + lane, end - 1)];
+    int index = job.bins.sorted.points[min(first + lane, end - 1)];
     const int source = job.bins.cells.peel(index);
     const int64_t sample = job.bins.first_sample + index;
     Vector<W, 4> quads[J::kQuads];
@@ -105,9 +105,9 @@ __global__ void large_bins_kernel(const __grid_constant__ J job) {
               place = slot * kLargeBin;
     int begin = 0, end = 0;
     const bool mine = lane < kWarpSlots && place < bins.samples * job.p.cells;
-    const int bin = mine ? bins.marks[slot * bins.mark_pitch] - 1 : -1;
+    const int bin = mine ? bins.sorted.bin_at_mark(slot) : -1;
     if (inside(bin, bins.count() - 1)) {
-      const int first = bins.begins[bin], last = bins.begins[bin + 1];
+      const int first = bins.sorted.begins[bin], last = bins.sorted.begins[bin + 1];
       if (last - first >= kLargeBin && (place - first < kLargeBin || place % kPiece == 0)) {
         begin = place - first < kLargeBin ? first : place;
         end = min(last, round_up(place + 1, kPiece));
