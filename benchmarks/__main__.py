@@ -12,7 +12,7 @@ import torch
 import matchops
 
 from . import attention, clouds, correlation, deform, lookup, models, neighbours, report, splat
-from .race import COMPILED, Row, race
+from .race import COMPILED, Row, Workload, race
 
 GROUPS = {
     "correlation": correlation.workloads,
@@ -30,19 +30,21 @@ GROUPS = {
 }
 
 
+def _is_headline(workload: Workload) -> bool:
+    return bool(workload.headline) and workload.dtype == torch.float32
+
+
+def _workloads(group: str, device: str) -> list[Workload]:
+    if group == report.HEADLINE:
+        return [w for workloads in GROUPS.values() for w in workloads() if _is_headline(w)]
+    return [w for w in GROUPS[group]() if device == "cuda" or w.on_cpu or _is_headline(w)]
+
+
 def _races(group: str, device: str, only: str, wanted: Callable[[str], bool]) -> list[Row]:
     if group == report.MODELS:
         return models.races(device, only, wanted)
-    return [
-        race(workload, device, wanted)
-        for workload in GROUPS[group]()
-        if only in workload.label
-        and (
-            device == "cuda"
-            or workload.on_cpu
-            or (workload.headline and workload.dtype == torch.float32)
-        )
-    ]
+    chosen = (w for w in _workloads(group, device) if only in w.label)
+    return [race(workload, device, wanted) for workload in chosen]
 
 
 def _hardware(device: str) -> str:
@@ -56,9 +58,9 @@ def _hardware(device: str) -> str:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     default = "cuda" if torch.cuda.is_available() else "cpu"
-    known = [*GROUPS, report.MODELS]
+    known = [*GROUPS, report.HEADLINE, report.MODELS]
     parser.add_argument(
-        "groups", nargs="*", help=f"of {', '.join(known)}; default: all but the last"
+        "groups", nargs="*", help=f"of {', '.join(known)}; default: all but the last two"
     )
     parser.add_argument("--device", choices=["cuda", "cpu"], default=default)
     parser.add_argument("--only", default="", metavar="TEXT", help="workloads with it in the name")

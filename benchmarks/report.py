@@ -15,6 +15,7 @@ PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/images/speed.png"
 
 MODELS = "models"  # the group of whole training steps
+HEADLINE = "headline"  # the other groups' headline rows in float32, timed in a run of their own
 _WRONG = 3e-3  # a peer whose result is further than this from matchops', by norm, is marked
 
 
@@ -145,17 +146,11 @@ def _section(run: Run) -> str:
     )
 
 
-def _headline_rows(runs: list[Run]) -> list[Row]:
-    """Those in float32 on the GPU."""
-    return [
-        row
-        for run in runs
-        for row in run["rows"]
-        if run["device"] == "cuda" and row["headline"] and not row["label"].endswith("f16")
-    ]
+def _is_headline(run: Run) -> bool:
+    return (run["group"], run["device"]) == (HEADLINE, "cuda")
 
 
-def _headline_section(runs: list[Run]) -> str:
+def _headline_section(run: Run) -> str:
     def cells(row: Row) -> list[str]:
         ours, lead = row["ours"][OURS], ["", "", ""]
         if _has_strongest_peer(row):
@@ -165,8 +160,7 @@ def _headline_section(runs: list[Run]) -> str:
         return [row["headline"], _number(ours["both"]), wall, *lead]
 
     header = ["workload", "GPU µs", "eager step µs", "fastest peer", "its GPU µs", "times faster"]
-    sources = sorted({_source(run) for run in runs if run["device"] == "cuda"})
-    return f"{' '.join(sources)}\n\n{_table(header, map(cells, _headline_rows(runs)))}"
+    return f"{_source(run)}\n\n{_table(header, map(cells, run['rows']))}"
 
 
 def _with_block(page: str, name: str, text: str) -> str:
@@ -180,8 +174,8 @@ def pages(runs: list[Run]) -> dict[Path, str]:
     """Each page's text, with a run's tables between ``<!-- group device -->`` and ``<!-- end -->``.
     The manual has the headline rows and the models, and every other group a page of its own."""
     texts = {PAGE: PAGE.read_text()}
-    if _headline_rows(runs):
-        texts[PAGE] = _with_block(texts[PAGE], "headline", _headline_section(runs))
+    for run in filter(_is_headline, runs):
+        texts[PAGE] = _with_block(texts[PAGE], HEADLINE, _headline_section(run))
     for run in runs:
         path = PAGE if run["group"] == MODELS else RESULTS / f"{run['group']}.md"
         text = texts.get(path) or (path.read_text() if path.exists() else "")
@@ -195,10 +189,10 @@ def _peer_in_words(row: Row) -> str:
     return words + ", whose result is wrong" * _is_wrong(row["peers"][name])
 
 
-def _draw_chart(runs: list[Run]) -> None:
+def _draw_chart(run: Run) -> None:
     from matplotlib.figure import Figure
 
-    rows = list(filter(_has_strongest_peer, _headline_rows(runs)))
+    rows = list(filter(_has_strongest_peer, run["rows"]))
     if not rows:
         return
     leads = [_lead(row, "both") for row in rows]
@@ -211,7 +205,7 @@ def _draw_chart(runs: list[Run]) -> None:
     axes.margins(x=0.45, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel("times faster than the fastest alternative, which is named")
-    hardware = ", ".join(sorted({run["hardware"] for run in runs}))
+    hardware = run["hardware"]
     figure.suptitle(f"GPU time of one operator, forward and backward in float32 ({hardware})")
     CHART.parent.mkdir(exist_ok=True)
     figure.savefig(CHART)
@@ -221,4 +215,5 @@ def write() -> None:
     runs = saved()
     for path, text in pages(runs).items():
         path.write_text(text)
-    _draw_chart([run for run in runs if run["device"] == "cuda"])
+    for run in filter(_is_headline, runs):
+        _draw_chart(run)

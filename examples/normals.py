@@ -15,9 +15,8 @@ import matchops
 
 
 def normals(neighbours: Tensor) -> Tensor:
-    """For ``[N, k, 3]`` points, the direction in which each group is thinnest, towards the camera."""
+    """The direction in which each group of ``[N, k, 3]`` is thinnest, towards the camera."""
     centred = neighbours - neighbours.mean(1, keepdim=True)
-    # On the CPU, as cuSOLVER refuses very large batches.
     thinnest = torch.linalg.eigh((centred.mT @ centred).cpu()).eigenvectors[..., 0].to(centred)
     return thinnest * -(thinnest * neighbours[:, 0]).sum(1, keepdim=True).sign()
 

@@ -62,6 +62,12 @@ def test_a_run_is_saved_and_replaces_its_tables(run, device):
     assert "| workload | matchops | right | swapped | compile | times faster |" in page
     assert page.count("(wrong)") == 1
     assert "stale" not in page
+    assert not report.CHART.exists()
+
+
+def test_the_headline_run_makes_the_manuals_table_and_the_chart(run, device):
+    run({"right": RIGHT, "compile": RIGHT}, "--compile", "headline")
+    assert "| tiny | " in (report.RESULTS / "headline.md").read_text()
     assert report.CHART.exists() == (device == "cuda")
     assert ("| Tiny | " in report.PAGE.read_text()) == (device == "cuda")
 

@@ -1,4 +1,4 @@
-"""The numbers and quirks of the point-cloud drop-ins, against their definitions in plain PyTorch."""
+"""The numbers and quirks of the point-cloud drop-ins, against their definitions."""
 
 import importlib
 import sys

@@ -1,5 +1,7 @@
 """What is particular to knn, ball_query, farthest_points and gather_points."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from scipy.spatial import KDTree
@@ -53,7 +55,7 @@ def test_farthest_points_of_a_scan(device):
     taken = matchops.farthest_points(cloud[None], 520, start=12345)[0]
     assert taken[0] == 12345
     exact, clearance = cloud.double(), torch.full((len(cloud),), torch.inf, device=device)
-    for previous, index in zip(taken, taken[1:], strict=False):
+    for previous, index in pairwise(taken):
         clearance = clearance.minimum((exact - exact[previous]).square().sum(1))
         assert clearance[index] >= (1 - 1e-6) * clearance.max()
 

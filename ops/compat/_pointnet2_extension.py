@@ -33,17 +33,17 @@ def three_nn(unknowns: Tensor, knows: Tensor) -> list[Tensor]:
     return [squares, index.int().clamp_min(0)]
 
 
-def _own_memory(result: Tensor) -> Tensor:
-    """Autograd refuses in-place changes to a view that a Function returns, and callers make them."""
+def _not_a_view(result: Tensor) -> Tensor:
+    """Callers change results in place, which autograd refuses if a Function returned a view."""
     return result.detach()
 
 
 def gather_points(points: Tensor, idx: Tensor) -> Tensor:
-    return _own_memory(gather_channels(points, idx))
+    return _not_a_view(gather_channels(points, idx))
 
 
 def three_interpolate(points: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
-    return _own_memory(gather_channels(points, idx, beside(points, weight)))
+    return _not_a_view(gather_channels(points, idx, beside(points, weight)))
 
 
 def three_interpolate_grad(grad_out: Tensor, idx: Tensor, weight: Tensor | None, m: int) -> Tensor:

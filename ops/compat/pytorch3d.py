@@ -49,7 +49,7 @@ def knn_points(
 
 
 def knn_gather(x: Tensor, idx: Tensor, lengths: Tensor | None = None) -> Tensor:
-    """``[B, L, K, U]``: the rows of ``x`` ``[B, M, U]``, with zeros in the slots past ``lengths``."""
+    """``[B, L, K, U]``: the rows of ``x`` ``[B, M, U]``, and zeros in slots past ``lengths``."""
     ends = x.shape[1] if lengths is None else lengths.to(idx.device)[:, None, None]
     idx = idx.masked_fill(torch.arange(idx.shape[2], device=idx.device) >= ends, -1)
     if x.is_floating_point():

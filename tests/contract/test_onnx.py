@@ -20,7 +20,9 @@ TOLERANCE = 1e-4  # GridSample rounds positions to float32
 
 
 @pytest.fixture
-def exported(dynamo, tmp_path):
+def exported(dynamo, tmp_path, request):
+    if dynamo and "farthest_points" in request.node.name and torch.__version__ < "2.11":
+        pytest.skip("this exporter writes loops from torch 2.11 on")
     return partial(export, dynamo=dynamo, path=tmp_path / "model.onnx")
 
 

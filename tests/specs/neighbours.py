@@ -93,7 +93,9 @@ BALL_QUERY = replace(
     routes={
         "small": Route({"neighbours.ball"}, clouds(2, 70, 900, **BALL)),
         "many_axes": Route(DENSE, clouds(2, 70, 300, with_axes(5), **BALL)),
-        "many_points": Route({"neighbours.ball"}, clouds(1, 40, 3000, with_axes(2), radius=0.05, k=70)),
+        "many_points": Route(
+            {"neighbours.ball"}, clouds(1, 40, 3000, with_axes(2), radius=0.05, k=70)
+        ),
         "indexed": Route({*INDEXED, *DEALT}, with_options(IN_ROUNDS, radius=8, k=16)),
         **cpu_routes(with_options(PLAIN, **BALL), clouds(1, 100, 2100, radius=0.1, k=16)),
     },
