@@ -199,7 +199,8 @@ class RegionBackward {
     int places[kEach];
     const auto share = shared_.sorted.sort(patch, points, scatter::kRounding<T>, places);
 
-    const int first_cell = shared_.region.levels[round.level].first_cell;
+    // Idle lanes read the level's first, which for an empty last level is past the end.
+    const int first_cell = min(shared_.region.levels[round.level].first_cell, p_.cells - 1);
     const int64_t image =
         (int64_t{sample_} * p_.cells + first_cell) * p_.pitch() + head_ * p_.channels + channel_;
     const bool for_points = p_.grad.offset || p_.grad.weight;
