@@ -35,7 +35,8 @@ COMMON_FLAGS = ["-O3", "-std=c++17"]
 CXX_FLAGS = [
     *COMMON_FLAGS,
     *(["-fopenmp"] if LINUX else []),
-    *("-g0", "-fvisibility=hidden", "-ffp-contract=fast", "-fwrapv", "-DNDEBUG", "-Wno-psabi"),
+    *("-g0", "-fvisibility=hidden", "-DNDEBUG", "-Wno-psabi"),
+    *("-ffp-contract=fast", "-fno-math-errno", "-fwrapv"),
 ]
 NVCC_FLAGS = [*COMMON_FLAGS, "-Xcompiler=-fvisibility=hidden", "-Xfatbin=-compress-all"]
 LINK_FLAGS = ["-fopenmp", "-Wl,--exclude-libs,ALL"] if LINUX else []

@@ -40,6 +40,31 @@ def _clusters(batch: int, size: int) -> Tensor:
     return surface(batch, size) + 1000 * (torch.arange(size) % 4)[:, None]
 
 
+def _moved_along(
+    batch: int, size: int, curve: Callable[[Tensor], list[Tensor]]
+) -> tuple[Tensor, Tensor]:
+    """Evenly spaced points, and the same one step further on and shuffled."""
+    points = torch.stack(curve(torch.arange(size + 1) / size), 1).repeat(batch, 1, 1)
+    return points[:, :-1].contiguous(), points[:, 1 + torch.randperm(size)]
+
+
+def _moved_lattice(batch: int, size: int) -> tuple[Tensor, Tensor]:
+    side, index = math.ceil(size ** (1 / 3)), torch.arange(size)
+    points = torch.stack([index % side, index // side % side, index // side**2], 1) / side
+    points = points.repeat(batch, 1, 1)
+    return points, points[:, torch.randperm(size)] + torch.tensor([1 / side, 0, 0])
+
+
+def _unequal_clusters(batch: int, size: int) -> Tensor:
+    """Three points have left their clusters for the last."""
+    cluster = (torch.arange(size) % 4).index_fill(0, torch.arange(3), 3)
+    return surface(batch, size) + 1000 * cluster[:, None]
+
+
+def _magnitudes(batch: int, size: int) -> Tensor:
+    return torch.randn(batch, size, 3) * 1e-8 ** torch.rand(batch, size, 1)
+
+
 # By the end of a workload's label: from (B, N, M), the two clouds.
 KINDS: dict[str, Callable[[int, int, int], tuple[Tensor, Tensor]]] = {
     "": lambda b, n, m: (surface(b, n), surface(b, m)),
@@ -53,5 +78,11 @@ KINDS: dict[str, Callable[[int, int, int], tuple[Tensor, Tensor]]] = {
     " decoder": lambda b, n, m: (0.02 * torch.randn(b, n, 3), surface(b, m)),
     " lidar": lambda b, n, m: (lidar(b, n), lidar(b, m)),
     " outlier": lambda b, n, m: (_outlier(b, n), _outlier(b, m)),
+    " line": lambda b, n, _: _moved_along(b, n, lambda t: [t, 0 * t, 0 * t]),
+    " helix": lambda b, n, _: _moved_along(b, n, lambda t: [(12 * t).cos(), (12 * t).sin(), t]),
+    " plane": lambda b, n, m: (torch.rand(b, n, 2), torch.rand(b, m, 2)),
+    " moved lattice": lambda b, n, _: _moved_lattice(b, n),
+    " unequal clusters": lambda b, n, m: (_clusters(b, n), _unequal_clusters(b, m)),
+    " magnitudes": lambda b, n, m: (_magnitudes(b, n), _magnitudes(b, m)),
     " 64 axes": lambda b, n, m: (torch.randn(b, n, 64), torch.randn(b, m, 64)),
 }

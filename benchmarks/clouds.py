@@ -102,25 +102,42 @@ def _scipy() -> Function:
     return lambda x, y: torch.stack(list(map(total, x, y)))
 
 
-def emd() -> Iterator[Workload]:
-    """SciPy would take minutes for a batch, so it gets one pair."""
+def _assignment() -> Function:
+    """The optimum, from a table of all pairs."""
+    solve = import_module("torch_linear_assignment").batch_linear_assignment
 
+    def totals(x: Tensor, y: Tensor) -> Tensor:
+        table = torch.cdist(x, y)
+        return table.gather(2, solve(table)[..., None]).sum((1, 2))
+
+    return totals
+
+
+def emd() -> Iterator[Workload]:
     def workload(batch: int, size: int, kind: str = "", **options: Any) -> Workload:
         words = [f"{batch}x{size}x{size} emd{kind}", *(f"{k}={v}" for k, v in options.items())]
-        peers = {"SciPy": Peer(_scipy, forward_only=True)} if (batch, size) == (1, 2048) else {}
-        inputs, function = (
-            partial(KINDS[kind], batch, size, size),
-            partial(matchops.emd, **options),
-        )
         usual = size == 2048 and not kind and not options
-        headline = _in_words("Earth Mover's", batch, size) if usual else ""
-        return Workload(" ".join(words), inputs, torch.float32, function, peers, headline)
+        peers = {"assignment": Peer(_assignment, forward_only=True)} if usual else {}
+        if usual and batch == 1:  # it would take minutes for a batch
+            peers["SciPy"] = Peer(_scipy, forward_only=True)
+        return Workload(
+            " ".join(words),
+            partial(KINDS[kind], batch, size, size),
+            torch.float32,
+            partial(matchops.emd, **options),
+            peers,
+            _in_words("Earth Mover's", batch, size) if usual else "",
+            on_cpu=batch == 1 and size <= 16384,
+        )
 
     yield from (workload(32, 2048), workload(1, 2048))
     for kind in " identical", " duplicates", " lattice", " clusters", " one point", " decoder":
         yield workload(32, 2048, kind)
     yield from (workload(32, 2048, squared=True), workload(32, 2048, tolerance=0.001))
-    yield from (workload(512, 512), workload(8, 8192), workload(1, 16384))
+    yield from (workload(512, 512), workload(8, 8192), workload(1, 16384), workload(1, 131072))
+    shapes = " cube", " outlier", " line", " helix", " plane", " moved lattice"
+    for kind in *shapes, " unequal clusters", " magnitudes":
+        yield from (workload(1, 2048, kind), workload(1, 16384, kind))
 
 
 def _cdist(x: Tensor, y: Tensor) -> Tensor:

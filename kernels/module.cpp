@@ -43,6 +43,11 @@ class Scratch {
   std::map<void*, py::object> blocks_;
 };
 
+void check_signals() {
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals()) throw py::error_already_set();
+}
+
 // Without the GIL, and with the device current.
 void run(const Call& call, const py::list& addresses, int device, const py::int_& stream,
          int threads, py::handle take, py::handle give_back) {
@@ -51,9 +56,12 @@ void run(const Call& call, const py::list& addresses, int device, const py::int_
     data[i] = PyLong_AsVoidPtr(PyList_GET_ITEM(addresses.ptr(), i));
   }
   Scratch scratch(take, give_back, stream);
-  const Context context{limits().dry_run ? 0 : device, PyLong_AsVoidPtr(stream.ptr()), threads,
+  const Context context{limits().dry_run ? 0 : device,
+                        PyLong_AsVoidPtr(stream.ptr()),
+                        threads,
                         [&](int64_t bytes) { return scratch.borrow(bytes); },
-                        [&](const void* block) { scratch.release(block); }};
+                        [&](const void* block) { scratch.release(block); },
+                        check_signals};
   const py::gil_scoped_release no_gil;
 #ifdef MATCHOPS_WITH_CUDA
   const cuda::DeviceGuard guard(device);

@@ -1,4 +1,4 @@
-"""What is particular to emd, nearest and chamfer: optima, indices, real scans and bad samples."""
+"""What is particular to nearest and chamfer, and what they share with emd: lengths, bad samples."""
 
 from itertools import product
 
@@ -12,74 +12,10 @@ from matchops.compat.chamfer import chamfer_3DDist
 from .helpers import assert_all_equal, assert_close, check, value_and_grads
 from .real_scan import draw, scan
 from .specs.clouds import CASES, PLAIN, clouds
-from .specs.emd import EMD, EMD_MISTAKES, SHAPES, certified, optimum, pairs
+from .specs.emd import EMD, certified
 from .specs.nearest import CHAMFER, NEAREST
 
 each_loss = pytest.mark.parametrize("spec", [EMD, CHAMFER, NEAREST], ids=str)
-
-
-@pytest.mark.parametrize("squared", [False, True])
-def test_emd_of_a_real_scan_against_scipy(squared, device):
-    check(EMD, [draw(1500, device) for _ in "xy"], {"squared": squared})
-
-
-def test_emd_of_16384_points_with_a_known_optimum(device):
-    """No matching of a cloud with its translate beats the translation."""
-    x = draw(16384, device)
-    y = x[:, torch.randperm(16384)] + x.new_tensor([0.03, 0, 0.04])
-    match = matchops.emd_match(x, y)[0]
-    assert torch.equal(match.sort().values.cpu(), torch.arange(16384))
-    assert 1 - 1e-4 <= (x[0] - y[0, match]).norm(dim=1).mean() / 0.05 <= 1.01
-
-
-@pytest.mark.parametrize("scale", [2.0**-110, 2.0**-40, 2.0**50])
-def test_emd_at_any_scale(scale, device):
-    inputs = EMD.inputs(EMD.typical, device)
-    cost, *grads = value_and_grads(matchops.emd, [scale * cloud for cloud in inputs])
-    assert_all_equal([cost / scale, *grads], value_and_grads(matchops.emd, inputs))
-
-
-@pytest.mark.parametrize("squared", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_emd_of_clouds_that_differ_in_one_bit(dtype, squared, device):
-    x = torch.rand(1, 500, 3, dtype=dtype, device=device)
-    y = x.flip(1)
-    y[0, 0, 0] = step = y[0, 0, 0].nextafter(x.new_tensor(2))
-    expected = (step - x[0, -1, 0]) ** (1 + squared)
-    assert_close(matchops.emd(x, y, squared=squared)[0], expected)
-
-
-@pytest.mark.parametrize("name", ["surfaces", "even_clusters", "duplicates", "nearly_identical"])
-@pytest.mark.parametrize(
-    ("dtype", "each"), [(torch.float32, 3e-8), (torch.float64, 5e-13)], ids=str
-)
-def test_emd_at_the_least_certain_tolerance(name, dtype, each, device):
-    x, y = EMD.inputs(SHAPES[name], device, dtype)
-    tolerance = each * x.shape[1]
-    cost = matchops.emd(x, y, tolerance=tolerance)[0].item()
-    rounding = 8 * torch.finfo(dtype).eps
-    assert cost == pytest.approx(optimum(x[0], y[0], False), tolerance + rounding)
-
-
-def test_emd_gives_nan_and_not_an_uncertified_matching(device):
-    x, y = EMD.inputs(pairs(2, 400, torch.clone), device, torch.float64)
-    cost, grad_x, grad_y = value_and_grads(lambda *t: matchops.emd(*t, tolerance=1e-30), [x, y])
-    assert all(result.isnan().all() for result in (cost, grad_x, grad_y))
-    assert matchops.emd_match(x, y, tolerance=1e-30).eq(-1).all()
-
-
-@pytest.mark.parametrize("mistake", EMD_MISTAKES.values(), ids=EMD_MISTAKES)
-def test_emd_matchs_mistakes(mistake):
-    with pytest.raises(mistake.error, match=f"^emd_match: {mistake.message}"):
-        matchops.emd_match(*mistake.inputs(*EMD.inputs(EMD.typical, "cpu")), **mistake.options)
-
-
-@pytest.mark.tracing
-def test_emd_match_compiles(device):
-    inputs = [cloud.requires_grad_() for cloud in EMD.inputs(EMD.tiny, device)]
-    torch.library.opcheck(torch.ops.matchops.emd_match, (*inputs, None, False, 0.01))
-    compiled = torch.compile(matchops.emd_match, fullgraph=True, backend="aot_eager")
-    assert torch.equal(compiled(*inputs), matchops.emd_match(*inputs))
 
 
 @each_loss

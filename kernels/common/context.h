@@ -21,6 +21,8 @@ struct Context {
   std::function<void*(int64_t bytes)> borrow;
   // Gives a block back early. Work that is already on the stream may still use it.
   std::function<void(const void* block)> release;
+  // Runs Python's signal handlers, and throws what they raise. Only the calling thread may ask.
+  void (*check_signals)() = [] {};
 
   // Borrows one array. Each request calls back into Python, so for several use arena.h.
   template <class T = char>

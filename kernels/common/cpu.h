@@ -102,6 +102,16 @@ MATCHOPS_RUN_WITH(64, flatten, target("avx2,fma,avx512f,avx512bw,avx512vl"))
 #endif
 #undef MATCHOPS_RUN_WITH
 
+// The one of those that suits this processor.
+template <class Body>
+auto widest() {
+#ifdef __x86_64__
+  if (vector_bytes() >= 64) return run_64<Body>;
+  if (vector_bytes() >= 32) return run_32<Body>;
+#endif
+  return run_16<Body>;
+}
+
 }  // namespace detail
 
 // How many threads `parallel_for` gives to so many tasks.
@@ -127,11 +137,7 @@ class PerWorker {
 // and worker is below workers(). The body must not throw.
 template <class Body>
 void parallel_for(const Context& context, int64_t tasks, const Body& body) {
-  auto run = detail::run_16<Body>;
-#ifdef __x86_64__
-  if (vector_bytes() >= 32) run = detail::run_32<Body>;
-  if (vector_bytes() >= 64) run = detail::run_64<Body>;
-#endif
+  const auto run = detail::widest<Body>();
 #ifdef _OPENMP
   const int threads = workers(context, tasks);
   const int64_t batch = std::max<int64_t>(1, tasks / (16 * threads));

@@ -34,6 +34,11 @@ __device__ __forceinline__ float reciprocal(float x) {
   return x;
 }
 
+template <class W>
+__device__ __forceinline__ W min(W a, W b) {
+  return fmin(a, b);
+}
+
 __device__ __forceinline__ double exp2(double x) { return ::exp2(x); }
 __device__ __forceinline__ double sqrt(double x) { return ::sqrt(x); }
 __device__ __forceinline__ double rsqrt(double x) { return ::rsqrt(x); }
@@ -64,6 +69,18 @@ inline V exp2(V x) {
 #pragma GCC unroll 12
   for (int n = kDegree; n > 0; --n) series = series * rest + W(coefficient *= n / M_LN2);
   return series * V(Bits<V>(rounded) << kFraction);
+}
+
+template <class V>
+inline V min(V a, V b) {
+  return a < b ? a : b;
+}
+
+// The compiler makes one instruction of this.
+template <class V>
+inline V sqrt(V x) {
+  for (unsigned lane = 0; lane < sizeof(x) / sizeof(x[0]); ++lane) x[lane] = std::sqrt(x[lane]);
+  return x;
 }
 
 // For a normal x > 0: a guess from its bits, and Newton's method.

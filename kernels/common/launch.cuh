@@ -39,6 +39,8 @@ struct Grid {
   // Whether it needs a large L1 cache. A kernel that starts beside the one before it inherits that
   // one's division of memory between the cache and shared memory, so such a kernel waits.
   bool needs_cache = false;
+  // Whether its blocks wait for each other. The driver then starts them all at once, or refuses.
+  bool cooperative = false;
 };
 
 // Launches kernel(args) and records it as the strategy `name`. The kernel must call
@@ -66,6 +68,10 @@ void launch(const Context& context, const char* name, void (*kernel)(Args), Grid
   // Any launch may be captured, and graphs have programmatic dependent launch from CUDA 12.3 on.
   const DeviceInfo device = device_info(context.device);
   config.numAttrs = device.arch >= 90 && device.driver >= 12030 && !grid.needs_cache;
+  cudaLaunchAttribute together{};
+  together.id = cudaLaunchAttributeCooperative;
+  together.val.cooperative = 1;
+  if (grid.cooperative) config.attrs = &together, config.numAttrs = 1;
   check(cudaLaunchKernelEx(&config, kernel, args));
 }
 

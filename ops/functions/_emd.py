@@ -17,7 +17,7 @@ from ..reference._nearest import matched_distances
 from . import _clouds, _matches
 from ._matches import MATCH_GRADIENT, MatchOptions
 
-_MAX_POINTS = 2**15  # time grows as the square, and this many take seconds
+_MAX_POINTS = 2**18  # up to which float32 is certain to reach the default tolerance
 
 
 class Options(NamedTuple):
@@ -169,7 +169,7 @@ def emd(
     cannot be certified, which takes a tolerance below ``N * 3e-8``, or in float64 ``N * 5e-13``.
 
     Args:
-        x: ``[B, N, D]``, with ``D`` 2 or 3, and ``N`` at most 32,768.
+        x: ``[B, N, D]``, with ``D`` 2 or 3, and ``N`` at most 262,144.
         y: ``[B, N, D]``. Either both clouds are float64 or neither is.
         squared: Whether the cost of a match is its squared distance. That changes the matching.
         tolerance: Positive. A smaller one takes longer.

@@ -94,8 +94,8 @@ EMD_MISTAKES = {
     ),
     "past_the_limit": Mistake(
         ValueError,
-        "x must have at most 32768 points, got 32769",
-        lambda *tensors: [t[:, :1].expand(4, 2**15 + 1, 3) for t in tensors],
+        "x must have at most 262144 points, got 262145",
+        lambda *tensors: [t[:, :1].expand(4, 2**18 + 1, 3) for t in tensors],
     ),
     "long_length": option(
         ValueError, "lengths must be from 0 to 70, got 71", lengths=[1, 71, 2, 3]
@@ -134,8 +134,9 @@ EMD = Spec(
     routes={
         "shared": Route({"emd.auction.shared"}, SHAPES["flat"]),
         "global": Route({"emd.auction.global"}, SHAPES["flat"], limits={"shared_memory": 4096}),
-        "global_squared": Route(
-            {"emd.auction.global"}, pairs(2, 300, squared=True), limits={"shared_memory": 4096}
+        "team": Route({"emd.auction.team"}, pairs(1, 1100), limits={"shared_memory": 4096}),
+        "team_squared": Route(
+            {"emd.auction.team"}, pairs(2, 300, squared=True), limits={"shared_memory": 4096}
         ),
         "few_warps": Route(
             {"emd.auction.shared"}, pairs(3, 260, tolerance=0.5), limits={"multiprocessors": 1}

@@ -1,127 +1,135 @@
-// Bertsekas's auction with epsilon-scaling, for the CPU and the GPU.
+// Bertsekas's auction with epsilon-scaling, and shortest augmenting paths for when it stalls. This
+// file has the steps that the CPU and the GPU share.
 //
-// The points of x bid for those of y. Each takes the one whose cost plus price is least, and raises
-// that price by its lead over the second best, plus epsilon. A phase ends when all have one. For
-// any prices, sum_i min_j (cost + price) - sum_j price is a lower bound, so phases with ever
-// smaller epsilon follow until the matching is within the tolerance of that.
+// The points of one cloud bid for those of the other, the objects. An object's value to a bidder is
+// its cost plus its price. A bidder takes the object of least value, and raises its price by the
+// lead over the second least, plus epsilon. For any prices, the sum of all bidders' least values
+// minus the sum of the prices is a lower bound on the total. So phases with ever smaller epsilon
+// follow each other until a matching is within the tolerance of that bound.
 //
-// Costs are rounded down to integers, so that the bound is exact and every bid raises a price. They
-// are also capped at twice the total of a known matching, as no better one has such a pair. If the
-// total falls so far that the unit is too coarse, as between distant clusters, all starts again
-// with a finer one. A sample is given up only at the finest unit, after a phase with an epsilon
-// of 1. That phase is within 2N units of the optimum, of at least 2^26, so 1% is certain for N up
-// to 2^18.
+// Three things keep the number of steps low:
+// - A phase leaves its last few bidders unmatched, as they would take most of its time. They are
+//   paired with the free objects in any order, which the tolerance has room for.
+// - When bids stop matching points, as in a price war along a line, a search for shortest paths
+//   from the unmatched bidders raises all prices at once, and matches at least one of them (after
+//   Goldberg and Kennedy's global price update).
+// - The two clouds swap roles after each search and each phase. Prices that are worked out from the
+//   other side give a tighter bound, and lead bidders along the paths that a search has found.
+//
+// If the total falls so far that the unit (costs.h) is too coarse, as between distant clusters, all
+// starts again with a finer one. A sample is given up only after a phase with an epsilon of one
+// unit. That is within 2 N units of the optimum, which has at least 2^26, so 1% is certain up to
+// 2^18 points.
+//
+// A Market holds a sample's points, prices and matching, and has these members:
+//   open(unit)                 unmatches all points and sets all prices to 0
+//   double price_bidders()     prices each bidder so that the objects could bid for it; returns the
+//                              lower bound in units
+//   swap_roles()
+//   int release(epsilon)       after price_bidders, unmatches the bidders whose object is over
+//                              epsilon from their least value; returns how many are now unmatched
+//   int bid(epsilon)           a round in which each unmatched bidder bids once; returns the same
+//   Searched search(epsilon, horizon)    swaps roles if it has matched any
+//   double complete()          pairs what is unmatched, and returns the true total
+//   float effort(unmatched)    what a round costs, as a share of what a search does
+//   bool interrupted()
 #pragma once
 
-#include <limits>
-
-#include "clouds/emd/params.h"
+#include "clouds/emd/costs.h"
 
 namespace matchops::emd {
 
 template <class W>
-using Price = std::conditional_t<sizeof(W) == 4, int32_t, int64_t>;
-
-// The cap on a cost, in units. With a price and epsilon it stays under seven times that.
-template <class W>
-constexpr Price<W> kCap = sizeof(W) == 4 ? 1 << 28 : Price<W>(int64_t{1} << 44);
-
-template <class W>
-constexpr Price<W> kNever = std::numeric_limits<Price<W>>::max();
-
-// A power of two that brings the clouds to about unit size, where no square overflows or vanishes.
-template <class W>
-struct UnitScale {
-  int exponent;
-
-  MATCHOPS_INLINE explicit UnitScale(const Box<W>& bounds) {
-    constexpr int kMaxExponent = std::numeric_limits<W>::max_exponent - 8;
-    int size, far;
-    std::frexp(reach(bounds.high - bounds.low), &size);
-    std::frexp(clouds::larger(reach(bounds.low), reach(bounds.high)), &far);
-    exponent = clouds::smaller<W>(-size, kMaxExponent - clouds::larger<W>(far, 0));
-  }
-
-  MATCHOPS_INLINE W factor() const { return std::ldexp(W(1), exponent); }
-
-  MATCHOPS_INLINE W undo(double cost, bool squared) const {
-    return W(std::ldexp(cost, squared ? -2 * exponent : -exponent));
-  }
-};
-
-// What a bidder adds to its view of each object: less than half of epsilon, and different for each
-// pair. Without it, bidders at one place would all want the same one of many equally good objects.
-template <class W>
-struct TieBreak {
-  using Bits = std::make_unsigned_t<Price<W>>;
-
-  Bits factor;
-  int shift;
-
-  MATCHOPS_INLINE TieBreak(int bidder, int epsilon_bits)
-      : factor(epsilon_bits > 2
-                   ? Bits(2 * bidder + 1) * Bits(0x9e3779b97f4a7c15 >> (64 - 8 * sizeof(Bits)))
-                   : 0),
-        shift(epsilon_bits > 2 ? 8 * sizeof(Bits) - (epsilon_bits - 2) : 0) {}
-};
-
-template <class W>
 struct Bid {
-  Price<W> best = kNever<W>, second = kNever<W>;
-  int object = 0;
-
-  // Ties go to the lower object, so it does not matter how the objects were divided.
-  MATCHOPS_INLINE void merge(const Bid& other) {
-    const bool theirs = other.best < best || (other.best == best && other.object < object);
-    const Price<W> loser = theirs ? best : other.best, runner_up = theirs ? other.second : second;
-    second = loser < runner_up ? loser : runner_up;
-    if (theirs) best = other.best, object = other.object;
-  }
+  Price<W> best = kTooDear<W>, second = kTooDear<W>;  // the two least values
+  int object = 0;                                     // that has the least
 };
 
-// Returns the total of a matching within the tolerance, or NaN. `longest` is at least any cost. The
-// market starts with some matching, and has:
-//   total(): that of its matching;
-//   open(per_cost): takes a new unit, and prices each object so that its nearest bidder pays kCap;
-//   bound(): lowers all prices by the least, and returns the lower bound in units;
-//   run_phase(epsilon, epsilon_bits): finds a new matching.
-template <class W, class Market>
-MATCHOPS_LOCAL double solve(Market& market, int count, double longest, double tolerance) {
-  using clouds::larger;
-  constexpr double kRounding = sizeof(W) == 4 ? 0x1p-21 : 0x1p-50;
-  constexpr double kNothing = sizeof(W) == 4 ? 0x1p-96 : 0x1p-900;
-  double total = market.total(), least = 0, cap = 0, unit = 0, epsilon = 0;
-  bool reopen = true;
-  while (count > 1 && total > kNothing) {
-    if (reopen) {
-      cap = clouds::smaller(2 * total, longest);
-      const W per_cost = W(kCap<W> / cap);
-      unit = 1 / double(per_cost), epsilon = kCap<W> / 2;
-      market.open(per_cost);
-    }
-    const double bound = market.bound() * unit;
-    least = larger(least, bound);
-    if (total <= (1 + tolerance + kRounding) * least) break;
-    // A bidder ends up about half of epsilon from its best.
-    const double wanted = larger((total - bound) / 4, 1.5 * tolerance * least) / (count * unit);
-    const bool finest = epsilon == 1;
-    epsilon = larger(std::floor(clouds::smaller(wanted, epsilon / 1.5)), 1.0);
-    reopen = epsilon < 8 && cap > 4 * total;
-    if (reopen) continue;
-    if (finest) return NAN;
-    int bits;
-    std::frexp(epsilon, &bits);
-    market.run_phase(Price<W>(epsilon), bits);
-    total = market.total();
-  }
-  return total;
+template <class W>
+struct Searched {
+  int unmatched;
+  Price<W> depth;  // how far it has looked: the horizon, unless it found enough before that
+};
+
+// Whether a search from so many bidders has reached enough free objects to stop.
+MATCHOPS_INLINE bool reached_enough(int reached, int unmatched) {
+  return 4 * reached >= 3 * unmatched;
 }
 
-// The longest that a pair in a box can cost.
+// Bids, and searches whenever a search's worth of rounds has not halved the unmatched bidders.
+template <class W, class Market>
+MATCHOPS_LOCAL void run_phase(Market& market, Price<W> epsilon, int may_remain) {
+  using P = Price<W>;
+  constexpr P kWidest = 5 * (kCap<W> / 2);  // within which any bidder reaches any free object
+  const auto horizon_for = [&](P wanted) {
+    return wanted >= kWidest / 2 ? kWidest : 2 * (wanted > 8 * epsilon ? wanted : 8 * epsilon);
+  };
+  int unmatched = market.release(epsilon), before = unmatched;
+  P horizon = horizon_for(0);
+  float effort = 0;
+  while (unmatched > may_remain && !market.interrupted()) {
+    if (effort < 1) {
+      effort += market.effort(unmatched);
+      unmatched = market.bid(epsilon);
+      if (2 * unmatched <= before) before = unmatched, effort = 0;
+    } else {
+      const Searched<W> searched = market.search(epsilon, horizon);
+      horizon = horizon_for(searched.depth < horizon ? searched.depth : 2 * horizon);
+      if (searched.unmatched < unmatched) before = unmatched = searched.unmatched, effort = 0;
+    }
+  }
+}
+
+// Returns the total of a matching within the tolerance, or NaN. `longest` is at least any cost.
+template <class W, class Market>
+MATCHOPS_LOCAL double solve(Market& market, int count, double longest, bool squared,
+                            double tolerance) {
+  using clouds::larger, clouds::smaller;
+  constexpr double kRounding = sizeof(W) == 4 ? 0x1p-21 : 0x1p-50;
+  double upper = longest * count, lower = 0;  // the best bounds on the optimum so far
+  const auto next_cap = [&] {
+    return larger(smaller(2 * upper, longest), Unit<W>::least_cap(squared));
+  };
+  while (true) {
+    const double cap = next_cap();
+    const Unit<W> unit(cap, squared);
+    // The first matching is of nearest neighbours, which settles clouds that nearly coincide.
+    market.open(unit);
+    market.price_bidders();
+    market.swap_roles();
+    market.release(0);
+    if (count > 1) market.bid(1);
+    for (double epsilon = kCap<W>;;) {
+      const double total = market.complete();
+      if (market.interrupted()) return NAN;
+      if (total == 0 || count == 1) return total;
+      upper = smaller(upper, total);
+      // A bidder ends up about 0.35 epsilon from its least value, so this epsilon uses 70% of the
+      // tolerance. The bidders that remain unmatched get most of the rest.
+      const double per_point = 1 / (count * unit.size()), share = 2 * tolerance * per_point;
+      if (smaller(share * upper, epsilon) < 64 && 2 * next_cap() < cap) break;
+
+      market.price_bidders();
+      market.swap_roles();
+      lower = larger(lower, market.price_bidders() * unit.size());
+      if (total <= (1 + tolerance + kRounding) * lower) return total;
+      if (epsilon == 1) return NAN;
+
+      const double gap = (upper - lower) * per_point, last = share * lower;
+      const double wanted = epsilon == kCap<W> ? gap / 10 : smaller(epsilon / 8, 0.4 * gap);
+      const double most = smaller<double>(epsilon / 1.5, kCap<W> / 8);
+      epsilon = larger(std::floor(smaller(wanted < 1.5 * last ? last : wanted, most)), 1.0);
+      const bool may_be_last = epsilon <= larger(share * upper, 8.0);
+      const double remaining = larger(0.15 * epsilon / kCap<W>, may_be_last ? 0 : 0.005);
+      run_phase<W>(market, Price<W>(epsilon), int(remaining * count));
+    }
+  }
+}
+
+// At least the cost of any pair in a box.
 template <class W>
-MATCHOPS_INLINE double longest_in(const Box<W>& bounds, W scale, bool squared) {
-  const Point<W> diagonal = (bounds.high - bounds.low) * scale;
-  return 1.001 * (squared ? diagonal.dot(diagonal) : std::sqrt(diagonal.dot(diagonal)));
+MATCHOPS_LOCAL double longest_in(const Box<W>& bounds, W factor, bool squared) {
+  return 1.001 * true_cost(bounds.low * factor, bounds.high * factor, squared);
 }
 
 }  // namespace matchops::emd

@@ -1,156 +1,287 @@
-// The auction on the CPU: a thread for each sample, one bid at a time, and a lane for each object.
-#include "clouds/emd/auction.h"
-#include "common/cpu.h"
-#include "common/fast_math.h"
-#include "common/integer.h"
+// The auction on the CPU: a thread for each sample, and one bid at a time.
+#include <vector>
+
+#include "clouds/emd/cpu_side.h"
+#include "common/interruptible.h"
 
 namespace matchops::emd {
 namespace {
 
-constexpr int kArrays = 9, kPadding = 16;
+// What a thread needs for a sample of up to `size` points.
+template <class W>
+struct Memory {
+  SideMemory<W> sides[2];
+  clouds::IndexedPoint<W>* unsorted;
+  int* unmatched;
+  // For a search:
+  Price<W>*old_prices, *queue;
+  int *from, *ends;
 
-template <class W, int kBytes, bool kSquared>
-class Market {
-  using P = Price<W>;
-  using Floats = cpu::Simd<W, kBytes>;
-  using Prices = cpu::Simd<P, kBytes>;
-  using Vector = typename Prices::Vector;
-  using Bits = typename cpu::Simd<typename TieBreak<W>::Bits, kBytes>::Vector;
-  static constexpr int kLanes = Floats::kLanes;
+  void take(Arena& arena, int size) {
+    for (SideMemory<W>& side : sides) side.take(arena, size);
+    arena.take(unsorted, size);
+    arena.take(unmatched, size);
+    arena.take(old_prices, size);
+    arena.take(queue, int64_t{2} << ceil_log2(size));
+    arena.take(from, size);
+    arena.take(ends, size);
+  }
+};
 
+// A priority queue of objects, as a tournament tree. A key is positive, and only grows.
+template <class P>
+class Queue {
  public:
-  // `memory` has kArrays arrays of `pitch` numbers.
-  Market(const ForwardParams& p, int64_t sample, W scale, W* memory, int pitch)
-      : count_(p.side[0].length(sample)),
-        pitch_(pitch),
-        points_(memory),
-        prices_(reinterpret_cast<P*>(memory + 6 * pitch)),
-        zeros_(prices_ + pitch),
-        owners_(zeros_ + pitch) {
-    for (int i = 0; i < round_up(count_, kLanes); ++i) {
-      for (int side = 0; side < 2; ++side) {
-        const Point<W> point = p.side[side].point<W>(sample, std::min(i, count_ - 1)) * scale;
-        axis(side, 0)[i] = point.x, axis(side, 1)[i] = point.y, axis(side, 2)[i] = point.z;
-      }
-      // Padding has a higher price than any object, and still cannot overflow with a cost and a tie
-      // break added.
-      prices_[i] = zeros_[i] = i < count_ ? 0 : 13 * (kCap<W> / 2);
-      owners_[i] = i;
-    }
+  Queue(P* memory, int count) : keys_(memory), leaves_(1 << ceil_log2(count)) {
+    std::fill_n(keys_, 2 * leaves_, 0);
   }
 
-  int owner(int object) const { return int(owners_[object]); }
+  P greatest() const { return keys_[1]; }  // 0 if it is empty
 
-  double total() const {
-    double sum = 0;
-    for (int j = 0; j < count_; ++j) {
-      const Point<W> apart = point(0, owner(j)) - point(1, j);
-      sum += kSquared ? apart.dot(apart) : std::sqrt(apart.dot(apart));
-    }
-    return sum;
+  void raise(int object, P key) {
+    for (int node = leaves_ + object; node && keys_[node] < key; node /= 2) keys_[node] = key;
   }
 
-  void open(W per_cost) {
-    per_cost_ = per_cost;
-    for (int j = 0; j < count_; ++j) prices_[j] = kCap<W> - scan(1, j, zeros_, {0, 0}).best;
-  }
-
-  double bound() {
-    const P least = *std::min_element(prices_, prices_ + count_);
-    int64_t sum = 0;
-    for (int j = 0; j < count_; ++j) sum -= prices_[j] -= least;
-    for (int i = 0; i < count_; ++i) sum += scan(0, i, prices_, {0, 0}).best;
-    return double(sum);
-  }
-
-  void run_phase(P epsilon, int bits) {
-    std::fill_n(owners_, count_, -1);
-    for (int first = 0; first < count_; ++first) {
-      for (P bidder = first; bidder >= 0;) {
-        const Bid<W> bid = scan(0, int(bidder), prices_, {int(bidder), bits});
-        prices_[bid.object] += bid.second - bid.best + epsilon;
-        std::swap(bidder, owners_[bid.object]);
-      }
-    }
+  int pop() {
+    int node = 1;
+    while (node < leaves_) node = 2 * node + (keys_[2 * node + 1] > keys_[2 * node]);
+    const int object = node - leaves_;
+    for (keys_[node] = 0; node /= 2;) keys_[node] = std::max(keys_[2 * node], keys_[2 * node + 1]);
+    return object;
   }
 
  private:
-  W* axis(int side, int index) const { return points_ + (3 * side + index) * pitch_; }
-  Point<W> point(int side, int i) const {
-    return {axis(side, 0)[i], axis(side, 1)[i], axis(side, 2)[i]};
-  }
-
-  // One point's best and second best among all points of the other side.
-  Bid<W> scan(int side, int index, const P* prices, const TieBreak<W>& tie_break) const {
-    const Point<W> mine = point(side, index);
-    const W *xs = axis(!side, 0), *ys = axis(!side, 1), *zs = axis(!side, 2);
-    Vector best = Vector{} + kNever<W>, second = best, found{}, objects;
-    for (int lane = 0; lane < kLanes; ++lane) objects[lane] = lane;
-    Bits tie_breaks = Bits(objects) * tie_break.factor;
-    for (int j = 0; j < count_;
-         j += kLanes, objects += kLanes, tie_breaks += kLanes * tie_break.factor) {
-      const Point<typename Floats::Vector> apart{Floats::load(xs + j) - mine.x,
-                                                 Floats::load(ys + j) - mine.y,
-                                                 Floats::load(zs + j) - mine.z};
-      auto cost = apart.dot(apart);
-      if constexpr (!kSquared) cost *= fast::rsqrt(cost + std::numeric_limits<W>::min());
-      cost *= per_cost_;
-      cost = cost < W(kCap<W>) ? cost : W(kCap<W>);
-      const Vector value = __builtin_convertvector(cost, Vector) + Prices::load(prices + j) +
-                           Vector(tie_breaks >> tie_break.shift);
-      const Vector loser = value < best ? best : value;
-      second = loser < second ? loser : second;
-      found = value < best ? objects : found;
-      best = value < best ? value : best;
-    }
-    Bid<W> bid;
-    for (int lane = 0; lane < kLanes; ++lane)
-      bid.merge({best[lane], second[lane], int(found[lane])});
-    return bid;
-  }
-
-  const int count_, pitch_;
-  W* const points_;
-  P *const prices_, *const zeros_, *const owners_;
-  W per_cost_ = 0;
+  P* keys_;
+  int leaves_;
 };
 
-template <class W, bool kSquared>
-void run(const Context& context, const ForwardParams& p) {
-  const int size = p.side[0].size, pitch = round_up(size, kPadding) + kPadding;
-  const cpu::PerWorker<W> scratch(context, p.batch, int64_t{kArrays} * pitch);
-  cpu::parallel_for(context, p.batch, [&](auto bytes, int64_t sample, int worker) {
-    const int count = p.side[0].length(sample);
-    Box<W> bounds = Box<W>::empty();
-    bool usable = true;
-    for (int i = 0; i < 2 * count; ++i) {
-      const Point<W> point = p.side[i % 2].point<W>(sample, i / 2);
-      usable &= point.usable();
-      bounds.include(Box<W>::of(point));
+// The Market of auction.h.
+template <class W, int kBytes>
+class Market {
+  using P = Price<W>;
+
+ public:
+  Market(const ForwardParams& p, int64_t sample, W factor, const Memory<W>& memory,
+         cpu::Interruption& interruption)
+      : memory_(memory),
+        interruption_(interruption),
+        squared_(p.squared),
+        count_(p.side[0].length(sample)),
+        bidders_(read(p.side[0], sample, factor, memory.sides[0])),
+        objects_(read(p.side[1], sample, factor, memory.sides[1])) {}
+
+  void open(const Unit<W>& unit) {
+    unit_ = unit;
+    for (int* mates : {bidders_.mates, objects_.mates}) std::fill_n(mates, count_, -1);
+    std::fill_n(objects_.prices, count_, 0);
+    objects_.refresh();
+  }
+
+  double price_bidders() {
+    sum_of_pair_ = objects_.least_price() + kCap<W>;
+    int64_t bound = 0;
+    for (int i = 0; i < count_ && !interrupted(); ++i) {
+      const P best = objects_.template best_for<false>(bidders_.point(i), unit_).best;
+      bidders_.prices[i] = sum_of_pair_ - best;
+      bound += best - objects_.prices[i];
     }
-    int64_t* match = p.match + sample * size;
-    std::fill_n(match, size, -1);
-    const State state = p.state(sample, usable);
-    W cost = state == State::empty ? 0 : NAN;
-    if (state == State::valid) {
-      const UnitScale<W> scale(bounds);
-      Market<W, bytes, kSquared> market(p, sample, scale.factor(), scratch[worker], pitch);
-      const double total =
-          solve<W>(market, count, longest_in(bounds, scale.factor(), kSquared), p.tolerance);
-      cost = scale.undo(total, kSquared);
-      for (int j = 0; j < count && !std::isnan(total); ++j) match[market.owner(j)] = j;
+    bidders_.refresh();
+    return double(bound);
+  }
+
+  void swap_roles() {
+    std::swap(bidders_, objects_);
+    swapped_ = !swapped_;
+  }
+
+  int release(P epsilon) {
+    for (int i = 0; i < count_; ++i) {
+      if (bidders_.mates[i] < 0 || own_value(i) + bidders_.prices[i] <= sum_of_pair_ + epsilon) {
+        continue;
+      }
+      objects_.mates[std::exchange(bidders_.mates[i], -1)] = -1;
     }
-    if (p.cost) static_cast<W*>(p.cost)[sample] = cost;
-  });
+    return list_unmatched();
+  }
+
+  int bid(P epsilon) {
+    int outbid_count = 0;
+    for (int slot = 0; slot < unmatched_ && !interrupted(); ++slot) {
+      const int bidder = memory_.unmatched[slot];
+      const Bid<W> bid = objects_.template best_for<true>(bidders_.point(bidder), unit_);
+      objects_.prices[bid.object] += bid.second - bid.best + epsilon;
+      objects_.refresh(bid.object / kLeaf);
+      bidders_.mates[bidder] = bid.object;
+      const int outbid = std::exchange(objects_.mates[bid.object], bidder);
+      if (outbid >= 0) bidders_.mates[outbid] = -1, memory_.unmatched[outbid_count++] = outbid;
+    }
+    return unmatched_ = outbid_count;
+  }
+
+  // Dijkstra's algorithm. An unmatched bidder raises prices until nothing has less than its least
+  // value plus the horizon. Then each owner, from the largest rise down, raises them until nothing
+  // is more than epsilon below its own object. An object's distance is the horizon minus its rise.
+  Searched<W> search(P epsilon, P horizon) {
+    std::copy_n(objects_.prices, count_, memory_.old_prices);
+    for (int slot = 0; slot < unmatched_; ++slot) {
+      const int root = memory_.unmatched[slot];
+      bidders_.prices[root] = objects_.template best_for<false>(bidders_.point(root), unit_).best;
+      memory_.ends[root] = -1;
+    }
+    Queue<P> queue(memory_.queue, count_);
+    int reached = 0;
+    P depth = horizon;
+    for (int roots = 0; (roots < unmatched_ || queue.greatest()) && !interrupted();) {
+      int bidder;
+      if (roots < unmatched_) {
+        bidder = memory_.unmatched[roots++];
+      } else {
+        const P distance = horizon - queue.greatest();
+        const int object = queue.pop();
+        if ((bidder = objects_.mates[object]) < 0) {
+          if (int& end = memory_.ends[root_of(object)]; end < 0) end = object;
+          if (!reached_enough(++reached, unmatched_)) continue;
+          depth = distance;
+          break;
+        }
+      }
+      const bool is_root = bidders_.mates[bidder] < 0;
+      raise_to(is_root ? bidders_.prices[bidder] + horizon : own_value(bidder) - epsilon, bidder,
+               queue);
+    }
+    for (int j = 0; j < count_; ++j) {
+      objects_.prices[j] = std::max(objects_.prices[j] - (horizon - depth), memory_.old_prices[j]);
+    }
+    objects_.refresh();
+    if (!reached) return {unmatched_, depth};
+
+    for (int slot = 0; slot < unmatched_; ++slot) augment(memory_.ends[memory_.unmatched[slot]]);
+    sum_of_pair_ = objects_.least_price() + kCap<W>;
+    for (int i = 0; i < count_; ++i) {
+      const P value = bidders_.mates[i] < 0 ? bidders_.prices[i] + depth : own_value(i);
+      bidders_.prices[i] = sum_of_pair_ - value;
+    }
+    bidders_.refresh();
+    swap_roles();
+    return {list_unmatched(), depth};
+  }
+
+  double complete() {
+    double total = 0;
+    for (int i = 0, free = 0; i < count_; ++i) {
+      if (bidders_.mates[i] < 0) {
+        while (objects_.mates[free] >= 0) ++free;
+        bidders_.mates[i] = free, objects_.mates[free] = i;
+      }
+      total += true_cost(bidders_.point(i), objects_.point(bidders_.mates[i]), squared_);
+    }
+    return total;
+  }
+
+  float effort(int unmatched) const { return float(unmatched) / count_; }
+
+  bool interrupted() const { return interruption_.requested(); }
+
+  void write(int64_t* match) const {
+    const auto &x = swapped_ ? objects_ : bidders_, &y = swapped_ ? bidders_ : objects_;
+    for (int i = 0; i < count_; ++i) match[x.indices[i]] = y.indices[x.mates[i]];
+  }
+
+ private:
+  Side<W, kBytes> read(const Cloud& cloud, int64_t sample, W factor, const SideMemory<W>& memory) {
+    for (int i = 0; i < count_; ++i) memory_.unsorted[i] = {cloud.point<W>(sample, i) * factor, i};
+    return {memory, memory_.unsorted, count_};
+  }
+
+  P own_value(int bidder) const {
+    return objects_.value(bidders_.mates[bidder], bidders_.point(bidder), unit_);
+  }
+
+  int list_unmatched() {
+    unmatched_ = 0;
+    for (int i = 0; i < count_; ++i) {
+      if (bidders_.mates[i] < 0) memory_.unmatched[unmatched_++] = i;
+    }
+    return unmatched_;
+  }
+
+  // Raises prices until no object has less than that value to a bidder.
+  void raise_to(P least, int bidder, Queue<P>& queue) {
+    const auto found = [&](int object, P value) {
+      objects_.prices[object] += least - value;
+      memory_.from[object] = bidder;
+      queue.raise(object, objects_.prices[object] - memory_.old_prices[object]);
+    };
+    objects_.find(bidders_.point(bidder), unit_, least, found,
+                  [&](int leaf) { objects_.refresh(leaf); });
+  }
+
+  // The unmatched bidder at the start of the path to an object.
+  int root_of(int object) const {
+    int bidder;
+    do object = bidders_.mates[bidder = memory_.from[object]];
+    while (object >= 0);
+    return bidder;
+  }
+
+  // Moves each bidder on the path to a free object one step along it.
+  void augment(int object) {
+    while (object >= 0) {
+      const int bidder = objects_.mates[object] = memory_.from[object];
+      std::swap(object, bidders_.mates[bidder]);
+    }
+  }
+
+  const Memory<W>& memory_;
+  cpu::Interruption& interruption_;
+  const bool squared_;
+  const int count_;
+  Side<W, kBytes> bidders_, objects_;
+  bool swapped_ = false;  // whether the bidders are y
+  Unit<W> unit_;
+  P sum_of_pair_ = 0;  // a bidder's price plus its least value, when it was priced
+  int unmatched_ = 0;
+};
+
+template <class W, int kBytes>
+W solve_sample(const ForwardParams& p, int64_t sample, const Memory<W>& memory,
+               cpu::Interruption& interruption) {
+  const int size = p.side[0].size, count = p.side[0].length(sample);
+  Box<W> bounds = Box<W>::empty();
+  bool usable = true;
+  for (int i = 0; i < 2 * count; ++i) {
+    const Point<W> point = p.side[i % 2].point<W>(sample, i / 2);
+    usable &= point.usable();
+    bounds.include(Box<W>::of(point));
+  }
+  int64_t* match = p.match + sample * size;
+  std::fill_n(match, size, -1);
+  const State state = p.state(sample, usable);
+  if (state != State::valid) return state == State::empty ? 0 : NAN;
+  const Magnification<W> scale(bounds);
+  Market<W, kBytes> market(p, sample, scale.factor(), memory, interruption);
+  const double longest = longest_in(bounds, scale.factor(), p.squared);
+  const double total = solve<W>(market, count, longest, p.squared, p.tolerance);
+  if (!std::isnan(total)) market.write(match);
+  return scale.undo(total, p.squared);
 }
 
 }  // namespace
 
 void run_on_cpu(const Context& context, const ForwardParams& p) {
-  p.dispatch([&](auto type) {
-    p.squared ? run<decltype(type), true>(context, p) : run<decltype(type), false>(context, p);
-  });
   record("emd.cpu");
+  p.dispatch([&](auto type) {
+    using W = decltype(type);
+    std::vector<Memory<W>> memory(cpu::workers(context, p.batch));
+    Arena::allocate(context, [&](Arena& arena) {
+      for (Memory<W>& of_worker : memory) of_worker.take(arena, p.side[0].size);
+    });
+    cpu::interruptible_for(
+        context, p.batch, [&](auto bytes, int64_t sample, int worker, auto& interruption) {
+          const W cost = solve_sample<W, bytes>(p, sample, memory[worker], interruption);
+          if (p.cost) static_cast<W*>(p.cost)[sample] = cost;
+        });
+  });
 }
 
 }  // namespace matchops::emd

@@ -17,7 +17,10 @@ void run_on_cuda(const Context& context, const ForwardParams& p) {
   if (shared_auction_bytes(p) <= device.shared_memory) {
     auction_in_shared_memory(context, p, threads);
   } else {
-    auction_in_global_memory(context, p, threads);
+    // More blocks than one for 256 points would only lengthen the barriers.
+    const int64_t blocks =
+        std::clamp<int64_t>(device.multiprocessors / p.batch, 1, ceil_div(size, 256));
+    auction_in_global_memory(context, p, threads, int(blocks));
   }
 }
 

@@ -11,6 +11,8 @@ using clouds::Cloud;
 using clouds::Point;
 using clouds::State;
 
+constexpr int kIndexBits = 18;  // a cloud has at most 2^18 points
+
 // Both clouds have the same lengths. The results are dense.
 struct ForwardParams : clouds::Clouds {
   double tolerance;

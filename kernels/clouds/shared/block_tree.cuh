@@ -119,9 +119,7 @@ class BlockTree {
     const Point<W> b = points[node.begin + ((lane() + 32) * node.size() >> 6)].at;
     Box<W> box = Box<W>::of(a);
     box.include(Box<W>::of(b));
-    box = warp_node(box, 0).box;
-    const Point<W> sides = box.high - box.low;
-    return sides.x >= fmax(sides.y, sides.z) ? 0 : sides.y >= sides.z ? 1 : 2;
+    return warp_node(box, 0).box.longest_axis();
   }
 
   // A key from `low` up to but without `high`. Halving the coordinates is quicker on most clouds,

@@ -76,6 +76,11 @@ struct alignas(2 * sizeof(W)) Box {
             larger(high.z, other.high.z)};
   }
 
+  MATCHOPS_INLINE int longest_axis() const {
+    const Point<W> sides = high - low;
+    return sides.x >= larger(sides.y, sides.z) ? 0 : sides.y >= sides.z ? 1 : 2;
+  }
+
   // The least squared distance from a point of this box to one of the other.
   MATCHOPS_INLINE W gap(const Box& other) const {
     const Point<W> apart{larger(larger(low.x - other.high.x, other.low.x - high.x), W(0)),

@@ -1,0 +1,231 @@
+// The Market of auction.h on the GPU.
+//
+// In a round all unmatched bidders bid at once, against the same prices:
+//
+//   a warp for each bidder             finds its object and claims it; the weaker of two claims
+//   ------- barrier -------            puts its bidder on the next round's list
+//   a warp for each tile of objects    awards them, lists who is outbid, and updates the boxes
+//   ------- barrier -------
+//
+// Lists have no fixed order, and nothing depends on it. While a point bids its own price is not
+// needed, so it holds the raise that the point offers, or in a search its least value.
+#pragma once
+
+#include "clouds/emd/bid.cuh"
+#include "clouds/emd/paths.cuh"
+#include "clouds/emd/tree.cuh"
+
+namespace matchops::emd {
+
+template <class W>
+class Market {
+  using P = Price<W>;
+
+ public:
+  __device__ __forceinline__ Market(const Team<W>& team, const Memory<W>& memory, bool squared)
+      : team_(team), memory_(memory), squared_(squared) {}
+
+  __device__ __forceinline__ void read(const ForwardParams& p, int64_t sample, W factor) {
+    build_trees(team_, memory_, p, sample, factor);
+  }
+
+  __device__ __forceinline__ void open(const Unit<W>& unit) {
+    unit_ = unit;
+    change_prices(team_, memory_, objects(), [&](int j) {
+      bidders().mates[j] = objects().mates[j] = -1;
+      memory_.claims()[j] = 0;
+      if (j < count()) objects().points[j].price = 0;
+      return true;
+    });
+    team_.sync();
+  }
+
+  __device__ __forceinline__ double price_bidders() {
+    sum_of_pair_ = least_price(memory_, objects()) + kCap<W>;
+    team_.for_each_warp(count(), [&](int i) {
+      const P least = least_value(i);
+      if (team_.lane() == 0) bidders().points[i].price = sum_of_pair_ - least;
+    });
+    team_.sync();
+    change_prices(team_, memory_, bidders(), [](int) { return true; });
+    return sum([&](int i) {
+      return double(sum_of_pair_ - bidders().points[i].price - objects().points[i].price);
+    });
+  }
+
+  __device__ __forceinline__ void swap_roles() { bidding_ ^= 1; }
+
+  __device__ __forceinline__ int release(P epsilon) {
+    return list_unmatched(
+        [&](int i) { return own_value(i) + bidders().points[i].price > sum_of_pair_ + epsilon; });
+  }
+
+  __device__ __forceinline__ int bid(P epsilon) {
+    constexpr unsigned kBidderMask = (1u << kIndexBits) - 1;
+    const Listed<W>* list = memory_.list(current_);
+    Listed<W>* next = memory_.list(current_ ^= 1);
+    team_.for_each_warp(unmatched_, [&](int slot) {
+      const int i = list[slot].bidder;
+      const Bid<W> bid =
+          best_for<true>(i, bidders().points[i].at, memory_, objects(), unit_, tie_range(epsilon));
+      __syncwarp();
+      if (team_.lane()) return;
+      const P raise = bidders().points[i].price = bid.second - bid.best + epsilon;
+      // Any bidder may win. The one with about the largest raise ends the contest soonest.
+      const unsigned claim = (__float_as_uint(float(raise)) & ~kBidderMask) | i;
+      if (const unsigned rival = atomicMax(memory_.claims() + bid.object, claim)) {
+        next[atomicAdd(&team_.tally().listed, 1)].bidder = min(claim, rival) & kBidderMask;
+      }
+    });
+    const int losers = team_.sync_and_tally().listed;
+    change_prices(team_, memory_, objects(), [&](int j) {
+      const unsigned claim = memory_.claims()[j];
+      if (!__any_sync(~0u, claim)) return false;
+      int outbid = -1;
+      if (claim) {
+        const int winner = claim & kBidderMask;
+        memory_.claims()[j] = 0;
+        objects().points[j].price += bidders().points[winner].price;
+        outbid = objects().mates[j];
+        objects().mates[j] = winner, bidders().mates[winner] = j;
+        if (outbid >= 0) bidders().mates[outbid] = -1;
+      }
+      team_.append(next + losers, outbid >= 0, Listed<W>{outbid});
+      return true;
+    });
+    return unmatched_ = losers + team_.sync_and_tally().listed;
+  }
+
+  __device__ __forceinline__ Searched<W> search(P epsilon, P horizon) {
+    team_.for_each_warp(unmatched_, [&](int slot) {
+      Listed<W>& root = memory_.list(current_)[slot];
+      const P least = least_value(root.bidder);
+      if (team_.lane() == 0) bidders().points[root.bidder].price = least, root.offset = -least;
+    });
+    const Paths<W> paths{team_,  memory_, bidders(), objects(), unit_, epsilon + tie_range(epsilon),
+                         horizon};
+    int reached;
+    const P depth = paths.label(current_, unmatched_, reached);
+    change_prices(team_, memory_, objects(), [&](int j) {
+      if (j < count()) objects().points[j].price += max(depth - memory_.labels()[j].distance, P(0));
+      return true;
+    });
+    if (reached) {
+      paths.augment(depth);
+      sum_of_pair_ = least_price(memory_, objects()) + kCap<W>;
+      change_prices(team_, memory_, bidders(), [&](int i) {
+        P& price = bidders().points[i].price;
+        if (i < count()) {
+          price = sum_of_pair_ - (bidders().mates[i] < 0 ? price + depth : own_value(i));
+        }
+        return true;
+      });
+      swap_roles();
+    }
+    return {list_unmatched([](int) { return false; }), depth};
+  }
+
+  // The n-th unmatched point of one cloud gets the n-th of the other.
+  __device__ __forceinline__ double complete() {
+    if (unmatched_) {
+      const auto unmatched_in = [&](const Side<W>& side, int tile) {
+        const int i = tile * kTile + team_.lane();
+        return __ballot_sync(~0u, i < count() && side.mates[i] < 0);
+      };
+      team_.for_each_warp(2 * memory_.tiles(), [&](int item) {
+        const Side<W> side = memory_.side(item % 2);
+        const unsigned lanes = unmatched_in(side, item / 2);
+        if (team_.lane() == 0) side.tiles[item / 2].note = __popc(lanes);
+      });
+      team_.sync();
+      team_.for_each_warp(2 * memory_.tiles(), [&](int item) {
+        const Side<W> side = memory_.side(item % 2);
+        const unsigned lanes = unmatched_in(side, item / 2), lane = team_.lane();
+        if (!lanes) return;
+        int before = 0;
+        for (int tile = lane; tile < item / 2; tile += 32) before += side.tiles[tile].note;
+        const int slot = warp_sum(before) + __popc(lanes & ((1u << lane) - 1));
+        if (lanes >> lane & 1) memory_.list(item % 2)[slot].bidder = item / 2 * kTile + lane;
+      });
+      team_.sync();
+      team_.for_each_thread(unmatched_, [&](int slot) {
+        const int x = memory_.list(0)[slot].bidder, y = memory_.list(1)[slot].bidder;
+        memory_.side(0).mates[x] = y, memory_.side(1).mates[y] = x;
+      });
+      team_.sync();
+    }
+    return sum([&](int i) {
+      const Side<W> x = memory_.side(0), y = memory_.side(1);
+      return true_cost(x.points[i].at, y.points[x.mates[i]].at, squared_);
+    });
+  }
+
+  // A round takes about as long with few bidders as with many.
+  static __device__ __forceinline__ float effort(int) { return 1.f / 30; }
+
+  static __device__ __forceinline__ bool interrupted() { return false; }
+
+  __device__ __forceinline__ void write(int64_t* match) const {
+    const Side<W> x = memory_.side(0), y = memory_.side(1);
+    team_.for_each_thread(count(), [&](int i) { match[x.indices[i]] = y.indices[x.mates[i]]; });
+  }
+
+ private:
+  // An owner's object can be this much further from its least value than epsilon.
+  static __device__ __forceinline__ P tie_range(P epsilon) { return epsilon / 4; }
+
+  __device__ __forceinline__ int count() const { return memory_.count(); }
+  __device__ __forceinline__ Side<W> bidders() const { return memory_.side(bidding_); }
+  __device__ __forceinline__ Side<W> objects() const { return memory_.side(bidding_ ^ 1); }
+
+  // By a warp.
+  __device__ __forceinline__ P least_value(int bidder) const {
+    const Point<W> from = bidders().points[bidder].at;
+    const P least = best_for<false>(bidder, from, memory_, objects(), unit_).best;
+    __syncwarp();
+    return least;
+  }
+
+  __device__ __forceinline__ P own_value(int bidder) const {
+    const PricedPoint<W> object = objects().points[bidders().mates[bidder]];
+    return P(unit_.cost(object.at - bidders().points[bidder].at)) + object.price;
+  }
+
+  // Lists the unmatched bidders, after unmatching those for which gives_up(bidder) holds.
+  template <class GivesUp>
+  __device__ __forceinline__ int list_unmatched(GivesUp&& gives_up) {
+    team_.for_each_warp(memory_.tiles(), [&](int tile) {
+      const int i = tile * kTile + team_.lane();
+      int& mate = bidders().mates[i];
+      if (mate >= 0 && gives_up(i)) objects().mates[mate] = -1, mate = -1;
+      team_.append(memory_.list(current_), i < count() && mate < 0, Listed<W>{i});
+    });
+    return unmatched_ = team_.sync_and_tally().listed;
+  }
+
+  // Of term(place) over a cloud, in a fixed order. It ends with a barrier.
+  template <class Term>
+  __device__ __forceinline__ double sum(Term&& term) {
+    team_.for_each_warp(memory_.tiles(), [&](int tile) {
+      const int i = tile * kTile + team_.lane();
+      const double of_tile = warp_sum(i < count() ? term(i) : 0.0);
+      if (team_.lane() == 0) memory_.sums()[tile] = of_tile;
+    });
+    team_.sync();
+    double mine = 0;
+    for (int tile = team_.lane(); tile < memory_.tiles(); tile += 32) mine += memory_.sums()[tile];
+    team_.sync();
+    return warp_sum(mine);
+  }
+
+  Team<W> team_;
+  const Memory<W> memory_;
+  const bool squared_;
+  Unit<W> unit_;
+  int bidding_ = 0;    // the side
+  int current_ = 0;    // the list that has the unmatched bidders
+  int unmatched_ = 0;  // their number
+  P sum_of_pair_ = 0;  // a bidder's price plus its least value, when it was priced
+};
+
+}  // namespace matchops::emd
