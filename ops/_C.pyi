@@ -43,6 +43,7 @@ def approx_emd(
     y_lengths_on_host: bool,
     squared: bool,
     classic: bool,
+    levels: int,
     /,
 ) -> Call: ...
 def approx_emd_backward(grad: _Tensor, slopes: _Tensor, out: _Tensor, /) -> Call: ...

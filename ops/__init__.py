@@ -12,6 +12,7 @@ from .functions._gather import gather_points
 from .functions._knn import knn
 from .functions._lookup import correlation_lookup
 from .functions._nearest import chamfer, nearest
+from .functions._pairwise import pairwise
 from .functions._pyramid import CorrelationPyramid
 from .functions._splat import splat
 
@@ -37,6 +38,7 @@ __all__ = [
     "knn",
     "nearest",
     "nn",
+    "pairwise",
     "reference",
     "splat",
 ]

@@ -27,6 +27,7 @@ _SAMPLES: dict[str, list[tuple[int, ...]]] = {
     "gather_points": [(2, 70, 8), (2, 30, 3)],
     "knn": [(2, 70, 3), (2, 1500, 3)],
     "nearest": [(2, 70, 3), (2, 50, 3)],
+    "pairwise": [(3, 70, 3), (2, 50, 3)],
     "splat": [(2, 5, 13, 20), (2, 2, 13, 20), (2, 1, 13, 20)],
 }
 # How to call those that take more than tensors.
@@ -42,11 +43,15 @@ _CALLS: dict[str, Callable[..., torch.Tensor]] = {
     ),
     "knn": lambda function, x, y: function(x, y, 8)[0],
     "nearest": lambda function, x, y: function(x, y)[0],
+    "pairwise": lambda function, x, y: function(matchops.chamfer, x, y),
 }
-# These two have no reference, but the best matching of their samples is known.
+# These have no reference, but what their samples must give is known.
 _KNOWN: dict[str, Callable[..., torch.Tensor]] = {
     "emd": lambda x, y, **_: (x - y.flip(1)).square().sum((1, 2)),
     "emd_match": lambda x, y: torch.arange(x.shape[1]).flip(0).expand(x.shape[:2]),
+    "pairwise": lambda _, x, y: torch.stack(
+        [matchops.reference.chamfer(one.expand(len(y), -1, -1), y).detach() for one in x]
+    ),
 }
 _TOLERANCE = 1e-4
 _VECTORS = {16: "128-bit vectors", 32: "AVX2", 64: "AVX-512"}

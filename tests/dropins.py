@@ -34,7 +34,8 @@ NAMES = {
     dkm: "FunctionCorrelation FunctionCorrelationTranspose LocalCorr ModuleCorrelation "
     "ModuleCorrelationTranspose",
     dsr: "Forward_Warp_Cupy",
-    emd: "EMD EarthMoverDistanceFunction earth_mover_distance",
+    emd: "EMD EarthMoverDistanceFunction earth_mover_distance MatchCostFunction "
+    "NNDistanceFunction match_cost nn_distance emdFunction emdModule",
     flownet2: "Correlation CorrelationFunction",
     msda: "MSDeformAttn MSDeformAttnFunction ms_deform_attn_core_pytorch",
     knn_cuda: "KNN",
@@ -135,6 +136,11 @@ DROP_INS = {
     "EMD": DropIn(emd.EMD(), CLOUDS, widens=True, onnx=False),
     "EarthMoverDistanceFunction": DropIn(
         emd.EarthMoverDistanceFunction.apply, CLOUDS, widens=True, onnx=False
+    ),
+    "match_cost": DropIn(emd.match_cost, CLOUDS, widens=True, onnx=False),
+    "nn_distance": DropIn(lambda *t: emd.nn_distance(*t)[1], CLOUDS, widens=True),
+    "emdModule": DropIn(
+        lambda *t: emd.emdModule()(*t, 0.005, 50)[0], [CLOUDS[0]] * 2, widens=True, onnx=False
     ),
     "chamfer_3DDist": DropIn(lambda *t: chamfer.chamfer_3DDist()(*t)[0], CLOUDS, widens=True),
     "chamfer_3DFunction": DropIn(

@@ -57,6 +57,21 @@ def test_fit_cloud(loss, gain, example, device):
     assert after < before / gain
 
 
+def test_generative_metrics(example, device):
+    sizes = "--device", device, "--clouds", "30", "--points", "128"
+    sharp, blurred = (example("generative_metrics", *sizes, "--blur", b) for b in ("0", "0.3"))
+    assert all(25 < accuracy < 70 for accuracy in numbers("1-NNA #%", sharp))
+    assert [accuracy > 85 for accuracy in numbers("1-NNA #%", blurred)] == [True, True]
+
+
+def test_generative_metrics_of_files(example, tmp_path):
+    """Clouds of one point: 0 and 1 are generated, and 0.25, 5 and 7 are real."""
+    for name, places in ("a", [0, 1]), ("b", [0.25, 5, 7]):
+        np.save(tmp_path / name, np.array(places)[:, None, None] * [1, 0, 0])
+    printed = example("generative_metrics", "a.npy", "b.npy")
+    assert "EMD: MMD 3.41667, coverage 33.3%, 1-NNA 40.0%" in printed
+
+
 def test_normals(example, device):
     printed = example("normals", "--device", device)
     assert numbers("within # m", printed)[0] < 0.12

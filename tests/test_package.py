@@ -109,8 +109,8 @@ def test_schemas_never_change():
         f"matchops::splat_backward(Tensor grad, Tensor? out, Tensor? totals, {splat}, "
         "bool[3] output_mask) -> (Tensor, Tensor, Tensor)",
         f"matchops::approx_emd({clouds}, bool squared, bool[2] output_mask, "
-        "bool classic=False) -> (Tensor, Tensor, Tensor)",
-        f"matchops::approx_match({clouds}) -> Tensor",
+        "bool classic=False, int levels=10) -> (Tensor, Tensor, Tensor)",
+        f"matchops::approx_match({clouds}, bool classic=False) -> Tensor",
         "matchops::cloud_gradient(Tensor grad, Tensor cloud, Tensor slopes) -> Tensor",
         f"matchops::correlation(Tensor first, Tensor second, {options}) -> Tensor",
         f"matchops::correlation_backward(Tensor grad, Tensor first, Tensor second, {options}, "

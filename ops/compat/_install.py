@@ -14,9 +14,12 @@ from . import (
     _alt_cuda_corr,
     _chamfer_3d_extension,
     _chamfer_extension,
+    _emd_cuda_extension,
+    _emd_extension,
     _msda_extension,
     _pointnet2_extension,
     dcnv4,
+    emd,
     knn_cuda,
     pointnet2,
     pytorch3d,
@@ -38,6 +41,7 @@ _WHOLE: dict[str, dict[str, ModuleType]] = {
     ),
     "MultiScaleDeformableAttention": {"": _msda_extension},
     "alt_cuda_corr": {"": _alt_cuda_corr},
+    "emd_cuda": {"": _emd_cuda_extension},
     "pointnet2_ops": {
         **dict.fromkeys(["", ".pointnet2_utils", ".pointnet2_modules"], pointnet2),
         "._ext": _pointnet2_extension,
@@ -50,6 +54,10 @@ _WHOLE: dict[str, dict[str, ModuleType]] = {
 _IF_MISSING: dict[str, ModuleType | None] = {
     "chamfer": _chamfer_extension,
     "chamfer_3D": _chamfer_3d_extension,
+    "emd": _emd_extension,
+    "metrics.StructuralLosses": None,
+    "metrics.StructuralLosses.match_cost": emd,
+    "metrics.StructuralLosses.nn_distance": emd,
     "pointnet2": None,
     "pointnet2._ext": _pointnet2_extension,
     "pytorch3d": None,
@@ -97,8 +105,9 @@ def _lacking(owner: str, name: str) -> _Lacking:
 
 
 class _LastResort(MetaPathFinder, Loader):
-    """It comes last on ``sys.meta_path``, so it is asked only for what nothing else has, even in a
-    folder that joins ``sys.path`` after ``install``."""
+    """Supplies what no other finder has at the time of the import, so a folder may join
+    ``sys.path`` after ``install``. A folder without ``__init__.py``, such as one with the sources
+    of an extension that was never built, is no module of its own: ours keeps what is inside it."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -107,7 +116,16 @@ class _LastResort(MetaPathFinder, Loader):
             known = _is_ours(sys.modules.get(_IN_PART))
         else:
             known = name in _IF_MISSING
-        return ModuleSpec(name, self, origin=_ORIGIN, is_package=True) if known else None
+        if not known:
+            return None
+        others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
+        theirs = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
+        if theirs and theirs.loader:
+            return theirs
+        ours = ModuleSpec(name, self, origin=_ORIGIN, is_package=True)
+        if theirs:
+            ours.submodule_search_locations = theirs.submodule_search_locations
+        return ours
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
@@ -129,9 +147,10 @@ def install() -> None:
     """Let code that cannot be edited import matchops under the names of the packages it replaces.
 
     ``spatial_correlation_sampler``, ``DCNv4``, ``MultiScaleDeformableAttention``,
-    ``alt_cuda_corr``, ``pointnet2_ops``, ``knn_cuda`` and ``simple_knn`` are replaced whether or
-    not they are installed. ``chamfer``, ``chamfer_3D``, ``pointnet2._ext`` and ``pytorch3d`` are
-    supplied only where they cannot be imported.
+    ``alt_cuda_corr``, ``emd_cuda``, ``pointnet2_ops``, ``knn_cuda`` and ``simple_knn`` are replaced
+    whether or not they are installed. ``chamfer``, ``chamfer_3D``, ``emd``, ``pointnet2._ext``,
+    ``pytorch3d`` and PointFlow's ``metrics.StructuralLosses`` are supplied only where they cannot
+    be imported.
 
     Call it before that code is imported. It holds for this process, and writes no file. Calling it
     again does nothing.
@@ -154,4 +173,4 @@ def install() -> None:
                 parent, _, child = name.rpartition(".")
                 setattr(sys.modules[parent], child, module)
     if _LAST_RESORT not in sys.meta_path:
-        sys.meta_path.append(_LAST_RESORT)
+        sys.meta_path.insert(0, _LAST_RESORT)

@@ -1,16 +1,32 @@
-"""Replaces the two common wrappers of the approxmatch kernels.
+"""Replaces the Earth Mover's Distances of Lucas Caccia, PyTorchEMD, PointFlow and MSN.
 
-They exist to reproduce published numbers. So unlike :func:`matchops.approx_emd` they round the
-points' masses down to whole numbers, and never scale the clouds.
+The first three wrap the approxmatch kernels, and exist to reproduce published numbers. So unlike
+:func:`matchops.approx_emd` they round the points' masses down to whole numbers, and never scale
+the clouds.
 """
+
+import math
 
 from torch import Tensor, nn
 
 from .._runtime import checks as _checks
 from ..functions._approx_emd import classic_emd as _classic_emd
+from ..functions._emd import emd_match as _emd_match
+from ..reference._nearest import matched_distances as _matched_distances
 from ._function import DropInFunction as _DropInFunction
+from .chamfer import ChamferFunction as _ChamferFunction
 
-__all__ = ["EMD", "EarthMoverDistanceFunction", "earth_mover_distance"]
+__all__ = [
+    "EMD",
+    "EarthMoverDistanceFunction",
+    "MatchCostFunction",
+    "NNDistanceFunction",
+    "earth_mover_distance",
+    "emdFunction",
+    "emdModule",
+    "match_cost",
+    "nn_distance",
+]
 
 
 class EMD(nn.Module):
@@ -45,3 +61,46 @@ def earth_mover_distance(xyz1: Tensor, xyz2: Tensor, transpose: bool = True) -> 
             )
         clouds.append(batch.mT if transpose else batch)
     return _classic_emd(clouds[0], clouds[1], squared=True)
+
+
+class MatchCostFunction(_DropInFunction):
+    @staticmethod
+    def compute(seta: Tensor, setb: Tensor) -> Tensor:
+        """PointFlow's: plain distances, ``[B]``. It leaves out the last of the ten levels, which
+        would match whatever mass remains."""
+        return _classic_emd(seta, setb, squared=False, levels=9)
+
+
+class NNDistanceFunction(_DropInFunction):
+    @staticmethod
+    def compute(seta: Tensor, setb: Tensor) -> tuple[Tensor, Tensor]:
+        """PointFlow's: each point's squared distance to the other cloud, both ways."""
+        return _ChamferFunction.compute(seta, setb)
+
+
+match_cost, nn_distance = MatchCostFunction.apply, NNDistanceFunction.apply
+
+
+class emdFunction(_DropInFunction):
+    @staticmethod
+    def compute(xyz1: Tensor, xyz2: Tensor, eps: float, iters: int) -> tuple[Tensor, Tensor]:
+        """MSN's: the squared distance of each point to its match, and that match in int32.
+
+        The matching is that of :func:`matchops.emd_match`, which needs neither ``eps`` nor
+        ``iters``. As in the original, the gradient of ``xyz2`` is zero.
+        """
+        _checks.tensor("emdFunction", "xyz1", xyz1)
+        _checks.tensor("emdFunction", "xyz2", xyz2)
+        x, y = xyz1.float(), xyz2.float()
+        match, fixed = _emd_match(x, y), y.lerp(y.detach(), 1)
+        squares = _matched_distances(match, x, fixed, None, None, squared=True, unmatched=math.nan)
+        return squares, match.int()
+
+
+class emdModule(nn.Module):
+    """:class:`emdFunction` as a module."""
+
+    def forward(
+        self, input1: Tensor, input2: Tensor, eps: float, iters: int
+    ) -> tuple[Tensor, Tensor]:
+        return emdFunction.apply(input1, input2, eps, iters)

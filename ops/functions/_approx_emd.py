@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import reference
 from .._runtime import checks
 from .._runtime.checks import Lengths
 from .._runtime.derivatives import forward_mode, only_needed, pull_back
 from .._runtime.dtypes import promoted, widened
 from .._runtime.function import Grads, OpFunction, Tensors, fold_into_batch, mark_constant, save
 from .._runtime.native import Launch
-from .._runtime.operator import NoOptions, Op
+from .._runtime.operator import Op
 from .._runtime.tracing import jit_tracing
-from ..reference._approx_emd import cost
+from ..reference._approx_emd import LEVELS, cost, plan_of
 from . import _clouds
 from ._cloud_gradient import cloud_gradient
 
@@ -25,6 +24,11 @@ class Options(NamedTuple):
     squared: bool
     output_mask: tuple[bool, bool]  # for which clouds to find the slopes
     classic: bool = False  # whole-number masses and no scaling, as in Fan's code
+    levels: int = LEVELS  # how many of the first move mass
+
+
+class PlanOptions(NamedTuple):
+    classic: bool = False
 
 
 class ApproxEMDFunction(OpFunction):
@@ -103,12 +107,13 @@ def _parse(
     x_lengths: Lengths,
     y_lengths: Lengths,
     classic: bool = False,
+    levels: int = LEVELS,
 ) -> Sequence[Any]:
     clouds = _clouds.parse("approx_emd", x, y, x_lengths, y_lengths)
     # torch.jit.trace runs a second time without gradients, and expects the same arguments.
     recording = torch.is_grad_enabled() and not jit_tracing()
     mask = recording and x.requires_grad, recording and y.requires_grad
-    return *clouds, Options(checks.flag("approx_emd", "squared", squared), mask, classic)
+    return *clouds, Options(checks.flag("approx_emd", "squared", squared), mask, classic, levels)
 
 
 def _allocate(
@@ -116,6 +121,7 @@ def _allocate(
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype = _clouds.check("approx_emd", x, y, x_lengths, y_lengths)
     checks.output_mask("approx_emd", options.output_mask, 2)
+    checks.within("approx_emd", "levels", options.levels, 1, LEVELS)
     for_x, for_y = options.output_mask
     return (
         x.new_empty(x.shape[:1], dtype=dtype),
@@ -127,17 +133,17 @@ def _allocate(
 def _compute(outputs: Sequence[Tensor], *args: Any) -> Launch | None:
     *clouds, options = args
     results = *only_needed(outputs, (True, *options.output_mask)), None
-    flags = options.squared, options.classic
+    flags = options.squared, options.classic, options.levels
     return _clouds.run("approx_emd", "approx_emd", clouds, results, flags)
 
 
 def _plain(
     x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, options: Options
 ) -> Tensors:
-    squared, mask, classic = options
+    squared, mask, classic, levels = options
 
     def costs(x: Tensor, y: Tensor) -> Tensor:
-        return cost(x, y, x_lengths, y_lengths, squared=squared, classic=classic)
+        return cost(x, y, x_lengths, y_lengths, squared=squared, classic=classic, levels=levels)
 
     if not any(mask) or (torch.is_grad_enabled() and (x.requires_grad or y.requires_grad)):
         return (costs(x, y),)  # autograd records it, and nothing will read the slopes
@@ -154,7 +160,7 @@ def _memory_of(device: torch.device) -> float:
 
 
 def _allocate_plan(
-    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, _: NoOptions
+    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, _: PlanOptions
 ) -> Tensor:
     dtype = _clouds.check("approx_match", x, y, x_lengths, y_lengths)
     shape = x.shape[0], x.shape[1], y.shape[1]
@@ -168,16 +174,16 @@ def _allocate_plan(
 
 
 def _compute_plan(plan: Tensor, *args: Any) -> Launch | None:
-    *clouds, _ = args
-    squared, classic = True, False
-    results = None, None, None, plan
-    return _clouds.run("approx_match", "approx_emd", clouds, results, (squared, classic))
+    *clouds, options = args
+    results, squared = (None, None, None, plan), True
+    flags = squared, options.classic, LEVELS
+    return _clouds.run("approx_match", "approx_emd", clouds, results, flags)
 
 
 def _plain_plan(
-    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, _: NoOptions
+    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, options: PlanOptions
 ) -> Tensor:
-    return reference.approx_match(x, y, x_lengths=x_lengths, y_lengths=y_lengths)
+    return plan_of(x, y, x_lengths, y_lengths, options.classic)
 
 
 _NO_ONNX = (
@@ -185,8 +191,8 @@ _NO_ONNX = (
     "loss out of the exported model, or use chamfer"
 )
 _APPROX_EMD = Op(
-    f"approx_emd({_clouds.SCHEMA}, bool squared, bool[2] output_mask, bool classic=False) "
-    "-> (Tensor, Tensor, Tensor)",
+    f"approx_emd({_clouds.SCHEMA}, bool squared, bool[2] output_mask, bool classic=False, "
+    f"int levels={LEVELS}) -> (Tensor, Tensor, Tensor)",
     Options,
     _allocate,
     _compute,
@@ -195,8 +201,8 @@ _APPROX_EMD = Op(
     no_onnx=_NO_ONNX,
 )
 _APPROX_MATCH = Op(
-    f"approx_match({_clouds.SCHEMA}) -> Tensor",
-    NoOptions,
+    f"approx_match({_clouds.SCHEMA}, bool classic=False) -> Tensor",
+    PlanOptions,
     _allocate_plan,
     _compute_plan,
     _plain_plan,
@@ -241,9 +247,14 @@ def approx_emd(
     return _APPROX_EMD(*_parse(x, y, squared, x_lengths, y_lengths))[0]
 
 
-def classic_emd(x: Tensor, y: Tensor, squared: bool) -> Tensor:
+def classic_emd(x: Tensor, y: Tensor, squared: bool, levels: int = LEVELS) -> Tensor:
     """:func:`approx_emd` as in Fan's code: with whole-number masses, and never scaled."""
-    return _APPROX_EMD(*_parse(x, y, squared, None, None, classic=True))[0]
+    return _APPROX_EMD(*_parse(x, y, squared, None, None, True, levels))[0]
+
+
+def classic_match(x: Tensor, y: Tensor) -> Tensor:
+    """The plan behind that."""
+    return _APPROX_MATCH(*_clouds.parse("approx_match", x, y, None, None), PlanOptions(True))
 
 
 def approx_match(
@@ -263,4 +274,4 @@ def approx_match(
         >>> matchops.approx_match(x, x.flip(1)).round().tolist()
         [[[0.0, 1.0], [1.0, 0.0]]]
     """
-    return _APPROX_MATCH(*_clouds.parse("approx_match", x, y, x_lengths, y_lengths), NoOptions())
+    return _APPROX_MATCH(*_clouds.parse("approx_match", x, y, x_lengths, y_lengths), PlanOptions())

@@ -5,6 +5,7 @@ from .._runtime.checks import Lengths
 from ._clouds import cleaned, counted, distance
 
 _TAUS = [4.0**power for power in range(7, -2, -1)] + [0.0]
+LEVELS = len(_TAUS)
 
 
 def _scale(points: Tensor, counts: Tensor) -> Tensor:
@@ -18,7 +19,14 @@ def _scale(points: Tensor, counts: Tensor) -> Tensor:
     return torch.exp2(-1 - radius.log2().floor()).where(outside, 1)
 
 
-def _plan(x: Tensor, y: Tensor, x_lengths: Lengths, y_lengths: Lengths, classic: bool) -> Tensor:
+def plan_of(
+    x: Tensor,
+    y: Tensor,
+    x_lengths: Lengths,
+    y_lengths: Lengths,
+    classic: bool,
+    levels: int = LEVELS,
+) -> Tensor:
     """``classic`` rounds the masses down to whole numbers and scales nothing, like Fan's code."""
     ours, theirs = counted(x, x_lengths)[:, :, None], counted(y, y_lengths)[:, None]
     x, y, bad = cleaned(x.detach(), y.detach(), x_lengths, y_lengths)
@@ -30,7 +38,7 @@ def _plan(x: Tensor, y: Tensor, x_lengths: Lengths, y_lengths: Lengths, classic:
     left = ours * n.maximum(m).div(n, rounding_mode=rounding)
     room = theirs * n.maximum(m).div(m, rounding_mode=rounding)
     plan = torch.zeros_like(squares)
-    for tau in _TAUS:
+    for tau in _TAUS[:levels]:
         e = torch.exp(-tau * squares)
         u = left / (1e-9 + (e * room).sum(2, keepdim=True))
         offered = room * (u * e).sum(1, keepdim=True)
@@ -41,9 +49,16 @@ def _plan(x: Tensor, y: Tensor, x_lengths: Lengths, y_lengths: Lengths, classic:
 
 
 def cost(
-    x: Tensor, y: Tensor, x_lengths: Lengths, y_lengths: Lengths, *, squared: bool, classic: bool
+    x: Tensor,
+    y: Tensor,
+    x_lengths: Lengths,
+    y_lengths: Lengths,
+    *,
+    squared: bool,
+    classic: bool,
+    levels: int = LEVELS,
 ) -> Tensor:
-    plan = _plan(x, y, x_lengths, y_lengths, classic)
+    plan = plan_of(x, y, x_lengths, y_lengths, classic, levels)
     alike = counted(x, x_lengths).any(1) == counted(y, y_lengths).any(1)
     x, y, _ = cleaned(x, y, x_lengths, y_lengths)
     total = (plan * distance(x[:, :, None] - y[:, None], squared)).sum((1, 2))
@@ -66,4 +81,4 @@ def approx_match(
     x: Tensor, y: Tensor, *, x_lengths: Lengths = None, y_lengths: Lengths = None
 ) -> Tensor:
     """The definition of :func:`matchops.approx_match`."""
-    return _plan(x, y, x_lengths, y_lengths, classic=False)
+    return plan_of(x, y, x_lengths, y_lengths, classic=False)

@@ -6,12 +6,13 @@ namespace {
 
 void run(const Context& context, Tensor x, Tensor y, Tensor x_lengths, Tensor y_lengths,
          Tensor cost, Tensor grad_x, Tensor grad_y, Tensor plan, bool x_lengths_on_host,
-         bool y_lengths_on_host, bool squared, bool classic) {
+         bool y_lengths_on_host, bool squared, bool classic, int levels) {
   const ForwardParams p{x.size[0],
                         clouds::cloud_of(context, x, x_lengths, x_lengths_on_host),
                         clouds::cloud_of(context, y, y_lengths, y_lengths_on_host),
                         squared,
                         classic,
+                        levels,
                         cost.data,
                         grad_x.data,
                         grad_y.data,

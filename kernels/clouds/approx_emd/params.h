@@ -41,6 +41,7 @@ struct ForwardParams {
   Cloud x, y;
   bool squared;
   bool classic;  // as Fan's code: masses are rounded down to whole numbers, and nothing is scaled
+  int levels;    // how many of them move mass
   void* cost;    // [B]
   void *grad_x, *grad_y;  // of the cost, shaped as the clouds
   void* plan;             // [B, N, M]

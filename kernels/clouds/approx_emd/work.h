@@ -177,7 +177,7 @@ struct SampleWork {
     W weight, mass;
     if constexpr (K::kOverX) {
       mass = larger(masses(0)[i] - rounded_product(row.weight, sums.weight), W(0));
-      weight = mass / (kEpsilon + sums.other);
+      weight = step < work.p.levels ? mass / (kEpsilon + sums.other) : 0;
     } else {
       const W offered = row.weight * sums.weight;
       mass = larger(row.weight - offered, W(0));
