@@ -27,6 +27,8 @@ def gpu_time(step: Step) -> float:
     torch.cuda.synchronize()
     host = _wall_seconds(step)
     total = host + _wall_seconds(torch.cuda.synchronize)
+    if total > 0.1:  # beside which neither matters
+        return total * 1e6
     times = []
     for _ in range(max(2, min(15, int(0.3 / total)))):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -1,6 +1,7 @@
 """What is particular to emd: optima, awkward clouds, certificates and long calls."""
 
 import signal
+from itertools import product
 
 import pytest
 import torch
@@ -68,21 +69,22 @@ def test_one_far_point_in_both_clouds_changes_nothing(dtype, far, size, squared,
 def test_the_matching_does_not_depend_on_the_strategy(kind):
     x, y = (cloud.cuda() for cloud in KINDS[kind](1, 700, 700))
     expected = matchops.emd_match(x, y)
-    for multiprocessors in 1, 2, 100:
-        with native.limits(shared_memory=4096, multiprocessors=multiprocessors):
+    for shared_memory, multiprocessors in product([4096, 2**20], [1, 100]):
+        with native.limits(shared_memory, multiprocessors):
             assert torch.equal(matchops.emd_match(x, y), expected)
     padded = (cloud.repeat(3, 8, 1) for cloud in (x, y))
     assert torch.equal(matchops.emd_match(*padded, lengths=[5600, 700, 9])[1, :700], expected[0])
 
 
 @pytest.mark.cuda
-def test_a_team_of_blocks_in_a_graph():
-    x, y = torch.rand(2, 2, 5000, 3, device="cuda")
+@pytest.mark.parametrize(("count", "strategy"), [(600, "copies"), (5000, "team")])
+def test_blocks_that_wait_for_each_other_in_a_graph(count, strategy):
+    x, y = torch.rand(2, 2, count, 3, device="cuda")
     matchops.emd(x, y)
     graph = torch.cuda.CUDAGraph()
     with native.strategies() as ran, torch.cuda.graph(graph):
         cost = matchops.emd(x, y)
-    assert ran == {"emd.auction.team"}
+    assert ran == {f"emd.auction.{strategy}"}
     for _ in range(2):
         x.uniform_()
         graph.replay()

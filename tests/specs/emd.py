@@ -133,10 +133,11 @@ EMD = Spec(
     cases=EMD_CASES,
     routes={
         "shared": Route({"emd.auction.shared"}, SHAPES["flat"]),
+        "copies": Route({"emd.auction.copies"}, pairs(2, 520)),
         "global": Route({"emd.auction.global"}, SHAPES["flat"], limits={"shared_memory": 4096}),
         "team": Route({"emd.auction.team"}, pairs(1, 1100), limits={"shared_memory": 4096}),
         "team_squared": Route(
-            {"emd.auction.team"}, pairs(2, 300, squared=True), limits={"shared_memory": 4096}
+            {"emd.auction.team"}, pairs(2, 520, squared=True), limits={"shared_memory": 4096}
         ),
         "few_warps": Route(
             {"emd.auction.shared"}, pairs(3, 260, tolerance=0.5), limits={"multiprocessors": 1}

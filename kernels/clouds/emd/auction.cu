@@ -2,8 +2,8 @@
 // to its certificate (market.cuh).
 //
 // A sample takes some hundreds of rounds and steps, most of them with little work, so what limits
-// it is the wait for memory and for barriers. Both are several times shorter within one block, so a
-// sample that fits shared memory gets only one.
+// it is the wait for memory and for barriers. Both are several times shorter within one block. So
+// where a sample fits shared memory, each of its blocks keeps a copy and is a team by itself.
 #include "clouds/emd/market.cuh"
 #include "clouds/emd/strategies.h"
 #include "common/arena.h"
@@ -21,10 +21,10 @@ struct BlockState {
 template <class W>
 struct AuctionArgs {
   ForwardParams p;
-  // Unless the samples are in shared memory:
-  int blocks;            // of a team
-  TeamState<W>* states;  // [B]
-  char* memory;          // [B, Memory::bytes_for(N)]
+  int blocks;            // for each sample
+  TeamState<W>* states;  // [B], for what those blocks do together
+  Offer<W>* offers;      // [B, 2, N], if they have copies
+  char* memory;          // [B, Memory::bytes_for(N)], if the samples are in global memory
 };
 
 template <class W, bool kShared>
@@ -32,9 +32,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     auction_kernel(const __grid_constant__ AuctionArgs<W> args) {
   const ForwardParams& p = args.p;
   auto& block = *reinterpret_cast<BlockState<W>*>(ptx::shared_memory());
-  const int blocks = kShared ? 1 : args.blocks, size = p.side[0].size;
-  const int64_t sample = blockIdx.x / blocks;
-  const Team<W> team(kShared ? &block.team : args.states + sample, blockIdx.x % blocks, blocks);
+  const int size = p.side[0].size;
+  const int64_t sample = blockIdx.x / args.blocks;
+  const Team<W> alone(&block.team, 0, 1);
+  const Team<W> together(args.states + sample, blockIdx.x % args.blocks, args.blocks);
   if (kShared && threadIdx.x < 3) block.team.tallies[threadIdx.x] = {};
   ptx::await_previous_kernel();
 
@@ -51,15 +52,16 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     const Magnification<W> scale(bounds);
     char* memory = kShared ? reinterpret_cast<char*>(&block + 1)
                            : args.memory + sample * Memory<W>::bytes_for(size);
-    Market<W> market(team, {memory, count}, p.squared);
+    const Copies<W> copies{kShared ? together : alone, args.offers + 2 * sample * size};
+    Market<W> market(kShared ? alone : together, copies, {memory, count}, p.squared);
     market.read(p, sample, scale.factor());
     const double longest = longest_in(bounds, scale.factor(), p.squared);
     const double total = solve<W>(market, count, longest, p.squared, p.tolerance);
     cost = scale.undo(total, p.squared);
-    if (!isnan(total)) market.write(match), matched = count;
+    if (!isnan(total)) market.write(together, match), matched = count;
   }
-  team.for_each_thread(size - matched, [&](int i) { match[matched + i] = -1; });
-  if (p.cost && threadIdx.x == 0 && team.rank() == 0) static_cast<W*>(p.cost)[sample] = cost;
+  together.for_each_thread(size - matched, [&](int i) { match[matched + i] = -1; });
+  if (p.cost && threadIdx.x == 0 && together.rank() == 0) static_cast<W*>(p.cost)[sample] = cost;
 }
 
 }  // namespace
@@ -73,11 +75,21 @@ int shared_auction_bytes(const ForwardParams& p) {
   return bytes;
 }
 
-void auction_in_shared_memory(const Context& context, const ForwardParams& p, int threads) {
+void auction_in_shared_memory(const Context& context, const ForwardParams& p, int threads,
+                              int blocks) {
   p.dispatch([&](auto type) {
     using W = decltype(type);
-    cuda::launch(context, "emd.auction.shared", auction_kernel<W, true>,
-                 {p.batch, threads, shared_auction_bytes(p)}, AuctionArgs<W>{p});
+    AuctionArgs<W> args{p, blocks};
+    cuda::Grid grid{p.batch * blocks, threads, shared_auction_bytes(p)};
+    if ((grid.cooperative = blocks > 1)) {
+      Arena::allocate(context, [&](Arena& arena) {
+        arena.take(args.states, p.batch);
+        arena.take(args.offers, 2 * p.batch * p.side[0].size);
+      });
+      cuda::zero(context, args.states, p.batch * sizeof(TeamState<W>));
+    }
+    cuda::launch(context, grid.cooperative ? "emd.auction.copies" : "emd.auction.shared",
+                 auction_kernel<W, true>, grid, args);
   });
 }
 
@@ -86,15 +98,15 @@ void auction_in_global_memory(const Context& context, const ForwardParams& p, in
   p.dispatch([&](auto type) {
     using W = decltype(type);
     AuctionArgs<W> args{p, blocks};
+    cuda::Grid grid{p.batch * blocks, threads, sizeof(BlockState<W>)};
+    grid.needs_cache = true, grid.cooperative = blocks > 1;
     Arena::allocate(context, [&](Arena& arena) {
       arena.take(args.states, p.batch);
       arena.take(args.memory, p.batch * Memory<W>::bytes_for(p.side[0].size));
     });
     cuda::zero(context, args.states, p.batch * sizeof(TeamState<W>));
-    const bool needs_cache = true, cooperative = blocks > 1;
-    cuda::launch(
-        context, cooperative ? "emd.auction.team" : "emd.auction.global", auction_kernel<W, false>,
-        {p.batch * blocks, threads, sizeof(BlockState<W>), needs_cache, cooperative}, args);
+    cuda::launch(context, grid.cooperative ? "emd.auction.team" : "emd.auction.global",
+                 auction_kernel<W, false>, grid, args);
   });
 }
 

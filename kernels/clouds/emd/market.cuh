@@ -9,6 +9,9 @@
 //
 // Lists have no fixed order, and nothing depends on it. While a point bids its own price is not
 // needed, so it holds the raise that the point offers, or in a search its least value.
+//
+// Several blocks may each keep a copy of the sample in their shared memory. They then share out the
+// bids of the larger rounds, and repeat all else, which needs no barrier between them.
 #pragma once
 
 #include "clouds/emd/bid.cuh"
@@ -17,13 +20,29 @@
 
 namespace matchops::emd {
 
+// What a bidder has found.
+template <class W>
+struct alignas(2 * sizeof(W)) Offer {
+  int object;
+  Price<W> amount;  // the object's lead over the second best, or else its value
+};
+
+// The blocks that have a copy of a sample, and the global memory through which they pass offers.
+template <class W>
+struct Copies {
+  Team<W> team;
+  Offer<W>* offers;  // [2, N]: while one half is read the other may be written
+  int turn = 0;
+};
+
 template <class W>
 class Market {
   using P = Price<W>;
 
  public:
-  __device__ __forceinline__ Market(const Team<W>& team, const Memory<W>& memory, bool squared)
-      : team_(team), memory_(memory), squared_(squared) {}
+  __device__ __forceinline__ Market(const Team<W>& team, const Copies<W>& copies,
+                                    const Memory<W>& memory, bool squared)
+      : team_(team), copies_(copies), memory_(memory), squared_(squared) {}
 
   __device__ __forceinline__ void read(const ForwardParams& p, int64_t sample, W factor) {
     build_trees(team_, memory_, p, sample, factor);
@@ -42,9 +61,8 @@ class Market {
 
   __device__ __forceinline__ double price_bidders() {
     sum_of_pair_ = least_price(memory_, objects()) + kCap<W>;
-    team_.for_each_warp(count(), [&](int i) {
-      const P least = least_value(i);
-      if (team_.lane() == 0) bidders().points[i].price = sum_of_pair_ - least;
+    for_each_offer<false>(nullptr, count(), 0, [&](int, int i, const Offer<W>& offer) {
+      bidders().points[i].price = sum_of_pair_ - offer.amount;
     });
     team_.sync();
     change_prices(team_, memory_, bidders(), [](int) { return true; });
@@ -62,21 +80,16 @@ class Market {
 
   __device__ __forceinline__ int bid(P epsilon) {
     constexpr unsigned kBidderMask = (1u << kIndexBits) - 1;
-    const Listed<W>* list = memory_.list(current_);
-    Listed<W>* next = memory_.list(current_ ^= 1);
-    team_.for_each_warp(unmatched_, [&](int slot) {
-      const int i = list[slot].bidder;
-      const Bid<W> bid =
-          best_for<true>(i, bidders().points[i].at, memory_, objects(), unit_, tie_range(epsilon));
-      __syncwarp();
-      if (team_.lane()) return;
-      const P raise = bidders().points[i].price = bid.second - bid.best + epsilon;
-      // Any bidder may win. The one with about the largest raise ends the contest soonest.
-      const unsigned claim = (__float_as_uint(float(raise)) & ~kBidderMask) | i;
-      if (const unsigned rival = atomicMax(memory_.claims() + bid.object, claim)) {
-        next[atomicAdd(&team_.tally().listed, 1)].bidder = min(claim, rival) & kBidderMask;
-      }
-    });
+    Listed<W>*list = memory_.list(current_), *next = memory_.list(current_ ^ 1);
+    for_each_offer<true>(
+        list, unmatched_, tie_range(epsilon), [&](int, int i, const Offer<W>& offer) {
+          const P raise = bidders().points[i].price = offer.amount + epsilon;
+          // Any bidder may win. The one with about the largest raise ends the contest soonest.
+          const unsigned claim = (__float_as_uint(float(raise)) & ~kBidderMask) | i;
+          if (const unsigned rival = atomicMax(memory_.claims() + offer.object, claim)) {
+            next[atomicAdd(&team_.tally().listed, 1)].bidder = min(claim, rival) & kBidderMask;
+          }
+        });
     const int losers = team_.sync_and_tally().listed;
     change_prices(team_, memory_, objects(), [&](int j) {
       const unsigned claim = memory_.claims()[j];
@@ -93,14 +106,14 @@ class Market {
       team_.append(next + losers, outbid >= 0, Listed<W>{outbid});
       return true;
     });
+    current_ ^= 1;
     return unmatched_ = losers + team_.sync_and_tally().listed;
   }
 
   __device__ __forceinline__ Searched<W> search(P epsilon, P horizon) {
-    team_.for_each_warp(unmatched_, [&](int slot) {
-      Listed<W>& root = memory_.list(current_)[slot];
-      const P least = least_value(root.bidder);
-      if (team_.lane() == 0) bidders().points[root.bidder].price = least, root.offset = -least;
+    Listed<W>* roots = memory_.list(current_);
+    for_each_offer<false>(roots, unmatched_, 0, [&](int slot, int i, const Offer<W>& offer) {
+      bidders().points[i].price = offer.amount, roots[slot].offset = -offer.amount;
     });
     const Paths<W> paths{team_,  memory_, bidders(), objects(), unit_, epsilon + tie_range(epsilon),
                          horizon};
@@ -165,9 +178,9 @@ class Market {
 
   static __device__ __forceinline__ bool interrupted() { return false; }
 
-  __device__ __forceinline__ void write(int64_t* match) const {
+  __device__ __forceinline__ void write(const Team<W>& writers, int64_t* match) const {
     const Side<W> x = memory_.side(0), y = memory_.side(1);
-    team_.for_each_thread(count(), [&](int i) { match[x.indices[i]] = y.indices[x.mates[i]]; });
+    writers.for_each_thread(count(), [&](int i) { match[x.indices[i]] = y.indices[x.mates[i]]; });
   }
 
  private:
@@ -178,12 +191,44 @@ class Market {
   __device__ __forceinline__ Side<W> bidders() const { return memory_.side(bidding_); }
   __device__ __forceinline__ Side<W> objects() const { return memory_.side(bidding_ ^ 1); }
 
-  // By a warp.
-  __device__ __forceinline__ P least_value(int bidder) const {
-    const Point<W> from = bidders().points[bidder].at;
-    const P least = best_for<false>(bidder, from, memory_, objects(), unit_).best;
-    __syncwarp();
-    return least;
+  // Calls use(slot, bidder, offer) with one thread for each entry of the current list, or without a
+  // list for each bidder. With `kLead` the amount is the lead, and otherwise the least value.
+  template <bool kLead, class Use>
+  __device__ __forceinline__ void for_each_offer(const Listed<W>* list, int entries, P tie_range,
+                                                 Use&& use) {
+    // A barrier between the copies takes as long as about this many bids.
+    constexpr int kWorthSharing = 48;
+    const auto bidder_in = [](const Listed<W>* list, int slot) {
+      return list ? list[slot].bidder : slot;
+    };
+    const bool shares = copies_.team.blocks() > 1 && entries > kWorthSharing;
+    Offer<W>* offers = copies_.offers + copies_.turn * count();
+    const Listed<W>* ours = list;
+    int our_entries = entries;
+    if (shares) {
+      Listed<W>* spare = memory_.list(current_ ^ 1);
+      team_.for_each_warp(ceil_div(entries, 32), [&](int item) {
+        const int slot = 32 * item + team_.lane(), i = bidder_in(list, min(slot, entries - 1));
+        const bool mine = slot < entries && i % copies_.team.blocks() == copies_.team.rank();
+        team_.append(spare, mine, Listed<W>{i});
+      });
+      ours = spare, our_entries = team_.sync_and_tally().listed;
+    }
+    team_.for_each_warp(our_entries, [&](int slot) {
+      const int i = bidder_in(ours, slot);
+      const Bid<W> bid =
+          best_for<kLead>(i, bidders().points[i].at, memory_, objects(), unit_, tie_range);
+      const Offer<W> offer{bid.object, kLead ? bid.second - bid.best : bid.best};
+      __syncwarp();
+      if (team_.lane() == 0) shares ? void(offers[i] = offer) : use(slot, i, offer);
+    });
+    if (!shares) return;
+    copies_.team.sync();
+    copies_.turn ^= 1;
+    team_.for_each_thread(entries, [&](int slot) {
+      const int i = bidder_in(list, slot);
+      use(slot, i, offers[i]);
+    });
   }
 
   __device__ __forceinline__ P own_value(int bidder) const {
@@ -219,6 +264,7 @@ class Market {
   }
 
   Team<W> team_;
+  Copies<W> copies_;
   const Memory<W> memory_;
   const bool squared_;
   Unit<W> unit_;

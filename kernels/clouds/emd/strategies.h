@@ -10,10 +10,10 @@ constexpr int kMaxThreads = 1024;
 // The bytes of shared memory that a block needs for the first.
 int shared_auction_bytes(const ForwardParams& params);
 
-// `threads` is a power of two.
-void auction_in_shared_memory(const Context& context, const ForwardParams& params, int threads);
-
-// With so many blocks for each sample. If they are several, the GPU must hold all samples' at once.
+// With so many blocks for each sample, of so many threads, a power of two. If the blocks are
+// several, the GPU must hold all samples' at once.
+void auction_in_shared_memory(const Context& context, const ForwardParams& params, int threads,
+                              int blocks);
 void auction_in_global_memory(const Context& context, const ForwardParams& params, int threads,
                               int blocks);
 
