@@ -11,7 +11,18 @@ import torch
 
 import matchops
 
-from . import attention, clouds, correlation, deform, lookup, models, neighbours, report, splat
+from . import (
+    attention,
+    clouds,
+    correlation,
+    deform,
+    lookup,
+    models,
+    neighbours,
+    report,
+    splat,
+    stereo,
+)
 from .race import COMPILED, Row, Workload, race
 
 GROUPS = {
@@ -20,6 +31,7 @@ GROUPS = {
     "approx_emd": clouds.approx_emd,
     "splat": splat.workloads,
     "lookup": lookup.workloads,
+    "stereo": stereo.workloads,
     "attention": attention.workloads,
     "emd": clouds.emd,
     "chamfer": clouds.chamfer,

@@ -7,6 +7,7 @@ import torch
 from matplotlib.figure import Figure
 from skimage.data import stereo_motorcycle
 from torch import Tensor
+from torch.nn.functional import avg_pool2d, normalize, pad, unfold
 
 _FOCAL, _BASELINE, _SHIFT = 994.978, 0.193001, 31.086  # of the motorcycle: pixels, metres, pixels
 
@@ -38,6 +39,19 @@ def motorcycle(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """A stereo pair as ``[1, 3, H, W]`` from 0 to 1, and its disparity: infinite where unknown."""
     left, right, disparity = (torch.tensor(a, device=device) for a in stereo_motorcycle())
     return left.movedim(2, 0)[None] / 255, right.movedim(2, 0)[None] / 255, disparity
+
+
+def patch_features(image: Tensor, shrink: int) -> Tensor:
+    """At a smaller size, each pixel's 5 x 5 colours, less their mean, as a unit vector."""
+    small = avg_pool2d(image, shrink)
+    patches = unfold(pad(small, (2,) * 4, "replicate"), 5).view(1, 3, 25, *small.shape[2:])
+    return normalize((patches - patches.mean(2, keepdim=True)).flatten(1, 2), eps=0.02)
+
+
+def median(field: Tensor) -> Tensor:
+    """Of each 7 x 7 pixels of ``[1, C, H, W]``."""
+    around = unfold(pad(field, (3,) * 4, "replicate"), 7)
+    return around.view(*field.shape[:2], 49, *field.shape[2:]).median(2).values
 
 
 def scan() -> Tensor:

@@ -10,19 +10,12 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from torch import Tensor
-from torch.nn.functional import avg_pool2d, interpolate, normalize, pad, unfold
+from torch.nn.functional import avg_pool2d, interpolate
 
 import matchops
 
 RADIUS, SHRINK = 4, (16, 8, 4, 2, 1)
 FOLLOWED = 395, 300  # the (x, y) whose windows are drawn
-
-
-def features(image: Tensor, shrink: int) -> Tensor:
-    """Each pixel's 5 x 5 colours, less their mean, as a unit vector."""
-    small = avg_pool2d(image, shrink)
-    patches = unfold(pad(small, (2,) * 4, "replicate"), 5).view(1, 3, 25, *small.shape[2:])
-    return normalize((patches - patches.mean(2, keepdim=True)).flatten(1, 2), eps=0.02)
 
 
 def grid(height: int, width: int, device: torch.device) -> Tensor:
@@ -36,9 +29,7 @@ def refined(first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
     scores = matchops.correlation_lookup(first, second, coords, RADIUS)
     steps = grid(2 * RADIUS + 1, 2 * RADIUS + 1, flow.device).flatten(2)[0] - RADIUS
     votes = (50 * avg_pool2d(scores, 5, 1, 2)).softmax(1)
-    flow = flow + torch.einsum("bthw,it->bihw", votes, steps)
-    around = unfold(pad(flow, (3,) * 4, "replicate"), 7).view(1, 2, 49, *flow.shape[2:])
-    return around.median(2).values
+    return _common.median(flow + torch.einsum("bthw,it->bihw", votes, steps))
 
 
 def main() -> None:
@@ -50,7 +41,7 @@ def main() -> None:
 
     flow = left.new_zeros(1, 2, 1, 1)
     for shrink in SHRINK:
-        first, second = features(left, shrink), features(right, shrink)
+        first, second = (_common.patch_features(image, shrink) for image in (left, right))
         flow = 2 * interpolate(flow, first.shape[2:], mode="bilinear")
         dx, dy = (shrink * (flow[0, :, y // shrink, x // shrink] - RADIUS)).tolist()
         side = 2 * RADIUS * shrink

@@ -133,6 +133,31 @@ def deform2d_backward(
     deterministic: bool,
     /,
 ) -> Call: ...
+def disparity_volume(left: _Tensor, right: _Tensor, out: _Tensor, scale: float, /) -> Call: ...
+def disparity_volume_backward(
+    left: _Tensor,
+    right: _Tensor,
+    grad_out: _Tensor,
+    grad_left: _Tensor,
+    grad_right: _Tensor,
+    scale: float,
+    /,
+) -> Call: ...
+def row_lookup(
+    rows: _Tensor, position: _Tensor, out: _Tensor, levels: int, radius: int, scale: float, /
+) -> Call: ...
+def row_lookup_backward(
+    rows: _Tensor,
+    position: _Tensor,
+    grad_out: _Tensor,
+    grad_rows: _Tensor,
+    grad_position: _Tensor,
+    levels: int,
+    radius: int,
+    scale: float,
+    add: bool,
+    /,
+) -> Call: ...
 def emd(
     x: _Tensor,
     y: _Tensor,

@@ -6,6 +6,7 @@ from .functions._attention import deform_attention
 from .functions._ball_query import ball_query
 from .functions._correlation import correlation, correlation_transpose
 from .functions._deform2d import deform2d
+from .functions._disparity import disparity_volume
 from .functions._emd import emd, emd_match
 from .functions._farthest import farthest_points
 from .functions._gather import gather_points
@@ -15,11 +16,14 @@ from .functions._nearest import chamfer, nearest
 from .functions._pairwise import pairwise
 from .functions._pyramid import CorrelationPyramid
 from .functions._splat import splat
+from .functions._stereo_pyramids import StereoPyramid, VolumePyramid
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CorrelationPyramid",
+    "StereoPyramid",
+    "VolumePyramid",
     "approx_emd",
     "approx_match",
     "ball_query",
@@ -30,6 +34,7 @@ __all__ = [
     "correlation_transpose",
     "deform2d",
     "deform_attention",
+    "disparity_volume",
     "emd",
     "emd_match",
     "farthest_points",

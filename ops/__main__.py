@@ -12,6 +12,8 @@ from ._runtime import native
 # For each operator, the shapes of its tensors.
 _SAMPLES: dict[str, list[tuple[int, ...]]] = {
     "CorrelationPyramid": [(2, 24, 13, 20), (2, 24, 9, 11), (2, 2, 13, 20)],
+    "StereoPyramid": [(2, 24, 13, 20), (2, 24, 13, 27), (2, 1, 13, 20)],
+    "VolumePyramid": [(2, 3, 17, 13, 20), (2, 1, 13, 20)],
     "approx_emd": [(2, 70, 3), (2, 50, 3)],
     "approx_match": [(2, 70, 3), (2, 50, 3)],
     "ball_query": [(2, 70, 3), (2, 50, 3)],
@@ -21,6 +23,7 @@ _SAMPLES: dict[str, list[tuple[int, ...]]] = {
     "correlation_transpose": [(2, 81, 13, 20), (2, 24, 13, 20)],
     "deform2d": [(2, 13, 20, 32), (2, 13, 20, 2, 9, 2), (2, 13, 20, 2, 9)],
     "deform_attention": [(2, 70, 2, 32), (2, 30, 2, 2, 4, 2), (2, 30, 2, 2, 4)],
+    "disparity_volume": [(2, 24, 13, 20), (2, 24, 13, 20)],
     "emd": [(2, 70, 3)],
     "emd_match": [(2, 70, 3)],
     "farthest_points": [(2, 70, 3)],
@@ -33,8 +36,11 @@ _SAMPLES: dict[str, list[tuple[int, ...]]] = {
 # How to call those that take more than tensors.
 _CALLS: dict[str, Callable[..., torch.Tensor]] = {
     "CorrelationPyramid": lambda pyramid, first, second, coords: pyramid(first, second)(coords),
+    "StereoPyramid": lambda pyramid, left, right, x: pyramid(left, right)(x),
+    "VolumePyramid": lambda pyramid, volume, position: pyramid(volume)(position),
     "ball_query": lambda function, x, y: function(x, y, 1.0, 8).float(),
     "deform_attention": lambda function, value, *points: function(value, [(6, 9), (4, 4)], *points),
+    "disparity_volume": lambda function, left, right: function(left, right, 12, groups=3),
     "emd": lambda function, x: function(x, x.detach().flip(1) + 0.01, squared=True, tolerance=1e-5),
     "emd_match": lambda function, x: function(x, x.flip(1)).float(),
     "farthest_points": lambda function, x: function(x, 20).float(),

@@ -13,11 +13,13 @@ from matchops.compat import (
     dsr,
     emd,
     flownet2,
+    igev,
     knn_cuda,
     msda,
     pointnet2,
     pytorch3d,
     raft,
+    raft_stereo,
     roma,
     simple_knn,
     softsplat,
@@ -46,6 +48,9 @@ NAMES = {
     pytorch3d: "_KNN ball_query chamfer_distance knn_gather knn_points sample_farthest_points",
     simple_knn: "distCUDA2",
     raft: "AlternateCorrBlock CorrBlock",
+    raft_stereo: "AlternateCorrBlock CorrBlock1D CorrBlockFast1D CorrSampler "
+    "PytorchAlternateCorrBlock1D",
+    igev: "Combined_Geo_Encoding_Volume build_gwc_volume groupwise_correlation",
     roma: "local_correlation",
     softsplat: "FunctionSoftsplat ModuleSoftsplat softsplat softsplat_func",
     sampler: "SpatialCorrelationSampler SpatialCorrelationSamplerFunction "
@@ -91,6 +96,34 @@ DROP_INS = {
     ),
     "AlternateCorrBlock": DropIn(
         lambda a, b, at: raft.AlternateCorrBlock(a, b, 2, 1)(5 * at), [MAP, MAP, FLOW], True
+    ),
+    "CorrBlock1D": DropIn(
+        lambda a, b, at: raft_stereo.CorrBlock1D(a, b, 2, 1)(5 * at),
+        [MAP, MAP, FLOW],
+        True,
+        casts=True,
+    ),
+    "PytorchAlternateCorrBlock1D": DropIn(
+        lambda a, b, at: raft_stereo.PytorchAlternateCorrBlock1D(a, b, 2, 1)(5 * at),
+        [MAP, MAP, FLOW],
+        True,
+    ),
+    "CorrSampler": DropIn(
+        lambda rows, at: raft_stereo.CorrSampler.apply(rows, 5 * at, 1),
+        [(6, 7, 9), FLOW],
+        learned=1,
+    ),
+    "build_gwc_volume": DropIn(lambda a, b: igev.build_gwc_volume(a, b, 3, 2), [MAP, MAP]),
+    "Combined_Geo_Encoding_Volume": DropIn(
+        lambda a, b, geo, at: igev.Combined_Geo_Encoding_Volume(a, b, geo, 2, 1)(3 * at, 6 * at),
+        [MAP, MAP, (3, 5, 6, 7), (1, 6, 7)],
+        True,
+        casts=True,
+    ),
+    "local_correlation-border": DropIn(
+        lambda a, b, at: roma.local_correlation(a, b, 1, at, padding_mode="border"),
+        [MAP, MAP, FLOW],
+        learned=1,
     ),
     "local_correlation": DropIn(
         lambda a, b, at: roma.local_correlation(a, b, 1, at), [MAP, MAP, FLOW], learned=1

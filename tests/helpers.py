@@ -146,7 +146,7 @@ class Wrapper(torch.nn.Module):
 INSTALLED = (
     *("spatial_correlation_sampler", "DCNv4", "MultiScaleDeformableAttention", "alt_cuda_corr"),
     *("pointnet2_ops", "knn_cuda", "simple_knn", "chamfer", "chamfer_3D", "pointnet2", "pytorch3d"),
-    *("emd", "emd_cuda"),
+    *("emd", "emd_cuda", "corr_sampler"),
 )
 
 
@@ -159,7 +159,7 @@ def forget_installed():
 
 class Calls(TorchDispatchMode):
     """Collects the calls of matchops' ops as ``(op, args)``, and the tensors that they return.
-    Those that only prepare a pyramid's levels are left out."""
+    Those that only prepare a pyramid are left out."""
 
     def __init__(self):
         super().__init__()
@@ -167,7 +167,7 @@ class Calls(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         out = op(*args, **kwargs or {})
-        if op.namespace == "matchops" and "pyramid_levels" not in op.name():
+        if op.namespace == "matchops" and "::pyramid_" not in op.name():
             self.calls.append((op, args))
             self.results += [out] if torch.is_tensor(out) else out
         return out

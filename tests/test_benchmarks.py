@@ -7,7 +7,7 @@ import torch
 
 import matchops
 from benchmarks import __main__ as command
-from benchmarks import attention, clouds, correlation, deform, lookup, models, report, splat
+from benchmarks import attention, clouds, correlation, deform, lookup, models, report, splat, stereo
 from benchmarks.race import Peer, Workload, normal
 
 from .helpers import assert_close
@@ -164,6 +164,15 @@ def test_the_plain_attention_peer_computes_the_same(queries):
     workload = attention._Case(2, ((5, 7), (3, 4)), queries, 2, 3).workload("f32")
     inputs = workload.inputs()
     assert_close(workload.peers["PyTorch"].load()(*inputs), workload.function(*inputs))
+
+
+def test_the_stereo_peers_compute_the_same():
+    volume = stereo._volume((2, 6, 3, 9), 2, 5, "f32")
+    for workload in volume, stereo._rows((2, 4, 3, 40)), stereo._geometry((2, 3, 30, 4, 5)):
+        inputs, plain = workload.inputs(), next(iter(workload.peers.values()))
+        assert_close(plain.load()(*inputs), workload.function(*inputs), 1e-4)
+    inputs = volume.inputs()
+    assert_close(stereo._unfolded(*inputs, 5, 2), volume.function(*inputs))
 
 
 def test_the_matching_peers_compute_the_same():

@@ -46,6 +46,12 @@ def test_attend(example, device):
     assert after < before / 5
 
 
+def test_disparity(example, device):
+    quarter, half, full = numbers("#% within", example("disparity", "--device", device))
+    assert quarter < half < full
+    assert full > 78
+
+
 def test_track(example, device):
     assert numbers("#% within", example("track", "--device", device))[0] > 78
 

@@ -191,7 +191,7 @@ def test_roma(size, modes, device):
     first, second, warp = (torch.randn(s, device=device, requires_grad=True) for s in shapes)
     with Calls() as seen:
         out = local_correlation(first, second, 2, warp, use_custom_corr=False, **modes)
-    assert len(seen.calls) == (size == (9, 12) and not modes)
+    assert len(seen.calls) == (size == (9, 12) and modes in ({}, {"padding_mode": "border"}))
     expected = sampled_like_roma(first, second, 2, warp, **modes)
     assert_close(out, expected, 1e-4)
     out.square().sum().backward()

@@ -80,6 +80,8 @@ def test_schemas_never_change():
         "Tensor value, Tensor location, Tensor weight, Tensor? level_shapes, SymInt[] level_sizes, "
         "bool softmax"
     )
+    disparity = "Tensor left, Tensor right, int disparities, int groups, Scalar scale"
+    rows = "Tensor rows, Tensor position, int levels, int radius, Scalar scale, bool channels_last"
     emd = "Tensor x, Tensor y, Tensor? lengths, bool squared, Scalar tolerance"
     knn = f"{clouds}, int k, bool squared, bool manhattan"
     gather, two = "Tensor features, Tensor? weight, Tensor index", "bool[2] output_mask"
@@ -111,6 +113,13 @@ def test_schemas_never_change():
         f"matchops::approx_emd({clouds}, bool squared, bool[2] output_mask, "
         "bool classic=False, int levels=10) -> (Tensor, Tensor, Tensor)",
         f"matchops::approx_match({clouds}, bool classic=False) -> Tensor",
+        f"matchops::disparity_volume({disparity}) -> Tensor",
+        f"matchops::disparity_volume_backward(Tensor grad, {disparity}, bool[2] output_mask) "
+        "-> (Tensor, Tensor)",
+        "matchops::pyramid_products(Tensor first, Tensor second) -> Tensor",
+        f"matchops::row_lookup({rows}) -> Tensor",
+        f"matchops::row_lookup_backward(Tensor grad, {rows}, bool[2] output_mask) "
+        "-> (Tensor, Tensor)",
         "matchops::cloud_gradient(Tensor grad, Tensor cloud, Tensor slopes) -> Tensor",
         f"matchops::correlation(Tensor first, Tensor second, {options}) -> Tensor",
         f"matchops::correlation_backward(Tensor grad, Tensor first, Tensor second, {options}, "

@@ -6,6 +6,7 @@ kernels add to that and tell autograd of no gradient; once all have run, the sum
 gradient.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +46,13 @@ def accumulating(tensor: Tensor) -> Tensor:
     """The same values. The tensor must be a plain one that nothing else holds, as a change to it
     would go unnoticed."""
     return _accumulate(tensor) if tensor.requires_grad and private.backward_pass else tensor
+
+
+def is_plain_backward(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether a ``backward`` may use accumulators. Its incoming gradient comes first."""
+    if tensors[0] is None or torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling():
+        return False
+    return private.is_plain(tensors)
 
 
 def accumulator_of(tensor: Tensor) -> Accumulator | None:

@@ -14,6 +14,7 @@ from . import (
     _alt_cuda_corr,
     _chamfer_3d_extension,
     _chamfer_extension,
+    _corr_sampler,
     _emd_cuda_extension,
     _emd_extension,
     _msda_extension,
@@ -41,6 +42,7 @@ _WHOLE: dict[str, dict[str, ModuleType]] = {
     ),
     "MultiScaleDeformableAttention": {"": _msda_extension},
     "alt_cuda_corr": {"": _alt_cuda_corr},
+    "corr_sampler": {"": _corr_sampler},
     "emd_cuda": {"": _emd_cuda_extension},
     "pointnet2_ops": {
         **dict.fromkeys(["", ".pointnet2_utils", ".pointnet2_modules"], pointnet2),
@@ -147,10 +149,10 @@ def install() -> None:
     """Let code that cannot be edited import matchops under the names of the packages it replaces.
 
     ``spatial_correlation_sampler``, ``DCNv4``, ``MultiScaleDeformableAttention``,
-    ``alt_cuda_corr``, ``emd_cuda``, ``pointnet2_ops``, ``knn_cuda`` and ``simple_knn`` are replaced
-    whether or not they are installed. ``chamfer``, ``chamfer_3D``, ``emd``, ``pointnet2._ext``,
-    ``pytorch3d`` and PointFlow's ``metrics.StructuralLosses`` are supplied only where they cannot
-    be imported.
+    ``alt_cuda_corr``, ``corr_sampler``, ``emd_cuda``, ``pointnet2_ops``, ``knn_cuda`` and
+    ``simple_knn`` are replaced whether or not they are installed. ``chamfer``, ``chamfer_3D``,
+    ``emd``, ``pointnet2._ext``, ``pytorch3d`` and PointFlow's ``metrics.StructuralLosses`` are
+    supplied only where they cannot be imported.
 
     Call it before that code is imported. It holds for this process, and writes no file. Calling it
     again does nothing.

@@ -24,8 +24,8 @@ def local_correlation(
     """``[B, (2 * local_radius + 1) ** 2, H, W]``, around ``warp``: ``[B, 2, H, W]`` in [-1, 1].
 
     Only ``feature0`` gets a gradient. The result has its dtype, but ``use_custom_corr`` computes
-    in float32. Maps of unequal sizes, whose taps are not whole pixels apart, and other
-    modes than the defaults run in plain PyTorch.
+    in float32. Maps of unequal sizes, whose taps are not whole pixels apart, reflection
+    padding and other sample modes run in plain PyTorch.
     """
     op = "local_correlation"
     scale = _checks.channels(op, "feature0", feature0) ** -0.5
@@ -37,9 +37,18 @@ def local_correlation(
     dtype = torch.float32 if use_custom_corr else promoted(feature0.dtype, feature1.dtype)
     first, second = feature0.to(dtype), feature1.detach().to(dtype)
     x, y = warp.detach().to(promoted(dtype)).unbind(1)
-    if (second.shape[2:], padding_mode, sample_mode) == ((height, width), "zeros", "bilinear"):
+    has_kernels = padding_mode in ("zeros", "border") and sample_mode == "bilinear"
+    if has_kernels and second.shape[2:] == (height, width):
         coords = torch.stack([(x + 1) * width - 1, (y + 1) * height - 1], 1) / 2
-        out = without_autocast(correlation_lookup, first, second, coords, local_radius, scale=scale)
+        out = without_autocast(
+            correlation_lookup,
+            first,
+            second,
+            coords,
+            local_radius,
+            scale=scale,
+            padding_mode=padding_mode,
+        )
     else:
         radius = _checks.count(op, "local_radius", local_radius, least=0)
         second, steps = second.to(x.dtype), range(-2 * radius, 2 * radius + 1, 2)

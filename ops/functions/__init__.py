@@ -7,6 +7,7 @@ from ._approx_emd import ApproxEMDFunction
 from ._attention import DeformAttentionFunction
 from ._correlation import CorrelationFunction, CorrelationTransposeFunction
 from ._deform2d import Deform2dFunction
+from ._disparity import DisparityVolumeFunction
 from ._emd import EMDFunction
 from ._gather import GatherPointsFunction
 from ._knn import KNNFunction
@@ -14,6 +15,7 @@ from ._lookup import CorrelationLookupFunction
 from ._nearest import ChamferFunction, NearestFunction
 from ._pyramid import CorrelationPyramidFunction
 from ._splat import SplatFunction
+from ._stereo_pyramids import StereoPyramidFunction, VolumePyramidFunction
 
 __all__ = [
     "ApproxEMDFunction",
@@ -24,9 +26,12 @@ __all__ = [
     "CorrelationTransposeFunction",
     "Deform2dFunction",
     "DeformAttentionFunction",
+    "DisparityVolumeFunction",
     "EMDFunction",
     "GatherPointsFunction",
     "KNNFunction",
     "NearestFunction",
     "SplatFunction",
+    "StereoPyramidFunction",
+    "VolumePyramidFunction",
 ]

@@ -7,17 +7,18 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from .._runtime import checks, native
+from .._runtime import checks, dtypes, native
 from .._runtime.derivatives import BackwardOp, empty_gradients, forward_mode, only_needed, tangent
 from .._runtime.function import Grads, OpFunction, fold_into_batch, save
 from .._runtime.layout import empty_in_layout_of, evenly_spaced
 from .._runtime.native import Launch
 from .._runtime.operator import Op
+from ._border import with_margin, within_margin
 from ._levels import MAX_COUNT, MAX_LEVELS
 
 Shape: TypeAlias = tuple[int, int, int, int]
 
-_MAX_RADIUS = 2**10
+MAX_RADIUS = 2**10
 
 
 class Options(NamedTuple):
@@ -39,9 +40,15 @@ class CorrelationLookupFunction(OpFunction):
 
     @classmethod
     def apply(
-        cls, first: Tensor, second: Tensor, coords: Tensor, radius: int = 4, scale: float = 1.0
+        cls,
+        first: Tensor,
+        second: Tensor,
+        coords: Tensor,
+        radius: int = 4,
+        scale: float = 1.0,
+        padding_mode: str = "zeros",
     ) -> Tensor:
-        return cls.run(*_parse(first, second, coords, radius, scale))
+        return cls.run(*_parse(first, second, coords, radius, scale, padding_mode))
 
     @staticmethod
     def forward(first: Tensor, second: Tensor, coords: Tensor, options: Options) -> Tensor:
@@ -68,14 +75,24 @@ class CorrelationLookupFunction(OpFunction):
 
 
 def _parse(
-    first: Tensor, second: Tensor, coords: Tensor, radius: int, scale: float
+    first: Tensor, second: Tensor, coords: Tensor, radius: int, scale: float, padding_mode: str
 ) -> tuple[Tensor, Tensor, Tensor, Options]:
     op = "correlation_lookup"
     checks.tensor(op, "first", first)
     checks.tensor(op, "second", second)
     checks.tensor(op, "coords", coords)
     radius = checks.count(op, "radius", radius, least=0)
-    return first, second, coords, Options(radius, checks.number(op, "scale", scale))
+    options = Options(radius, checks.number(op, "scale", scale))
+    if is_border(op, padding_mode):
+        _check(op, *dtypes.autocast((first, second), (0, 1)), coords, options)
+        second = with_margin(second, radius)
+        coords = within_margin(coords, second, radius)
+    return first, second, coords, options
+
+
+def is_border(op: str, padding_mode: str) -> bool:
+    checks.choice(op, "padding_mode", padding_mode, ("zeros", "border"))
+    return padding_mode == "border"
 
 
 def check_maps(op: str, first: Tensor, second: Tensor, dims: str = "BCHW") -> None:
@@ -86,7 +103,7 @@ def check_maps(op: str, first: Tensor, second: Tensor, dims: str = "BCHW") -> No
 
 def check_limits(op: str, first: Tensor, size: Sequence[int], levels: int, radius: int) -> None:
     checks.within(op, "levels", levels, 1, MAX_LEVELS)
-    checks.within(op, "radius", radius, 0, _MAX_RADIUS)
+    checks.within(op, "radius", radius, 0, MAX_RADIUS)
     if torch.compiler.is_dynamo_compiling():  # where a symbol passes for an int
         return
     _, channels, height, width = first.shape
@@ -213,7 +230,13 @@ _BACKWARD = BackwardOp(
 
 
 def correlation_lookup(
-    first: Tensor, second: Tensor, coords: Tensor, radius: int = 4, *, scale: float = 1.0
+    first: Tensor,
+    second: Tensor,
+    coords: Tensor,
+    radius: int = 4,
+    *,
+    scale: float = 1.0,
+    padding_mode: str = "zeros",
 ) -> Tensor:
     """Compare each pixel of ``first`` with a window of ``second`` around a position of its own.
 
@@ -232,6 +255,8 @@ def correlation_lookup(
             float32 if that is a half type.
         radius: Pixels from the middle of the window to its edge.
         scale: A factor, applied before the result is rounded.
+        padding_mode: With ``"border"``, a sample outside the map is that at the nearest point of
+            its edge, as in ``grid_sample``. Only a NaN position then gives zeros.
 
     Returns:
         ``[B, (2 * radius + 1) ** 2, H, W]``, channels-last if ``first`` is.
@@ -242,4 +267,4 @@ def correlation_lookup(
         >>> matchops.correlation_lookup(torch.ones(1, 1, 1, 1), second, coords, 1).view(3, 3)[1]
         tensor([3., 6., 4.])
     """
-    return _LOOKUP(*_parse(first, second, coords, radius, scale))
+    return _LOOKUP(*_parse(first, second, coords, radius, scale, padding_mode))

@@ -1,6 +1,6 @@
 """Many lookups in all levels of one pair of maps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,19 +9,21 @@ from torch import Tensor
 from .._runtime import checks, dtypes, plain_form, private
 from .._runtime.derivatives import BackwardOp, empty_gradients, forward_mode, only_needed, tangent
 from .._runtime.function import Grads, OpFunction, fold_into_batch, save
-from .._runtime.grad_accumulator import accumulating, accumulator_of
+from .._runtime.grad_accumulator import accumulating, accumulator_of, is_plain_backward
 from .._runtime.layout import channels_last_copy, empty_in_layout, is_channels_last
 from .._runtime.native import Launch
 from .._runtime.operator import Op
 from .._runtime.replay import replaying
 from ..reference._all_pairs import AllPairs
-from ..reference._lookup import look_up_levels
+from ..reference._lookup import halvings, look_up_levels
+from ._border import with_margin, within_margin
 from ._levels import check_cells, flattened_levels, unflattened_levels
 from ._lookup import (
     PyramidOptions,
     Shape,
     check_limits,
     check_maps,
+    is_border,
     run_backward,
     run_forward,
     volume_shape,
@@ -43,9 +45,14 @@ class CorrelationPyramidFunction(OpFunction):
         levels: int = 4,
         radius: int = 4,
         scale: float = 1.0,
+        padding_mode: str = "zeros",
     ) -> Tensor:
         first, second, options = _parse(first, second, levels, radius, scale)
         checks.tensor(_NAME, "coords", coords)
+        if is_border(_NAME, padding_mode):
+            return _look_up_with_margins(
+                first, _with_margins(second, options), coords, options, cls.run
+            )
         return cls.run(first, flattened_levels(second, options.levels), coords, options)
 
     @staticmethod
@@ -60,12 +67,7 @@ class CorrelationPyramidFunction(OpFunction):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Grads:
         tensors, needed = (grad, *ctx.saved_tensors), ctx.needs_input_grad[:3]
-        if (
-            grad is None
-            or torch.is_grad_enabled()
-            or torch.compiler.is_dynamo_compiling()
-            or not private.is_plain(tensors)
-        ):
+        if not is_plain_backward(tensors):
             return *PYRAMID_BACKWARD.gradients(*tensors, ctx.options, needed), None
         return *_accumulate_gradients(tensors, ctx.options, needed), None
 
@@ -207,6 +209,30 @@ def _accumulate_gradients(
     return tuple(grads)
 
 
+def _with_margins(second: Tensor, options: PyramidOptions) -> list[Tensor]:
+    """Each level for ``padding_mode="border"``, channels-last."""
+    levels = halvings(dtypes.widened(second), options.levels)
+    padded = (with_margin(level, options.radius).to(second.dtype) for level in levels)
+    return list(map(channels_last_copy, padded))
+
+
+def _look_up_with_margins(
+    first: Tensor,
+    levels: Sequence[Tensor],
+    coords: Tensor,
+    options: PyramidOptions,
+    run: Callable[..., Tensor],
+) -> Tensor:
+    """Each level is a pyramid of its own, as each limits the coordinates differently."""
+    volume_shape(_NAME, first, coords, options.levels, options.radius)
+    volumes = []
+    for index, level in enumerate(levels):
+        at = within_margin(dtypes.widened(coords) / 2**index, level, options.radius)
+        alone = options._replace(size=(level.shape[2], level.shape[3]), levels=1)
+        volumes.append(run(first, level.flatten(2), at, alone))
+    return torch.cat(volumes, 1)
+
+
 class CorrelationPyramid:
     """:func:`correlation_lookup` at several scales, for maps that are looked up many times.
 
@@ -225,6 +251,7 @@ class CorrelationPyramid:
     """
 
     _all_pairs: AllPairs | None = None  # in place of the cells, where the kernels cannot run
+    _with_margins: list[Tensor] | None = None  # in their place for "border"
 
     def __init__(
         self,
@@ -234,11 +261,15 @@ class CorrelationPyramid:
         radius: int = 4,
         *,
         scale: float = 1.0,
+        padding_mode: str = "zeros",
     ) -> None:
         first, second, options = _parse(first, second, levels, radius, scale)
         self._options = options.size, options.levels, options.radius, options.scale
         self._channels_last = options.channels_last
-        if not torch.compiler.is_dynamo_compiling() and private.is_plain((first, second)):
+        if is_border(_NAME, padding_mode):
+            self._first = channels_last_copy(first)
+            self._with_margins = _with_margins(second, options)
+        elif not torch.compiler.is_dynamo_compiling() and private.is_plain((first, second)):
             self._first = accumulating(first.clone(memory_format=torch.channels_last))
             self._cells = accumulating(flattened_levels(second, options.levels))
         elif plain_form.is_needed(first):
@@ -259,6 +290,8 @@ def look_up(
     """``x_major`` is whether dx is the slow index of the taps."""
     checks.tensor(_NAME, "coords", coords)
     first, options = pyramid._first, PyramidOptions(*pyramid._options, x_major, channels_last)
+    if pyramid._with_margins is not None:
+        return _look_up_with_margins(first, pyramid._with_margins, coords, options, PYRAMID)
     if pyramid._all_pairs is None:
         return PYRAMID(first, pyramid._cells, coords, options)
     volume_shape(_NAME, first, coords, options.levels, options.radius)

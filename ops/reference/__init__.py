@@ -16,9 +16,12 @@ from ._lookup import CorrelationPyramid, correlation_lookup
 from ._nearest import chamfer, nearest
 from ._neighbours import ball_query, knn
 from ._splat import splat
+from ._stereo import StereoPyramid, VolumePyramid, disparity_volume
 
 __all__ = [
     "CorrelationPyramid",
+    "StereoPyramid",
+    "VolumePyramid",
     "approx_emd",
     "approx_match",
     "ball_query",
@@ -28,6 +31,7 @@ __all__ = [
     "correlation_transpose",
     "deform2d",
     "deform_attention",
+    "disparity_volume",
     "farthest_points",
     "gather_points",
     "knn",

@@ -1,4 +1,5 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -66,11 +67,41 @@ def halvings(second: Tensor, levels: int) -> list[Tensor]:
     return found
 
 
+def _look_up_to_borders(
+    first: Tensor, levels: Sequence[Tensor], coords: Tensor, radius: int, scale: float
+) -> Tensor:
+    """One tap at a time, at the nearest point of its level."""
+    steps, taps = range(-radius, radius + 1), []
+    for index, second in enumerate(levels):
+        (x, y), (height, width) = (coords / 2**index).unbind(1), second.shape[2:]
+        for i, j in product(steps, steps):
+            at = torch.stack([_clamped(x + j, width - 1), _clamped(y + i, height - 1)], 1)
+            taps.append(look_up_levels(first, [second], at, 0, scale))
+    return torch.cat(taps, 1)
+
+
+def _clamped(position: Tensor, last: int) -> Tensor:
+    """With the derivative from the right at both ends."""
+    return position.masked_fill(position < 0, 0).masked_fill(position >= last, last)
+
+
+_BY_PADDING: dict[str, Callable[..., Tensor]] = {
+    "zeros": look_up_levels,
+    "border": _look_up_to_borders,
+}
+
+
 def correlation_lookup(
-    first: Tensor, second: Tensor, coords: Tensor, radius: int = 4, *, scale: float = 1.0
+    first: Tensor,
+    second: Tensor,
+    coords: Tensor,
+    radius: int = 4,
+    *,
+    scale: float = 1.0,
+    padding_mode: str = "zeros",
 ) -> Tensor:
     """The definition of :func:`matchops.correlation_lookup`."""
-    return look_up_levels(first, [second], coords, radius, scale)
+    return _BY_PADDING[padding_mode](first, [second], coords, radius, scale)
 
 
 class CorrelationPyramid:
@@ -84,9 +115,10 @@ class CorrelationPyramid:
         radius: int = 4,
         *,
         scale: float = 1.0,
+        padding_mode: str = "zeros",
     ) -> None:
         self._first, self._radius, self._scale = first, radius, scale
-        self._levels = halvings(second, levels)
+        self._levels, self._look_up = halvings(second, levels), _BY_PADDING[padding_mode]
 
     def __call__(self, coords: Tensor) -> Tensor:
-        return look_up_levels(self._first, self._levels, coords, self._radius, self._scale)
+        return self._look_up(self._first, self._levels, coords, self._radius, self._scale)

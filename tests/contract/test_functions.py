@@ -44,7 +44,9 @@ def test_apply_is_the_function(spec, device):
         [(p.name, p.default) for p in inspect.signature(f).parameters.values()]
         for f in (function.apply, getattr(matchops, spec.name))
     )
-    assert [entry for entry in ours if entry[0] != "coords" or not spec.composite] == theirs
+    if spec.composite:  # whose last tensor goes to the call, and not to the constructor
+        del ours[spec.positions[0]]
+    assert ours == theirs
     inputs = spec.inputs(spec.tiny, device)
     actual = value_and_grads(applied(spec, function), inputs)
     assert_all_close(actual, value_and_grads(spec.bound(spec.tiny), inputs))

@@ -68,6 +68,9 @@ def test_only_needed_gradients_are_computed(spec, device):
         # Where the gradient holds a matching constant, forward has computed it too.
         first = len(seen.calls[0][0]._schema.returns) if spec.true_gradient else 1
         shapes = [t.shape for t in seen.results[first:] if t.numel()]
-        shape = seen.calls[0][1][index].shape if spec.composite else leaf.shape
+        # A pyramid may have made one of its op's tensors from two inputs.
+        tensors = list(filter(torch.is_tensor, seen.calls[0][1]))
+        joined = len(inputs) - len(tensors)
+        shape = tensors[max(index - joined, 0)].shape if spec.composite else leaf.shape
         assert shapes == [shape] * (1 if spec.true_gradient else 2)
         assert_close(leaf.requires_grad_(False).grad, expected[index])

@@ -31,12 +31,12 @@ def test_gradient_of_a_sum(spec, device):
     check(spec, inputs, spec.typical.options, lambda grad: grad.new_ones(()).expand_as(grad))
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=name_of)
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @each_spec_that(lambda spec: spec.channels_first)
 def test_results_keep_the_layout(spec, layout, device):
-    inputs = [t.contiguous(memory_format=layout) for t in spec.inputs(spec.typical, device)]
+    inputs = [LAYOUTS[layout](tensor) for tensor in spec.inputs(spec.typical, device)]
     for result in value_and_grads(spec.bound(spec.typical), inputs)[: spec.composite or None]:
-        assert result.is_contiguous(memory_format=layout)
+        assert (result if layout == "contiguous" else result.movedim(1, -1)).is_contiguous()
 
 
 @pytest.mark.parametrize("value", [0, 1])

@@ -14,6 +14,7 @@ from . import (
     nearest,
     neighbours,
     splat,
+    stereo,
 )
 
 SPECS = [
@@ -25,6 +26,9 @@ SPECS = [
     splat.SPLAT,
     lookup.LOOKUP,
     lookup.PYRAMID,
+    stereo.DISPARITY,
+    stereo.VOLUME_PYRAMID,
+    stereo.STEREO_PYRAMID,
     attention.ATTENTION,
     emd.EMD,
     nearest.NEAREST,

@@ -41,6 +41,10 @@ def smooth_and_inside(first, second, noise):
     return smooth(first), smooth(second), pixels(*first.shape[2:]) + 10 + noise.tanh()
 
 
+def border(**options):
+    return look(2, 8, 6, 7, 13, 10, radius=2, padding_mode="border", **options)
+
+
 PLAIN = look(3, 24, 13, 20, 11, 18, radius=2, scale=0.3)
 
 CASES = {
@@ -52,6 +56,8 @@ CASES = {
     "one_cell": look(2, 8, 20, 30, 1, 1, radius=1),
     "one_row": look(1, 3, 1, 700, radius=2),
     "one_column": look(1, 3, 300, 1, radius=2),
+    **{f"border_{name}": border(field=name) for name in ("edges", "whole", "outliers", "outside")},
+    "border_of_one_cell": look(2, 8, 5, 6, 1, 1, radius=1, padding_mode="border"),
     "many_collide": look(1, 8, 64, 64, 9, 9, field="colliding", radius=1),
 }
 
@@ -100,6 +106,7 @@ MISTAKES = {
     ),
     "negative_radius": option(ValueError, "radius must be from 0 to .*, got -1", radius=-1),
     "huge_radius": option(ValueError, "radius must be from 0 to 1024, got 2000", radius=2000),
+    "reflection": option(ValueError, "padding_mode must be .*'border'", padding_mode="reflection"),
     "float_radius": option(TypeError, "radius must be an int, got 2.0", radius=2.0),
     "tensor_scale": option(TypeError, "scale must be a number", scale=torch.tensor(1.0)),
 }
@@ -148,6 +155,7 @@ PYRAMID = replace(
     smooth=replace(LOOKUP.smooth, options=LOOKUP.smooth.options | {"levels": 3}),
     cases={
         **{name: CASES[name] for name in ("smooth", "edges", "random", "outliers", "channels5")},
+        "border": border(field="random", levels=5),
         "raft": look(1, 32, 46, 62),
         "one_pixel_high": look(2, 8, 9, 33, radius=1),
         "empty_levels": look(2, 8, 5, 7, levels=16, radius=1),
