@@ -84,7 +84,8 @@ def _parse(
     radius = checks.count(op, "radius", radius, least=0)
     options = Options(radius, checks.number(op, "scale", scale))
     if is_border(op, padding_mode):
-        _check(op, *dtypes.autocast((first, second), (0, 1)), coords, options)
+        first, second = dtypes.autocast((first, second), (0, 1))
+        _check(op, first, second, coords, options)
         second = with_margin(second, radius)
         coords = within_margin(coords, second, radius)
     return first, second, coords, options

@@ -178,7 +178,8 @@ class Market {
     return total;
   }
 
-  float effort(int unmatched) const { return float(unmatched) / count_; }
+  // Searching after half a bid for each point was fastest over many kinds of cloud.
+  float effort(int unmatched) const { return 2.f * unmatched / count_; }
 
   bool interrupted() const { return interruption_.requested(); }
 
