@@ -117,6 +117,16 @@ def features(op: str, name: str, value: Tensor, dims: Sequence[str]) -> None:
         )
 
 
+def sides(op: str, name: str, value: Tensor) -> None:
+    """For kernels that count along each dimension but the batch in 32 bits."""
+    if torch.compiler.is_dynamo_compiling():  # where a symbol passes for an int
+        return
+    if any(type(size) is int and size > MAX_SIZE for size in value.shape[1:]):
+        raise ValueError(
+            f"{op}: {name} must have no side over {MAX_SIZE}, got {tuple(value.shape)}"
+        )
+
+
 def channels(op: str, name: str, value: Any) -> int:
     """What to divide by for a mean over the channels of a ``[B, C, H, W]`` map."""
     tensor(op, name, value)

@@ -34,7 +34,7 @@ class FurthestPointSampling(DropInFunction):
         xyz = widened(xyz.detach())
         padding = (xyz * xyz).sum(2) <= _ORIGIN
         # As copies of the start they come last.
-        index = farthest_points(xyz[:, :1].where(padding[..., None], xyz), npoint).clamp_min(0)
+        index = farthest_points(xyz[..., :1, :].where(padding[..., None], xyz), npoint).clamp_min(0)
         return index.int().masked_fill(padding.gather(1, index), 0)
 
 

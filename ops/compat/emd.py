@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .._runtime import checks as _checks
 from ..functions._approx_emd import classic_emd as _classic_emd
 from ..functions._emd import emd_match as _emd_match
-from ..reference._nearest import matched_distances as _matched_distances
+from ..functions._gather import gather_points as _gather_points
 from ._function import DropInFunction as _DropInFunction
 from .chamfer import ChamferFunction as _ChamferFunction
 
@@ -93,8 +93,8 @@ class emdFunction(_DropInFunction):
         _checks.tensor("emdFunction", "xyz2", xyz2)
         x, y = xyz1.float(), xyz2.float()
         match, fixed = _emd_match(x, y), y.lerp(y.detach(), 1)
-        squares = _matched_distances(match, x, fixed, None, None, squared=True, unmatched=math.nan)
-        return squares, match.int()
+        squares = (x - _gather_points(fixed, match)).square().sum(2)
+        return squares.masked_fill(match < 0, math.nan), match.int()
 
 
 class emdModule(nn.Module):

@@ -72,7 +72,7 @@ def ball_query(
     index -1, and zeros for its squared distance and its point."""
     idx = _ball_query(p1, p2, radius, K, x_lengths=lengths1, y_lengths=lengths2)
     points = _gather_points(p2.contiguous(), idx)
-    apart = (widened(p1)[:, :, None] - points).masked_fill(idx[..., None] < 0, 0)
+    apart = (widened(p1).unsqueeze(2) - points).masked_fill(idx[..., None] < 0, 0)
     return _KNN((apart * apart).sum(3), idx, points if return_nn else None)
 
 

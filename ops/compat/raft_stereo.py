@@ -29,7 +29,7 @@ __all__ = [
 
 def _column(op: str, coords: Tensor) -> Tensor:
     _checks.channels(op, "coords", coords)
-    return _dtypes.widened(coords[:, :1])
+    return _dtypes.widened(coords.narrow(1, 0, 1))
 
 
 class CorrSampler(_DropInFunction):
@@ -39,7 +39,7 @@ class CorrSampler(_DropInFunction):
         _checks.channels("CorrSampler", "volume", volume)
         options = _Options(1, _checks.count("CorrSampler", "radius", radius, least=0))
         x = _column("CorrSampler", coords).detach().to(_dtypes.promoted(volume.dtype))
-        return _ROW_LOOKUP(volume[:, :, :, None], x, options)
+        return _ROW_LOOKUP(volume.unsqueeze(3), x, options)
 
 
 class CorrBlock1D:
@@ -79,11 +79,11 @@ class PytorchAlternateCorrBlock1D:
         for level in range(self.num_levels):
             if level:
                 second = (second[..., :-1:2] + second[..., 1::2]) / 2
-                at = torch.stack([at[:, 0] / 2, at[:, 1]], 1)
+                at = torch.stack([at.select(1, 0) / 2, at.select(1, 1)], 1)
             window = _dtypes.without_autocast(
                 _correlation_lookup, first, second, at, self.radius, scale=self._scale
             )
-            rows.append(window[:, self.radius * across : (self.radius + 1) * across])
+            rows.append(window.narrow(1, self.radius * across, across))
         return torch.cat(rows, 1).float().contiguous()
 
 

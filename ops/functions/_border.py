@@ -14,7 +14,9 @@ def _margin(radius: int) -> int:
 def with_margin(second: Tensor, radius: int) -> Tensor:
     """``[B, C, H, W]`` with its edges repeated. Torch's padding has no repeatable gradient."""
     count = _margin(radius)
-    top, bottom = (edge.repeat(1, 1, count, 1) for edge in (second[:, :, :1], second[:, :, -1:]))
+    top, bottom = (
+        edge.repeat(1, 1, count, 1) for edge in (second[..., :1, :], second[..., -1:, :])
+    )
     second = torch.cat([top, second, bottom], 2)
     left, right = (edge.repeat(1, 1, 1, count) for edge in (second[..., :1], second[..., -1:]))
     return torch.cat([left, second, right], 3)

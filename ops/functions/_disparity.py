@@ -65,6 +65,7 @@ def _parse(
 def _check(op: str, left: Tensor, right: Tensor, options: Options) -> Sequence[int]:
     """Return the shape of the volume."""
     checks.features(op, "left", left, "BCHW")
+    checks.sides(op, "left", left)
     checks.like(op, "right", right, "left", left, left.shape)
     checks.within(op, "disparities", options.disparities, 1, checks.MAX_SIZE)
     checks.within(op, "groups", options.groups, 1, checks.MAX_SIZE)

@@ -67,6 +67,7 @@ def check_limits(op: str, entries: int, levels: int, radius: int) -> None:
 def _check(op: str, rows: Tensor, position: Tensor, options: Options) -> Sequence[int]:
     """Return the shape of the result."""
     checks.features(op, "rows", rows, "BHWCD")
+    checks.sides(op, "rows", rows)
     batch, height, width, channels, entries = rows.shape
     check_limits(op, entries, options.levels, options.radius)
     checks.positions(op, "position", position, "rows", rows)

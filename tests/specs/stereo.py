@@ -77,6 +77,11 @@ DISPARITY = Spec(
     mistakes=MAP_MISTAKES
     | {
         "groups": option(ValueError, "groups must divide the 24 channels, got 5", groups=5),
+        "too_wide": Mistake(
+            ValueError,
+            "left must have no side over 1073741824",
+            lambda *maps: [t[..., :1].expand(-1, -1, -1, 2**30 + 1) for t in maps],
+        ),
         "no_groups": option(ValueError, "groups must be from 1 to .*, got 0", groups=0),
         "no_disparities": option(ValueError, "disparities must be from 1 to", disparities=0),
         "float_disparities": option(TypeError, "disparities must be an int", disparities=4.0),
