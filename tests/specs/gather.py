@@ -11,7 +11,7 @@ from .spec import Case, Route, Spec, case, option, smooth, spoiled
 def scattered(features, rows, k, run):
     """Indices from -1 up, in runs of equal ones."""
     numbers = torch.arange(rows * k, device=features.device) // run
-    index = (numbers * 7 + numbers // 5) % numbers.new_full((), features.shape[1] + 1) - 1
+    index = (numbers * 7 + numbers // 5) % (numbers.new_ones(()) + features.shape[1]) - 1
     return index.reshape(1, rows, k).repeat(features.shape[0], 1, 1)
 
 
