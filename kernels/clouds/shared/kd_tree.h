@@ -57,10 +57,8 @@ struct KdTree {
     if (is_leaf(node)) {
       return std::sort(first, last, [](auto& a, auto& b) { return a.index < b.index; });
     }
-    const Point<W> sides = node.box.high - node.box.low;
-    const auto axis = sides.x >= larger(sides.y, sides.z) ? &Point<W>::x
-                      : sides.y >= sides.z                ? &Point<W>::y
-                                                          : &Point<W>::z;
+    constexpr W Point<W>::* kAxes[] = {&Point<W>::x, &Point<W>::y, &Point<W>::z};
+    const auto axis = kAxes[node.box.longest_axis()];
     std::nth_element(first, points + boundary(level + 1, 2 * j + 1), last,
                      [axis](auto& a, auto& b) { return a.at.*axis < b.at.*axis; });
   }
