@@ -155,9 +155,12 @@ def row_lookup_backward(
     levels: int,
     radius: int,
     scale: float,
-    add: bool,
     /,
 ) -> Call: ...
+def row_lookup_sum(
+    grad_rows: _Tensor, lookups: list[_Tensor], levels: int, radius: int, scale: float, add: bool, /
+) -> Call: ...
+def row_products(first: _Tensor, second: _Tensor, out: _Tensor, /) -> Call: ...
 def emd(
     x: _Tensor,
     y: _Tensor,
@@ -194,8 +197,20 @@ def lookup_backward(
     radius: int,
     scale: float,
     x_major: bool,
-    add_first: bool,
-    add_second: bool,
+    /,
+) -> Call: ...
+def lookup_sum(
+    first: _Tensor,
+    second: _Tensor,
+    grad_first: _Tensor,
+    grad_second: _Tensor,
+    lookups: list[_Tensor],
+    size: _Pair,
+    levels: int,
+    radius: int,
+    scale: float,
+    x_major: bool,
+    add: bool,
     /,
 ) -> Call: ...
 def lookup_pool(finest: _Tensor, cells: _Tensor, levels: int, /) -> Call: ...

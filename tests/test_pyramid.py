@@ -1,6 +1,7 @@
 """A pyramid's levels, and the totals into which its lookups add their gradients."""
 
 import weakref
+from itertools import cycle
 from unittest.mock import patch
 
 import pytest
@@ -158,13 +159,30 @@ needs_accumulators = pytest.mark.skipif(
 
 @needs_accumulators
 def test_lookups_share_one_gradient_for_each_map(inputs):
-    with patch.object(
-        _pyramid, "_backward_onto_sums", wraps=_pyramid._backward_onto_sums
-    ) as backward:
+    with patch.object(_pyramid, "_add_up", wraps=_pyramid._add_up) as add_up:
         value_and_grads(lookups(matchops), inputs)
-    none, one, another = (call.args[:2] for call in backward.call_args_list)
-    assert none == (None, None)
-    assert [t.data_ptr() for t in one] == [t.data_ptr() for t in another]
+    adding = [call.args[-1] for call in add_up.call_args_list]
+    assert adding == ([False] if inputs[0].is_cuda else [False, True, True])
+
+
+@pytest.mark.parametrize("field", ["smooth", "colliding", "outliers"])
+@pytest.mark.parametrize("learned", [(0, 1), (0,), (1,)], ids=str)
+def test_more_lookups_than_one_launch_takes(learned, field, device):
+    """Their gradients have every layout, and the taps both orders."""
+    *maps, coords = PYRAMID.inputs(look(1, 8, 35, 37, field=field), device)
+    steps = [coords + torch.randn_like(coords) for _ in range(30)]
+    grads = [torch.randn(1, 18, 35, 37, device=device) for _ in steps]
+    grads = [arrange(grad) for arrange, grad in zip(cycle(LAYOUTS.values()), grads)]
+    found = []
+    for module, dtype in (matchops, torch.float32), (matchops.reference, torch.float64):
+        leaves = [t.to(dtype).detach().requires_grad_(i in learned) for i, t in enumerate(maps)]
+        pyramid = module.CorrelationPyramid(*leaves, 2, 1)
+        volumes = [pyramid(step.to(dtype)) for step in steps]
+        if module is matchops:
+            turned = _pyramid.look_up(pyramid, steps[0], True, False).unflatten(1, (2, 3, 3))
+            volumes[0] = turned.transpose(2, 3).flatten(1, 3)
+        found.append(torch.autograd.grad(volumes, [leaves[i] for i in learned], grads))
+    assert_all_close(*found, 1e-4)
 
 
 def watched(pyramid, coords):
@@ -236,20 +254,18 @@ def test_a_failed_pass_leaves_nothing_to_the_next(inputs):
 
 
 @needs_accumulators
-@pytest.mark.parametrize("wanted", [slice(0, 2), slice(2, 3)], ids=["maps", "coords"])
-def test_no_total_outlives_its_pass(wanted, inputs):
-    made, backward = [], _pyramid._backward_onto_sums
+def test_no_total_outlives_its_pass(inputs):
+    made, add_up = [], _pyramid._add_up
 
-    def noted(*args):
-        grads = backward(*args)
-        made.extend(weakref.ref(grad) for grad in grads if grad is not None)
-        return grads
+    def noted(maps, sums, waiting, *options):
+        made.extend(map(weakref.ref, (*sums, *waiting)))
+        add_up(maps, sums, waiting, *options)
 
     loss = lookups(matchops)(*(tensor.requires_grad_() for tensor in inputs)).sum()
     # A GPU's autograd thread may hold a pass's results for a moment after the pass has returned.
     on_this_thread = torch.autograd.set_multithreading_enabled(False)
-    with on_this_thread, patch.object(_pyramid, "_backward_onto_sums", noted):
-        torch.autograd.grad(loss, inputs[wanted], retain_graph=True)
+    with on_this_thread, patch.object(_pyramid, "_add_up", noted):
+        torch.autograd.grad(loss, inputs[:2], retain_graph=True)
     assert made
     assert all(grad() is None for grad in made)
 

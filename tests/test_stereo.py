@@ -9,9 +9,18 @@ from skimage.data import stereo_motorcycle
 from torch.nn.functional import avg_pool1d, grid_sample
 
 import matchops
+from matchops._runtime import native
 from matchops.compat import igev, raft, raft_stereo
 
-from .helpers import DTYPES, assert_all_close, assert_close, check, name_of, value_and_grads
+from .helpers import (
+    DTYPES,
+    assert_all_close,
+    assert_close,
+    check,
+    deterministic,
+    name_of,
+    value_and_grads,
+)
 from .specs.stereo import DISPARITY, STEREO_PYRAMID, VOLUME_PYRAMID
 
 each_pyramid = pytest.mark.parametrize("spec", [VOLUME_PYRAMID, STEREO_PYRAMID], ids=str)
@@ -65,11 +74,12 @@ def test_a_disparity_volume_is_a_loop_over_slices(device):
     assert_close(igev.groupwise_correlation(*inputs, 3), ours[0][:, :, 0])
 
 
-@pytest.mark.parametrize("width", [12, 13])
-def test_the_constant_part_of_a_volume_passes_on_no_nan(width, device):
-    left, right = torch.randn(2, 1, 4, 2, width, device=device)
+@pytest.mark.parametrize("dtype", DTYPES[1:3], ids=name_of)
+@pytest.mark.parametrize("width", [12, 13, 16])
+def test_the_constant_part_of_a_volume_passes_on_no_nan(width, dtype, device):
+    left, right = torch.randn(2, 1, 4, 2, width, device=device).to(dtype)
     outside = (torch.arange(width) < torch.arange(7)[:, None, None]).to(device)
-    grad = torch.randn(1, 1, 7, 2, width, device=device).masked_fill(outside, torch.nan)
+    grad = torch.randn(1, 1, 7, 2, width).to(left).masked_fill(outside, torch.nan)
     results = value_and_grads(
         lambda *maps: matchops.disparity_volume(*maps, 7), [left, right], grad
     )
@@ -77,6 +87,30 @@ def test_the_constant_part_of_a_volume_passes_on_no_nan(width, device):
     assert (
         not matchops.disparity_volume(left * torch.nan, right, 7)[0, 0].masked_select(outside).any()
     )
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:3], ids=name_of)
+@pytest.mark.parametrize("width", [21, 22, 24])
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_nan_stays_within_its_row_and_disparities(side, width, dtype, device):
+    maps = list(torch.randn(2, 1, 6, 6, width, device=device).to(dtype))
+    maps[side][0, 1, 1, 0] = maps[side][0, 4, 3, -1] = maps[side][0, 2, 5, 9] = torch.nan
+    grad = torch.randn(1, 2, 5, 6, width).to(maps[0])
+
+    def plain(left, right):
+        volume = left.new_zeros(grad.shape)
+        for d in range(5):
+            terms = left[..., d:] * right[..., : width - d]
+            volume[:, :, d, :, d:] = terms.unflatten(1, (2, 3)).sum(2)
+        return volume
+
+    actual = value_and_grads(
+        lambda *both: matchops.disparity_volume(*both, 5, groups=2), maps, grad
+    )
+    expected = value_and_grads(plain, [t.double() for t in maps], grad)
+    for a, e in zip(actual, expected, strict=True):
+        assert torch.equal(a.isnan(), e.isnan())
+        assert_close(a.nan_to_num(), e.nan_to_num())
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:3], ids=name_of)
@@ -88,6 +122,23 @@ def test_a_real_pair(dtype, device):
     check(STEREO_PYRAMID, [left, right, x], {})
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (130, 37, 5), (64, 256, 132), (201, 17, 259)])
+@pytest.mark.parametrize("turned", [(False, False), (False, True), (True, False), (True, True)])
+def test_the_products_in_every_layout(turned, sizes):
+    if native.cuda_arch(0) < 80:
+        pytest.skip("needs code for sm_80")
+    first, second = (5 + torch.randn(2, 3, *sizes[i : i + 2], device="cuda") for i in (0, 1))
+    pair = [
+        t.mT.contiguous().mT if turn else t for t, turn in zip((first, second), turned, strict=True)
+    ]
+    for a, b in pair, (pair[0][:, :, ::2], pair[1][..., ::3]):
+        with native.strategies() as ran, deterministic():
+            actual = torch.ops.matchops.pyramid_products(a, b)
+        assert ran == {"products.tiled"}
+        assert_close(actual, a.double() @ b.double(), 5e-6)
+
+
 @pytest.mark.parametrize("learned", [False, True])
 @each_pyramid
 def test_many_lookups_add_up(spec, learned, device):
@@ -95,7 +146,7 @@ def test_many_lookups_add_up(spec, learned, device):
         def run(*tensors):
             look_up, at = pyramid(*tensors[:-1], **spec.typical.options), tensors[-1]
             at = at if learned else at.detach()
-            return sum((k + 1) * look_up(at + 2.5 * k) for k in range(4)) + tensors[-1]
+            return sum((k + 1) * look_up(at + 0.7 * k - 9) for k in range(27)) + tensors[-1]
 
         return run
 

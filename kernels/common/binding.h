@@ -27,9 +27,13 @@ struct TensorArgument {
   int place = -1;
 };
 
+struct TensorArguments {
+  std::vector<TensorArgument> each;
+};
+
 // An entry point with all its arguments but the tensors' addresses. module.cpp runs it.
 struct Call {
-  static constexpr int kMaxAddresses = 16;
+  static constexpr int kMaxAddresses = 64;
 
   std::function<void(const Context&, void* const* addresses)> function;
 };
@@ -73,6 +77,18 @@ struct type_caster<matchops::TensorArgument> {
   }
 };
 
+// From a list of those.
+template <>
+struct type_caster<matchops::TensorArguments> {
+  PYBIND11_TYPE_CASTER(matchops::TensorArguments, const_name("list[TensorArgument]"));
+
+  bool load(handle source, bool) {
+    if (!PyList_Check(source.ptr())) return false;
+    for (const handle item : source) value.each.push_back(item.cast<matchops::TensorArgument>());
+    return true;
+  }
+};
+
 template <>
 struct type_caster<matchops::Pair> {
   PYBIND11_TYPE_CASTER(matchops::Pair, const_name("tuple[int, int]"));
@@ -94,16 +110,26 @@ inline Tensor placed(TensorArgument slot, void* const* addresses) {
   return slot.tensor;
 }
 
+inline std::vector<Tensor> placed(const TensorArguments& slots, void* const* addresses) {
+  std::vector<Tensor> tensors;
+  for (const TensorArgument& slot : slots.each) tensors.push_back(placed(slot, addresses));
+  return tensors;
+}
+
+// What Python passes for an entry point's argument.
+template <class Argument>
+using Passed = std::conditional_t<
+    std::is_same_v<Argument, Tensor>, TensorArgument,
+    std::conditional_t<std::is_same_v<Argument, std::vector<Tensor>>, TensorArguments, Argument>>;
+
 // Exposes name(*arguments), which returns a Call of `function`.
 template <class... Args>
 void bind(pybind11::module_& module, const char* name, void (*function)(const Context&, Args...)) {
-  module.def(
-      name,
-      [function](std::conditional_t<std::is_same_v<Args, Tensor>, TensorArgument, Args>... args) {
-        return Call{[function, args...](const Context& context, void* const* addresses) {
-          function(context, placed(args, addresses)...);
-        }};
-      });
+  module.def(name, [function](Passed<Args>... args) {
+    return Call{[function, args...](const Context& context, void* const* addresses) {
+      function(context, placed(args, addresses)...);
+    }};
+  });
 }
 
 // Calls the run_on_cpu or the run_on_cuda of the params' namespace.

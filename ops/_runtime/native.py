@@ -63,13 +63,16 @@ class Launch(NamedTuple):
     function: Callable[..., _C.Call]
     tensors: Sequence[Tensor | None]
     options: Sequence[Any]
+    listed: int = 0  # how many of the last tensors are one argument, a list
 
     def prepare(self, places: Iterable[int]) -> _C.Call:
         """For tensors like these, whose addresses will be at those places of a list."""
-        slots = [
+        slots: list[Any] = [
             None if t is None else (place, _CODES[t.dtype], t.shape, t.stride())
             for t, place in zip(self.tensors, places, strict=True)
         ]
+        if self.listed:
+            slots[-self.listed :] = [slots[-self.listed :]]
         return self.function(*slots, *self.options)
 
 
@@ -119,9 +122,14 @@ def launcher(
 
 
 def run(
-    kernel: str, like: Tensor, tensors: Sequence[Tensor | None], options: Sequence[Any]
+    kernel: str,
+    like: Tensor,
+    tensors: Sequence[Tensor | None],
+    options: Sequence[Any],
+    listed: int = 0,
 ) -> Launch:
     """Run ``_C.<kernel>(*tensors, *options)`` on the device of ``like`` and its current stream.
+    The last ``listed`` tensors go as one list.
 
     Nothing is checked: the caller vouches for shapes, dtypes and devices, and for no empty tensor.
     """
@@ -130,7 +138,7 @@ def run(
             raise RuntimeError(f"{kernel}: got a CUDA tensor, but {NO_CUDA}")
     elif not like.is_cpu:
         raise ValueError(f"{kernel}: tensors must be on the CPU or on CUDA, got {like.device}")
-    launch = Launch(getattr(_C, kernel), tensors, options)
+    launch = Launch(getattr(_C, kernel), tensors, options, listed)
     addresses = [0 if t is None else t.data_ptr() for t in tensors]
     launcher(launch.prepare(range(len(tensors))), like.get_device())(addresses)
     return launch

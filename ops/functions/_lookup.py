@@ -141,21 +141,16 @@ def run_forward(volume: Tensor, inputs: Sequence[Tensor], options: PyramidOption
 
 
 def run_backward(
-    grads: Grads,
-    grad: Tensor,
-    inputs: Sequence[Tensor],
-    options: PyramidOptions,
-    add: Sequence[bool] = (False, False),
+    grads: Grads, grad: Tensor, inputs: Sequence[Tensor], options: PyramidOptions
 ) -> Launch | None:
-    """Fill the ``grads`` that are not None. ``add`` says of each map's whether to add to it."""
+    """Fill the ``grads`` that are not None."""
     first, second, coords = inputs
     results = [result for result in grads if result is not None]
     if not (results and first.numel() and second.numel()):
         return native.zero(*results)
     size, levels, radius, scale, x_major, _ = options
     tensors = first, _readable(second), coords, grad, *grads
-    flags = size, levels, radius, scale, x_major, *add
-    return native.run("lookup_backward", first, tensors, flags)
+    return native.run("lookup_backward", first, tensors, (size, levels, radius, scale, x_major))
 
 
 def _check(op: str, first: Tensor, second: Tensor, coords: Tensor, options: Options) -> Shape:

@@ -1,7 +1,7 @@
 """The products behind a stereo pyramid: a matrix product for each row of an image.
 
-Torch's ``matmul`` does the work. It is wrapped as an op because autocast would also lower the
-precision of its backward pass, if that ran under it.
+Tensor cores do float32, and torch's ``matmul`` the rest. Even that needs an op around it, as
+autocast would lower the precision of its backward pass.
 """
 
 from typing import Any
@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import checks, dtypes
+from .._runtime import checks, dtypes, native
 from .._runtime.derivatives import forward_mode, tangent
 from .._runtime.function import Grads, OpFunction, fold_into_batch, save
+from .._runtime.native import Launch
 from .._runtime.operator import NoOptions, Op
 
 _NAME = "pyramid_products"
@@ -53,8 +54,13 @@ def _allocate(first: Tensor, second: Tensor, _: NoOptions) -> Tensor:
     return first.new_empty(batch, height, rows, second.shape[3])
 
 
-def _compute(out: Tensor, first: Tensor, second: Tensor, _: NoOptions) -> None:
+def _compute(out: Tensor, first: Tensor, second: Tensor, _: NoOptions) -> Launch | None:
+    sizes = *first.shape, second.shape[3]
+    suits = out.is_cuda and out.dtype == torch.float32 and all(0 < n <= 2**30 for n in sizes)
+    if suits and native.CUDA_VERSION and native.cuda_arch(out.get_device()) >= 80:
+        return native.run("row_products", out, (first, second, out), ())
     dtypes.without_autocast(torch.matmul, first.detach(), second.detach(), out=out)
+    return None
 
 
 _PRODUCTS = Op(

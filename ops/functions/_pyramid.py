@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import checks, dtypes, plain_form, private
+from .._runtime import checks, dtypes, native, plain_form, private
 from .._runtime.derivatives import BackwardOp, empty_gradients, forward_mode, only_needed, tangent
 from .._runtime.function import Grads, OpFunction, fold_into_batch, save
-from .._runtime.grad_accumulator import accumulating, accumulator_of, is_plain_backward
+from .._runtime.grad_accumulator import accumulating, defer
 from .._runtime.layout import channels_last_copy, empty_in_layout, is_channels_last
 from .._runtime.native import Launch
 from .._runtime.operator import Op
-from .._runtime.replay import replaying
 from ..reference._all_pairs import AllPairs
 from ..reference._lookup import halvings, look_up_levels
 from ._border import with_margin, within_margin
@@ -66,10 +65,9 @@ class CorrelationPyramidFunction(OpFunction):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Grads:
-        tensors, needed = (grad, *ctx.saved_tensors), ctx.needs_input_grad[:3]
-        if not is_plain_backward(tensors):
-            return *PYRAMID_BACKWARD.gradients(*tensors, ctx.options, needed), None
-        return *_accumulate_gradients(tensors, ctx.options, needed), None
+        inputs = ctx.saved_tensors
+        needed = defer(_add_up, grad, inputs, ctx.options, ctx.needs_input_grad[:3])
+        return *PYRAMID_BACKWARD.gradients(grad, *inputs, ctx.options, needed), None
 
     @staticmethod
     def jvp(
@@ -173,40 +171,14 @@ PYRAMID_BACKWARD = BackwardOp(
 )
 
 
-def _allocate_beside_sums(first_sum: Tensor | None, cells_sum: Tensor | None, *args: Any) -> Any:
-    *others, (first, cells, coords) = args
-    mask = first and first_sum is None, cells and cells_sum is None, coords
-    return PYRAMID_BACKWARD.allocate(*others, mask)
-
-
-def _compute_onto_sums(
-    grads: Sequence[Tensor], first_sum: Tensor | None, cells_sum: Tensor | None, *args: Any
-) -> Launch | None:
-    grad, *inputs, options, mask = args
-    add = first_sum is not None, cells_sum is not None
-    first, cells, coords = only_needed(grads, mask)
-    targets = first_sum if add[0] else first, cells_sum if add[1] else cells, coords
-    return run_backward(targets, grad, inputs, options, add)
-
-
-# The backward op after two more tensors: where one is given, that map's gradient is added to it.
-_backward_onto_sums = replaying(_allocate_beside_sums, _compute_onto_sums, 6)
-
-
-def _accumulate_gradients(
-    tensors: Sequence[Any], options: PyramidOptions, needed: Sequence[bool]
-) -> Grads:
-    """The backward op's results, with None for a map whose gradient went into its accumulator."""
-    _, first, cells, _ = tensors
-    accumulators = accumulator_of(first), accumulator_of(cells)
-    sums = [accumulator.sum if accumulator else None for accumulator in accumulators]
-    grads = list(only_needed(_backward_onto_sums(*sums, *tensors, options, needed), needed))
-    for index, accumulator in enumerate(accumulators):
-        if accumulator:
-            if accumulator.sum is None:
-                accumulator.sum = grads[index]
-            grads[index] = None
-    return tuple(grads)
+def _add_up(
+    maps: list[Tensor],
+    sums: list[Tensor | None],
+    lookups: list[Tensor],
+    options: PyramidOptions,
+    add: bool,
+) -> None:
+    native.run("lookup_sum", maps[0], (*maps, *sums, *lookups), (*options[:5], add), len(lookups))
 
 
 def _with_margins(second: Tensor, options: PyramidOptions) -> list[Tensor]:

@@ -9,11 +9,10 @@ from torch import Tensor
 from .._runtime import checks, native
 from .._runtime.derivatives import BackwardOp, empty_gradients, forward_mode, only_needed, tangent
 from .._runtime.function import Grads, OpFunction, fold_into_batch, save
-from .._runtime.grad_accumulator import accumulator_of, is_plain_backward
+from .._runtime.grad_accumulator import defer
 from .._runtime.layout import empty_in_layout
 from .._runtime.native import Launch
 from .._runtime.operator import Op
-from .._runtime.replay import replaying
 from ..reference._stereo import look_up_rows
 from ._levels import MAX_COUNT, MAX_LEVELS
 from ._lookup import MAX_RADIUS
@@ -40,14 +39,9 @@ class RowLookupFunction(OpFunction):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Grads:
-        tensors, needed = (grad, *ctx.saved_tensors), ctx.needs_input_grad[:2]
-        accumulator = accumulator_of(tensors[1]) if is_plain_backward(tensors) else None
-        if accumulator is None:
-            return *ROW_LOOKUP_BACKWARD.gradients(*tensors, ctx.options, needed), None
-        grads = _backward_onto_sum(accumulator.sum, *tensors, ctx.options, needed)
-        if accumulator.sum is None:
-            accumulator.sum = grads[0]
-        return None, grads[1] if needed[1] else None, None
+        inputs = ctx.saved_tensors
+        needed = defer(_add_up, grad, inputs, ctx.options, ctx.needs_input_grad[:2])
+        return *ROW_LOOKUP_BACKWARD.gradients(grad, *inputs, ctx.options, needed), None
 
     @staticmethod
     def jvp(ctx: Any, d_rows: Tensor | None, d_position: Tensor | None, _: Any) -> Tensor:
@@ -98,19 +92,28 @@ def _allocate_backward(
     return empty_gradients(op, (rows, position), mask)
 
 
-def _allocate_beside_sum(total: Tensor | None, *args: Any) -> Sequence[Tensor]:
-    *others, (for_rows, for_position) = args
-    return ROW_LOOKUP_BACKWARD.allocate(*others, (for_rows and total is None, for_position))
-
-
-def _compute_onto_sum(grads: Sequence[Tensor], total: Tensor | None, *args: Any) -> Launch | None:
-    grad, rows, position, options, mask = args
-    for_rows, for_position = only_needed(grads, mask)
+def _compute_backward(
+    grads: Sequence[Tensor],
+    grad: Tensor,
+    rows: Tensor,
+    position: Tensor,
+    options: Options,
+    mask: Sequence[bool],
+) -> Launch | None:
     if not (rows.numel() and any(mask)):
         return native.zero(*grads)
-    add = total is not None
-    tensors = rows, position, grad, total if add else for_rows, for_position
-    return native.run("row_lookup_backward", rows, tensors, (*options[:3], add))
+    tensors = rows, position, grad, *only_needed(grads, mask)
+    return native.run("row_lookup_backward", rows, tensors, options[:3])
+
+
+def _add_up(
+    maps: list[Tensor],
+    sums: list[Tensor | None],
+    lookups: list[Tensor],
+    options: Options,
+    add: bool,
+) -> None:
+    native.run("row_lookup_sum", maps[0], (*sums, *lookups), (*options[:3], add), len(lookups))
 
 
 _ARGUMENTS = (
@@ -129,8 +132,6 @@ ROW_LOOKUP_BACKWARD = BackwardOp(
     f"row_lookup_backward(Tensor grad, {_ARGUMENTS}, bool[2] output_mask) -> (Tensor, Tensor)",
     Options,
     _allocate_backward,
-    lambda grads, *args: _compute_onto_sum(grads, None, *args),
+    _compute_backward,
     ROW_LOOKUP,
 )
-# The backward op after one more tensor: if that is given, the rows' gradient is added to it.
-_backward_onto_sum = replaying(_allocate_beside_sum, _compute_onto_sum, 4)

@@ -49,7 +49,11 @@ def _rows_of_volume(volume: Tensor, levels: int, radius: int) -> _Rows:
     checks.features(op, "volume", volume, "BCDHW")
     options = _options(op, volume, volume.shape[2], levels, radius, 1.0)
     (volume,) = dtypes.autocast((volume,), (0,))
-    rows = volume.permute(0, 3, 4, 1, 2).clone(memory_format=torch.contiguous_format)
+    # A GPU's neighbouring threads take neighbouring pixels, and the CPU goes along a pixel's rows.
+    if volume.is_cuda:
+        rows = volume.clone(memory_format=torch.contiguous_format).permute(0, 3, 4, 1, 2)
+    else:
+        rows = volume.permute(0, 3, 4, 1, 2).clone(memory_format=torch.contiguous_format)
     return _Rows(rows, options, volume.dtype)
 
 

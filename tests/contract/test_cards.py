@@ -80,13 +80,14 @@ def test_every_case_fits_every_card(spec):
 )
 def test_an_h100_takes_each_route(spec, route):
     """The half of test_values.py::test_strategy that the host decides."""
-    inputs = [LAYOUTS[route.layout](t) for t in spec.inputs(route.case, "cpu")]
+    dtype = torch.float16 if route.half else torch.float32
+    inputs = [LAYOUTS[route.layout](t) for t in spec.inputs(route.case, "cpu", dtype)]
     with native.limits(**route.limits), native.dry_run(*CARDS["H100"]), native.strategies() as ran:
         value_and_grads(spec.bound(route.case), inputs)
         with deterministic():
             value_and_grads(spec.bound(route.case), inputs)
-    # That one is for level shapes on a GPU. Here their tensor is on the host, which checks them.
-    assert ran >= route.strategies - {"attention.fill_nan"}
+    # Python asks for these only where a tensor really is on a GPU.
+    assert ran >= route.strategies - {"attention.fill_nan", "products.tiled"}
 
 
 @pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)

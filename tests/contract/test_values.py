@@ -24,7 +24,7 @@ ROUTES = [
     )
     for spec in SPECS
     for name, route in spec.routes.items()
-    for dtype in DTYPES[1:]
+    for dtype in DTYPES[2 if route.half else 1 :]
 ]
 
 

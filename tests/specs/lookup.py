@@ -63,6 +63,7 @@ CASES = {
 
 TILED = {"lookup.tiled_forward", "lookup.tiled_first", "lookup.tiled_second", "lookup.tiled_coords"}
 GENERAL = {name.replace("tiled", "general") for name in TILED}
+PAIRED = {"lookup.mark_pairs", "lookup.paired"}
 ROUTES = {
     "planar": Route({*TILED, "sort.label", "repack"}, PLAIN, needs_arch=80),
     "channels_last": Route(TILED, CASES["channels300"], layout="channels_last", needs_arch=80),
@@ -155,13 +156,16 @@ PYRAMID = replace(
     smooth=replace(LOOKUP.smooth, options=LOOKUP.smooth.options | {"levels": 3}),
     cases={
         **{name: CASES[name] for name in ("smooth", "edges", "random", "outliers", "channels5")},
+        **{name: CASES[name] for name in ("many_collide", "radius17", "one_cell")},
         "border": border(field="random", levels=5),
         "raft": look(1, 32, 46, 62),
         "one_pixel_high": look(2, 8, 9, 33, radius=1),
         "empty_levels": look(2, 8, 5, 7, levels=16, radius=1),
     },
     routes={
-        "tiled": Route({*TILED, "lookup.pool"}, look(1, 8, 40, 44, radius=2), needs_arch=80),
+        "tiled": Route({*TILED, "lookup.pool"}, look(1, 7, 40, 44, radius=2), needs_arch=80),
+        "paired": Route(PAIRED, CASES["channels300"], needs_arch=80),
+        "shared_tiles": Route(PAIRED, look(2, 8, 45, 52, field="random", radius=2), needs_arch=80),
         **{
             f"cpu_{8 * size}bit": Route(
                 {"lookup.cpu_pool"},

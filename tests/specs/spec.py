@@ -67,6 +67,7 @@ class Route:
     limits: dict = field(default_factory=dict)  # for native.limits
     needs_arch: int = 0
     needs_shared_memory: int = 0
+    half: bool = False  # whether only the half types take it
 
 
 @dataclass(frozen=True)

@@ -55,15 +55,23 @@ DISPARITY = Spec(
         "one_group": volume(1, 256, 3, 36, 9),
         "one_channel": volume(2, 1, 3, 32, 8, 5),
         "odd": volume(2, 5, 3, 131, 13, 3),
+        "many_disparities": volume(1, 19, 2, 302, 290),
+        "narrow_rows": volume(2, 16, 35, 8, 17, 2),
         "one_disparity": volume(2, 4, 3, 8, 1, 2),
         "more_than_the_width": volume(2, 4, 3, 12, 30, 2),
         "one_column": volume(2, 4, 3, 1, 4, 2),
     },
     routes={
-        "pixels": Route({"disparity.pixels"}, VECTORS),
-        "some_channels": Route({"disparity.pixels"}, volume(2, 7, 3, 24, 18, 2)),
-        "channels": Route({"disparity.channels"}, VECTORS.with_size(3, 21), layout="channels_last"),
-        "elements": Route({"disparity.elements"}, VECTORS.with_size(3, 21)),
+        "planar": Route({"disparity.planar"}, VECTORS),
+        "banded": Route(
+            {"disparity.banded"}, volume(2, 11, 3, 104, 135, 2), needs_arch=80, half=True
+        ),
+        "runs_across_rows": Route({"disparity.planar"}, volume(2, 7, 4, 45, 18, 2)),
+        "unaligned": Route({"disparity.planar_unaligned"}, volume(1, 27, 3, 149, 140, 2)),
+        "channels_last": Route(
+            {"disparity.channels_last"}, VECTORS.with_size(3, 21), layout="channels_last"
+        ),
+        "general": Route({"disparity.general"}, VECTORS.with_size(3, 21), limits={"indices": 8}),
         **{
             f"cpu_{8 * size}bit": Route(
                 {"disparity.cpu_forward", "disparity.cpu_backward"},
@@ -155,7 +163,7 @@ LOOKUP_MISTAKES = {
     ),
 }
 ROWS = look(3, 6, 5, 13, 37, levels=3, radius=2)
-STAGED = {"row_lookup.staged_forward", "row_lookup.staged_rows", "row_lookup.position"}
+GRADIENTS = {"row_lookup.rows", "row_lookup.position"}
 
 VOLUME_PYRAMID = Spec(
     name="VolumePyramid",
@@ -175,10 +183,8 @@ VOLUME_PYRAMID = Spec(
         "one_entry": look(2, 3, 4, 5, 1, radius=1),
     },
     routes={
-        "staged": Route(STAGED, ROWS),
         "general": Route(
-            {"row_lookup.general_forward", "row_lookup.general_rows"},
-            look(2, 2, 3, 5, 1500, levels=8),
+            {"row_lookup.general_forward", *GRADIENTS}, look(2, 2, 3, 5, 1500, levels=9)
         ),
         "cpu": Route({"row_lookup.cpu_forward", "row_lookup.cpu_backward"}, ROWS, "cpu"),
     },
@@ -214,7 +220,10 @@ STEREO_PYRAMID = replace(
         "raft_stereo": look(1, 64, 4, 90, 90, field="smooth", scale=1 / 8),
         **{name: VOLUME_PYRAMID.cases[name] for name in ("outliers", "empty_levels", "one_entry")},
     },
-    routes={"staged": Route(STAGED, ROWS)},
+    routes={
+        "staged": Route({"row_lookup.staged_forward", *GRADIENTS}, look(2, 6, 3, 37, 290)),
+        "products": Route({"products.tiled"}, look(2, 20, 2, 132, 140), needs_arch=80),
+    },
     mistakes=LOOKUP_MISTAKES | MAP_MISTAKES,
     many_elements={"maps": look(2049, 256, 64, 64, 8, levels=1, radius=1)},
     positions=(2,),

@@ -1,4 +1,4 @@
-// The CUDA strategies of disparity_volume: one tiling, with three ways to move its tiles.
+// The CUDA strategies of disparity_volume.
 #pragma once
 
 #include "matching/disparity/params.h"
@@ -7,13 +7,19 @@ namespace matchops::disparity {
 
 constexpr int kRun = 4;  // pixels or channels
 
-enum class Access {
-  pixels,    // in every tensor, each run of pixels is an aligned vector
-  channels,  // in the maps, each run of a group's channels is
-  elements,  // any strides
-};
+// Not for float64. The pixels of an image must be evenly spaced in every tensor, and with `vectors`
+// each run of them an aligned vector. An image has under 2^29, and the grid's counts fit 32 bits.
+void planar(const Context& context, const ForwardParams& params, bool vectors);
+void planar(const Context& context, const BackwardParams& params, bool vectors);
 
-void tiled_forward(const Context& context, const ForwardParams& params, Access access);
-void tiled_backward(const Context& context, const BackwardParams& params, Access access);
+// The same on tensor cores, for half types from sm_80 on. The width must be a multiple of 8, each
+// 8 pixels an aligned vector, and a group have at most kBandChannels.
+constexpr int kBandChannels = 16;
+void banded(const Context& context, const ForwardParams& params);
+void banded(const Context& context, const BackwardParams& params);
+
+// For any problem. With `vectors` each run of a group's channels is an aligned vector in the maps.
+void general(const Context& context, const ForwardParams& params, bool vectors);
+void general(const Context& context, const BackwardParams& params, bool vectors);
 
 }  // namespace matchops::disparity

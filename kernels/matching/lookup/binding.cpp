@@ -37,12 +37,18 @@ void run_forward(const Context& context, Tensor first, Tensor second, Tensor coo
 
 void run_backward(const Context& context, Tensor first, Tensor second, Tensor coords,
                   Tensor grad_out, Tensor grad_first, Tensor grad_second, Tensor grad_coords,
-                  Pair size, int levels, int radius, double scale, bool x_major, bool add_first,
-                  bool add_second) {
+                  Pair size, int levels, int radius, double scale, bool x_major) {
   const Problem problem = problem_of(first, second, coords, size, levels, radius, scale, x_major);
-  run_on_device(context,
-                BackwardParams{problem, Map::of(grad_out), Map::of(grad_first), row_of(grad_second),
-                               Map::of(grad_coords), add_first, add_second});
+  run_on_device(context, BackwardParams{problem, Map::of(grad_out), Map::of(grad_first),
+                                        row_of(grad_second), Map::of(grad_coords)});
+}
+
+void run_sum(const Context& context, Tensor first, Tensor second, Tensor grad_first,
+             Tensor grad_second, std::vector<Tensor> lookups, Pair size, int levels, int radius,
+             double scale, bool x_major, bool add) {
+  const Problem problem = problem_of(first, second, {}, size, levels, radius, scale, x_major);
+  run_on_device(context, SumParams{problem, Lookups::of(lookups), Map::of(grad_first),
+                                   row_of(grad_second), add});
 }
 
 template <bool kBackward>
@@ -54,6 +60,7 @@ void pool(const Context& context, Tensor map, Tensor cells, int levels) {
 MATCHOPS_BINDINGS(module) {
   bind(module, "lookup", run_forward);
   bind(module, "lookup_backward", run_backward);
+  bind(module, "lookup_sum", run_sum);
   bind(module, "lookup_pool", pool<false>);
   bind(module, "lookup_pool_backward", pool<true>);
 }

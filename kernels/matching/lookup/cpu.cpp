@@ -176,7 +176,7 @@ void first_gradient(const BackwardParams& p, const WideCells<const W>& cells,
   };
   sum([&](auto& quad, int, int) { quad.gather(cells); });
   if (!tile.finite()) sum([&](auto& quad, int, int) { quad.gather_singly(cells); });
-  tile.store(p.grad_first, p.add_first);
+  tile.store(p.grad_first, p.add);
 }
 
 // Calls body(cells, tile) for each tile of pixels, with the cells of its sample.
@@ -225,7 +225,7 @@ void second_gradient(const Context& context, const BackwardParams& p) {
       }
     }
     write(p.grad_second, p.grad_second.at<T>(sample, first, 0, sums.first), count, channels,
-          sums.data, each, W(p.scale), p.add_second);
+          sums.data, each, W(p.scale), p.add);
   });
 }
 

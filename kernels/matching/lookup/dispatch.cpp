@@ -89,5 +89,10 @@ void run_on_cuda(const Context& context, const BackwardParams& p) {
   in_slices(context, p, suits_tiles(context, p) ? tiled_backward : general_backward);
 }
 
+void run_on_cuda(const Context& context, const SumParams& p) {
+  if (suits_pairs(context, p)) return paired_gradients(context, p);
+  for (int k = 0; k < p.lookups.count; ++k) run_on_cuda(context, p.single(k));
+}
+
 }  // namespace matchops::lookup
 #endif

@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
     sums.recompute_non_finite(args.strips, strip, [&](const Pixel& pixel, int c) {
       return first_gradient_at<T>(p, pixel.sample, c, pixel.y, pixel.x);
     });
-    sums.write(p.grad_first, args.strips, strip, args.scale, p.add_first,
+    sums.write(p.grad_first, args.strips, strip, args.scale, p.add,
                reinterpret_cast<char*>(windows.slots), true);
   }
 }

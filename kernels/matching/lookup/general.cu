@@ -83,7 +83,7 @@ __global__ void first_gradient_kernel(const __grid_constant__ BackwardParams p) 
   cuda::for_each_item(p.batch * p.pixels() * p.channels, [&](int64_t sample) {
     const int c = peel(sample, p.channels), x = peel(sample, p.width), y = peel(sample, p.height);
     const W sum = first_gradient_at<T>(p, sample, c, y, x);
-    put(p.grad_first.at<T>(sample, c, y, x), W(p.scale) * sum, p.add_first);
+    put(p.grad_first.at<T>(sample, c, y, x), W(p.scale) * sum, p.add);
   });
 }
 
@@ -101,7 +101,7 @@ __global__ void second_gradient_kernel(const __grid_constant__ BinnedParams p) {
     const int within = cell - p.level[l].first_cell;
     const int row = within / p.level[l].width, column = within % p.level[l].width;
     const W sum = second_gradient_at<T>(p, p.bins, int(sample), c, l, row, column);
-    put(p.grad_second.at<T>(sample, c, 0, cell), W(p.scale) * sum, p.add_second);
+    put(p.grad_second.at<T>(sample, c, 0, cell), W(p.scale) * sum, p.add);
   });
 }
 

@@ -10,6 +10,7 @@
 #include "common/bilinear.h"
 #include "common/context.h"
 #include "matching/lookup/levels.h"
+#include "matching/shared/lookups.h"
 
 namespace matchops::lookup {
 
@@ -61,6 +62,11 @@ struct Problem : Levels {
     dispatch_narrower<W>(coords.dtype, [&](auto type) {
       for (int i = 0; i < 2; ++i) at[i] = widen(*coords.at<decltype(type)>(sample, i, y, x));
     });
+    return window_around(at, l);
+  }
+
+  template <class W>
+  MATCHOPS_INLINE Position<W> window_around(const W (&at)[2], int l) const {
     const W shrink = bit_cast<float>((127 - l) << 23);
     return {coordinate(-radius, at[1] * shrink), coordinate(-radius, at[0] * shrink)};
   }
@@ -83,7 +89,7 @@ struct ForwardParams : Problem {
 struct BackwardParams : Problem {
   Map grad_out;                              // like ForwardParams::out
   Map grad_first, grad_second, grad_coords;  // like those inputs; null where not wanted
-  bool add_first, add_second;                // whether those two hold sums to add to
+  bool add;                                  // whether the first two hold sums to add to
 
   MATCHOPS_INLINE const Map& volume() const { return grad_out; }
 
@@ -117,9 +123,44 @@ struct BackwardParams : Problem {
   }
 };
 
+// The maps' gradients from several lookups, which have their own coordinates.
+struct SumParams : Problem {
+  Lookups lookups;
+  Map grad_first, grad_second;  // null where not wanted
+  bool add;                     // whether they hold sums to add to
+
+  // Reads a pixel's coordinates in the lookups first, first + step, ..., all at once. Past the last
+  // lookup they repeat it.
+  template <int kCount>
+  MATCHOPS_INLINE void read_coords(float (&at)[kCount][2], int first, int step, int64_t sample,
+                                   int y, int x) const {
+    dispatch_narrower<float>(lookups.position_dtype(), [&](auto type) {
+      for (int i = 0; i < kCount; ++i) {
+        const int k = first + i * step < lookups.count ? first + i * step : lookups.count - 1;
+        const Map& of = lookups.each[k].position;
+        const auto* pair = of.at<decltype(type)>(sample, 0, y, x);
+        at[i][0] = widen(pair[0]), at[i][1] = widen(pair[of.channel]);
+      }
+    });
+  }
+
+  // One of them, to be run after those before it.
+  BackwardParams single(int k) const {
+    BackwardParams one{*this, lookups.each[k].grad_out, grad_first, grad_second};
+    one.coords = lookups.each[k].position;
+    one.add = add || k > 0;
+    return one;
+  }
+};
+
 void run_on_cpu(const Context& context, const ForwardParams& params);
 void run_on_cpu(const Context& context, const BackwardParams& params);
 void run_on_cuda(const Context& context, const ForwardParams& params);
 void run_on_cuda(const Context& context, const BackwardParams& params);
+void run_on_cuda(const Context& context, const SumParams& params);
+
+inline void run_on_cpu(const Context& context, const SumParams& p) {
+  for (int k = 0; k < p.lookups.count; ++k) run_on_cpu(context, p.single(k));
+}
 
 }  // namespace matchops::lookup

@@ -120,8 +120,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
       return second_gradient_at<T>(p, args.bins, cell.sample, c, level, cell.y, cell.x);
     });
   }
-  sums.write(p.level[level].in(p.grad_second), strips, strip, args.scale, p.add_second, memory,
-             part == 0);
+  sums.write(p.level[level].in(p.grad_second), strips, strip, args.scale, p.add, memory, part == 0);
 }
 
 }  // namespace

@@ -15,6 +15,10 @@ void tiled_first_gradient(const Context& context, const BackwardParams& params, 
 void tiled_second_gradient(const Context& context, const BackwardParams& params,
                            const WindowBins& bins, const float* weights);
 
+// Many lookups at once on tensor cores, for channels-last maps.
+bool suits_pairs(const Context& context, const SumParams& params);
+void paired_gradients(const Context& context, const SumParams& params);
+
 // For any problem on any device.
 void general_forward(const Context& context, const ForwardParams& params);
 void general_coords_gradient(const Context& context, const BackwardParams& params);

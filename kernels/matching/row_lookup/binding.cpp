@@ -18,16 +18,22 @@ void run_forward(const Context& context, Tensor rows, Tensor position, Tensor ou
 }
 
 void run_backward(const Context& context, Tensor rows, Tensor position, Tensor grad_out,
-                  Tensor grad_rows, Tensor grad_position, int levels, int radius, double scale,
-                  bool add) {
+                  Tensor grad_rows, Tensor grad_position, int levels, int radius, double scale) {
   run_on_device(context,
                 BackwardParams{problem_of(rows, position, levels, radius, scale), Map::of(grad_out),
-                               Rows::of(grad_rows), Map::of(grad_position), add});
+                               Rows::of(grad_rows), Map::of(grad_position), false});
+}
+
+void run_sum(const Context& context, Tensor grad_rows, std::vector<Tensor> lookups, int levels,
+             int radius, double scale, bool add) {
+  run_on_device(context, SumParams{problem_of(grad_rows, {}, levels, radius, scale),
+                                   Lookups::of(lookups), Rows::of(grad_rows), add});
 }
 
 MATCHOPS_BINDINGS(module) {
   bind(module, "row_lookup", run_forward);
   bind(module, "row_lookup_backward", run_backward);
+  bind(module, "row_lookup_sum", run_sum);
 }
 
 }  // namespace

@@ -127,4 +127,12 @@ void run_on_cpu(const Context& context, const BackwardParams& p) {
   record("row_lookup.cpu_backward");
 }
 
+void run_on_cpu(const Context& context, const SumParams& p) {
+  for (int k = 0; k < p.lookups.count; ++k) {
+    BackwardParams one{p, p.lookups.each[k].grad_out, p.grad_rows, {}, p.add || k > 0};
+    one.position = p.lookups.each[k].position;
+    run_on_cpu(context, one);
+  }
+}
+
 }  // namespace matchops::row_lookup

@@ -18,8 +18,11 @@
 #include "common/context.h"
 #include "common/integer.h"
 #include "common/tensor.h"
+#include "matching/shared/lookups.h"
 
 namespace matchops::row_lookup {
+
+constexpr int kMaxLevels = 16;
 
 // [B, H, W, C, D] of any layout.
 struct Rows {
@@ -46,6 +49,12 @@ template <class W>
 struct Place {
   int cell;    // far outside if the position is not finite
   W position;  // that cell, in such a case
+
+  static MATCHOPS_INLINE Place of(W position) {
+    constexpr W kFar = 1 << 29;
+    if (!(std::abs(position) < kFar)) position = kFar;
+    return {int(std::floor(position)), position};
+  }
 
   MATCHOPS_INLINE int first_cell(int level, int radius) const { return (cell >> level) - radius; }
   MATCHOPS_INLINE W fraction(int level) const {
@@ -74,11 +83,9 @@ struct Problem {
 
   template <class W>
   MATCHOPS_INLINE Place<W> place(const Pixel& at) const {
-    constexpr W kFar = 1 << 29;
-    W value = load_as<W>(position.data, position.dtype,
-                         at.sample * position.batch + at.y * position.y + at.x * position.x);
-    if (!(std::abs(value) < kFar)) value = kFar;
-    return {int(std::floor(value)), value};
+    return Place<W>::of(
+        load_as<W>(position.data, position.dtype,
+                   at.sample * position.batch + at.y * position.y + at.x * position.x));
   }
 
   // The entry at which a pixel's span begins. It may lie outside the row.
@@ -91,77 +98,17 @@ struct Problem {
   MATCHOPS_INLINE T* first_tap(const Map& map, const Pixel& at, int level, int channel) const {
     return at.in<T>(map, (int64_t{level} * channels + channel) * taps());
   }
-
-  // Calls visit(j, the cell before tap j, the cell after it) along a window. entry(e) reads the
-  // row.
-  template <class W, class Entry, class Visit>
-  MATCHOPS_INLINE void for_each_tap(const Place<W>& place, int level, Entry&& entry,
-                                    Visit&& visit) const {
-    const auto mean = [&](int cell) {
-      W sum = 0;
-      if (!inside(cell, entries >> level)) return sum;
-      for (int i = 0; i < 1 << level; ++i) sum += place.shrink(level) * entry((cell << level) + i);
-      return sum;
-    };
-    const int first = place.first_cell(level, radius);
-    W before = mean(first);
-    for (int j = 0; j < taps(); ++j) {
-      const W after = mean(first + j + 1);
-      visit(j, before, after);
-      before = after;
-    }
-  }
-
-  // For for_each_tap: a row where it is.
-  template <class T>
-  MATCHOPS_INLINE auto row(const Pixel& at, int channel) const {
-    return [first = at.in<T>(rows.map, channel), step = rows.step](int entry) {
-      return widen(first[entry * step]);
-    };
-  }
 };
 
 struct ForwardParams : Problem {
   Map out;  // [batch, levels * channels * taps(), height, width]
-
-  template <class T, class Entry>
-  MATCHOPS_INLINE void write_window(const Pixel& at, const Place<Wide<T>>& place, int level,
-                                    int channel, Entry&& entry) const {
-    using W = Wide<T>;
-    T* taps = first_tap<T>(out, at, level, channel);
-    const W fraction = place.fraction(level);
-    for_each_tap(place, level, entry, [&](int j, W before, W after) {
-      taps[j * out.channel] = narrow<T>(W(scale) * ((1 - fraction) * before + fraction * after));
-    });
-  }
 };
 
 struct BackwardParams : Problem {
   Map grad_out;       // like ForwardParams::out
-  Rows grad_rows;     // dense; null if not wanted
+  Rows grad_rows;     // null if not wanted; on the CPU its entries lie side by side
   Map grad_position;  // null if not wanted
   bool add;           // whether grad_rows holds a sum to add to
-
-  // The gradient of each entry in cell k of a window, for k from 0 through taps().
-  template <class T>
-  MATCHOPS_INLINE Wide<T> weight(const T* taps_grad, const Place<Wide<T>>& place, int level,
-                                 int k) const {
-    const Wide<T> fraction = place.fraction(level);
-    const Wide<T> before = k > 0 ? widen(taps_grad[(k - 1) * grad_out.channel]) : 0;
-    const Wide<T> after = k < taps() ? widen(taps_grad[k * grad_out.channel]) : 0;
-    return Wide<T>(scale) * place.shrink(level) * (fraction * before + (1 - fraction) * after);
-  }
-
-  // The gradient of an entry within its row, from weight_of(level, k).
-  template <class W, class WeightOf>
-  MATCHOPS_INLINE W entry_gradient(int cell, int entry, WeightOf&& weight_of) const {
-    W sum = 0;
-    for (int level = 0; level < levels; ++level) {
-      const int k = (entry >> level) - (cell >> level) + radius;
-      if (inside(k, taps() + 1) && entry >> level < entries >> level) sum += weight_of(level, k);
-    }
-    return sum;
-  }
 
   template <class T>
   MATCHOPS_INLINE void write_position_gradient(const Pixel& at) const {
@@ -172,10 +119,22 @@ struct BackwardParams : Problem {
       const int first = where.first_cell(level, radius), cells = entries >> level;
       for (int c = 0; c < channels; ++c) {
         const T* grad = first_tap<T>(grad_out, at, level, c);
-        for_each_tap(where, level, row<T>(at, c), [&](int j, W before, W after) {
-          if (!cells || !inside(first + j + 1, cells + 1)) return;
-          sum += where.shrink(level) * widen(grad[j * grad_out.channel]) * (after - before);
-        });
+        const T* row = at.in<T>(rows.map, c);
+        const auto mean = [&](int cell) {
+          W total = 0;
+          for (int i = 0; inside(cell, cells) && i < 1 << level; ++i) {
+            total += where.shrink(level) * widen(row[((cell << level) + i) * rows.step]);
+          }
+          return total;
+        };
+        W before = mean(first);
+        for (int j = 0; j < taps(); ++j) {
+          const W after = mean(first + j + 1);
+          if (cells && inside(first + j + 1, cells + 1)) {
+            sum += where.shrink(level) * widen(grad[j * grad_out.channel]) * (after - before);
+          }
+          before = after;
+        }
       }
     }
     const Map& to = grad_position;
@@ -183,9 +142,18 @@ struct BackwardParams : Problem {
   }
 };
 
+// The gradient of the rows from several lookups. The problem's own tensors are not read.
+struct SumParams : Problem {
+  Lookups lookups;
+  Rows grad_rows;
+  bool add;  // whether that holds a sum to add to
+};
+
 void run_on_cpu(const Context& context, const ForwardParams& params);
 void run_on_cpu(const Context& context, const BackwardParams& params);
+void run_on_cpu(const Context& context, const SumParams& params);
 void run_on_cuda(const Context& context, const ForwardParams& params);
 void run_on_cuda(const Context& context, const BackwardParams& params);
+void run_on_cuda(const Context& context, const SumParams& params);
 
 }  // namespace matchops::row_lookup

@@ -1,4 +1,5 @@
-// A thread keeps a small tile of results in registers, for four neighbouring pixels.
+// For channels-last maps, float64 and any strides. A thread keeps a small tile of results in
+// registers, for four neighbouring pixels.
 //
 //   forward:   4 pixels x 8 disparities, summed over a group's channels
 //   backward:  4 pixels x 4 channels of each gradient, summed over the disparities, 4 at a time
@@ -6,8 +7,8 @@
 //   right  | . . . . | . . . . | . . . . |     Between them the 32 results read only 11 pixels of
 //   left                       | a b c d |     `right`, which lie in three aligned runs.
 //
-// The threads of one row of one group are neighbours, so the L1 cache serves what they share, and
-// no shared memory is needed. A group has few channels, so what limits both is moving the volume.
+// The threads of one row are neighbours, so the L1 cache serves what they share. Its bandwidth is
+// what limits both directions.
 #include "common/launch.cuh"
 #include "common/vector.cuh"
 #include "matching/disparity/strategies.h"
@@ -29,47 +30,37 @@ struct Rows {
     return {map.at<T>(sample, c, y, 0), map.channel, map.x, width};
   }
 
-  // A run of pixels from x on in each of the first `count` rows. All else is zero.
-  template <Access kAccess, int kRows>
+  // A run of pixels from x on in each of the first `count` rows. All else is zero. With kVectors
+  // there are four rows, which lie side by side.
+  template <bool kVectors, int kRows>
   __device__ __forceinline__ void read(Wide<T> (&to)[kRows][kRun], int x, int count = kRows) const {
-    constexpr bool kAcross = kAccess == Access::channels;
 #pragma unroll
-    for (int outer = 0; outer < (kAcross ? kRun : kRows); ++outer) {
+    for (int i = 0; i < kRun; ++i) {
+      const T* pixel = data + (x + i) * step;
       Packed<T, kRun> run{};
-      if (kAccess == Access::pixels && outer < count && inside(x, width)) {
-        run = run.load(data + outer * pitch + x);
-      }
-      if (kAcross && inside(x + outer, width)) run = run.load(data + (x + outer) * step);
+      if (kVectors && inside(x + i, width)) run = run.load(pixel);
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        if constexpr (kAcross) {
-          to[i][outer] = run[i];
-        } else if constexpr (kAccess == Access::pixels) {
-          to[outer][i] = run[i];
-        } else {
-          const bool there = outer < count && inside(x + i, width);
-          to[outer][i] = there ? widen(data[outer * pitch + (x + i) * step]) : 0;
-        }
+      for (int row = 0; row < kRows; ++row) {
+        const bool there = row < count && inside(x + i, width);
+        to[row][i] = kVectors ? run[row] : there ? widen(pixel[row * pitch]) : 0;
       }
     }
   }
 
-  template <Access kAccess, int kRows>
+  template <bool kVectors, int kRows>
   __device__ __forceinline__ void write(const Wide<T> (&from)[kRows][kRun], int x,
                                         int count) const {
-    constexpr bool kAcross = kAccess == Access::channels;
 #pragma unroll
-    for (int outer = 0; outer < (kAcross ? kRun : kRows); ++outer) {
-      if (kAcross ? x + outer >= width : outer >= count) break;
-      if constexpr (kAcross) {
-        const Wide<T> run[kRun] = {from[0][outer], from[1][outer], from[2][outer], from[3][outer]};
-        store_global(data + (x + outer) * step, narrow<T>(run));
-      } else if constexpr (kAccess == Access::pixels) {
-        store_global(data + outer * pitch + x, narrow<T>(from[outer]));
+    for (int i = 0; i < kRun; ++i) {
+      if (x + i >= width) break;
+      T* pixel = data + (x + i) * step;
+      if constexpr (kVectors) {
+        const Wide<T> run[kRun] = {from[0][i], from[1][i], from[2][i], from[3][i]};
+        store_global(pixel, narrow<T>(run));
       } else {
 #pragma unroll
-        for (int i = 0; i < kRun; ++i) {
-          if (x + i < width) data[outer * pitch + (x + i) * step] = narrow<T>(from[outer][i]);
+        for (int row = 0; row < kRows; ++row) {
+          if (row < count) pixel[row * pitch] = narrow<T>(from[row][i]);
         }
       }
     }
@@ -79,11 +70,6 @@ struct Rows {
     return {data + row * pitch, pitch, step, width};
   }
 };
-
-// A volume has no runs of channels.
-constexpr __device__ Access for_volume(Access access) {
-  return access == Access::pixels ? access : Access::elements;
-}
 
 // A thread's share: a run of pixels, and one of the parts of a group's disparities or channels.
 struct Item {
@@ -118,11 +104,11 @@ struct Item {
   }
 };
 
-template <class T, Access kAccess>
+template <class T, bool kVectors>
 __global__ void __launch_bounds__(kThreads)
     forward_kernel(const __grid_constant__ ForwardParams p) {
   using W = Wide<T>;
-  constexpr int kChannels = kAccess == Access::channels ? kRun : 1;
+  constexpr int kChannels = kVectors ? kRun : 1;
   const int parts = ceil_div(p.disparities, kDisparities);
   cuda::for_each_item(Item::count(p, parts), [&](int64_t index) {
     const Item item = Item::of(index, p, parts);
@@ -132,10 +118,10 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll(kRun / kChannels)
     for (int c = 0; c < (shifted < 0 ? 0 : p.group_channels); c += kChannels) {
       W ours[kChannels][kRun], theirs[3][kChannels][kRun];
-      left.template read<kAccess>(ours, item.x);
+      left.template read<kVectors>(ours, item.x);
 #pragma unroll
       for (int run = 0; run < 3; ++run) {
-        right.template read<kAccess>(theirs[run], shifted - kDisparities + kRun * run);
+        right.template read<kVectors>(theirs[run], shifted - kDisparities + kRun * run);
       }
       left = left.from(kChannels), right = right.from(kChannels);
 #pragma unroll
@@ -150,14 +136,14 @@ __global__ void __launch_bounds__(kThreads)
       W& sum = sums[n / kRun][n % kRun];
       sum = shifted + n % kRun >= n / kRun ? W(p.scale) * sum : 0;
     }
-    item.rows<T>(p, p.out).from(first).template write<for_volume(kAccess)>(sums, item.x,
+    item.rows<T>(p, p.out).from(first).template write<false>(sums, item.x,
                                                                            p.disparities - first);
   });
 }
 
 // grad_left[x] = sum_d grad[d, x] * right[x - d], and
 // grad_right[x] = sum_d grad[d, x + d] * left[x + d].
-template <bool kLeft, Access kAccess, class T>
+template <bool kLeft, bool kVectors, class T>
 __device__ __forceinline__ void gradient(const BackwardParams& p, const Item& item) {
   using W = Wide<T>;
   constexpr int kSign = kLeft ? -1 : 1;
@@ -166,15 +152,15 @@ __device__ __forceinline__ void gradient(const BackwardParams& p, const Item& it
   Rows<T> grad = item.rows<T>(p, p.grad_out);
   // `near` is the other map's run at the first of four disparities, and `far` the next one.
   W sums[kRun][kRun] = {}, near[kRun][kRun], far[kRun][kRun];
-  other.template read<kAccess>(near, item.x, channels);
+  other.template read<kVectors>(near, item.x, channels);
   const int end = min(p.disparities, kLeft ? item.x + kRun : p.width - item.x);
 #pragma unroll 2
   for (int first = 0; first < end; first += kRun, grad = grad.from(kRun)) {
     const int x = item.x + kSign * first;
     W weights[2][kRun][kRun];
-    other.template read<kAccess>(far, x + kSign * kRun, channels);
-    grad.template read<for_volume(kAccess)>(weights[0], kLeft ? item.x : x, end - first);
-    if (!kLeft) grad.template read<for_volume(kAccess)>(weights[1], x + kRun, end - first);
+    other.template read<kVectors>(far, x + kSign * kRun, channels);
+    grad.template read<false>(weights[0], kLeft ? item.x : x, end - first);
+    if (!kLeft) grad.template read<false>(weights[1], x + kRun, end - first);
 #pragma unroll
     for (int d = 0; d < kRun; ++d) {
       // A zero weight would still pass on a NaN of the other map.
@@ -197,34 +183,29 @@ __device__ __forceinline__ void gradient(const BackwardParams& p, const Item& it
 #pragma unroll
   for (int n = 0; n < kRun * kRun; ++n) sums[n / kRun][n % kRun] *= W(p.scale);
   item.rows<T>(p, kLeft ? p.grad_left : p.grad_right, channel)
-      .template write<kAccess>(sums, item.x, channels);
+      .template write<kVectors>(sums, item.x, channels);
 }
 
-template <class T, Access kAccess>
+template <class T, bool kVectors>
 __global__ void __launch_bounds__(kThreads)
     backward_kernel(const __grid_constant__ BackwardParams p) {
   const int parts = ceil_div(p.group_channels, kRun);
   cuda::for_each_item(Item::count(p, parts), [&](int64_t index) {
     const Item item = Item::of(index, p, parts);
-    if (p.grad_left.data) gradient<true, kAccess, T>(p, item);
-    if (p.grad_right.data) gradient<false, kAccess, T>(p, item);
+    if (p.grad_left.data) gradient<true, kVectors, T>(p, item);
+    if (p.grad_right.data) gradient<false, kVectors, T>(p, item);
   });
 }
 
-// Calls `function` with a value of the element type, the access as a constant, and its name.
+// Calls `function` with a value of the element type, `vectors` as a constant, and the strategy's
+// name.
 template <class Function>
-void dispatch_access(DType dtype, Access access, Function&& function) {
-  dispatch(dtype, [&](auto type) {
+void dispatch_general(const Problem& p, bool vectors, Function&& function) {
+  dispatch(p.left.dtype, [&](auto type) {
     if constexpr (sizeof(type) < 8) {
-      if (access == Access::pixels) {
-        return function(type, std::integral_constant<Access, Access::pixels>{}, "disparity.pixels");
-      }
-      if (access == Access::channels) {
-        return function(type, std::integral_constant<Access, Access::channels>{},
-                        "disparity.channels");
-      }
+      if (vectors) return function(type, std::true_type{}, "disparity.channels_last");
     }
-    function(type, std::integral_constant<Access, Access::elements>{}, "disparity.elements");
+    function(type, std::false_type{}, "disparity.general");
   });
 }
 
@@ -236,15 +217,15 @@ cuda::Grid grid_of(const Problem& p, int parts) {
 
 }  // namespace
 
-void tiled_forward(const Context& context, const ForwardParams& p, Access access) {
-  dispatch_access(p.left.dtype, access, [&](auto type, auto chosen, const char* name) {
+void general(const Context& context, const ForwardParams& p, bool vectors) {
+  dispatch_general(p, vectors, [&](auto type, auto chosen, const char* name) {
     cuda::launch(context, name, forward_kernel<decltype(type), decltype(chosen)::value>,
                  grid_of(p, ceil_div(p.disparities, kDisparities)), p);
   });
 }
 
-void tiled_backward(const Context& context, const BackwardParams& p, Access access) {
-  dispatch_access(p.left.dtype, access, [&](auto type, auto chosen, const char* name) {
+void general(const Context& context, const BackwardParams& p, bool vectors) {
+  dispatch_general(p, vectors, [&](auto type, auto chosen, const char* name) {
     cuda::launch(context, name, backward_kernel<decltype(type), decltype(chosen)::value>,
                  grid_of(p, ceil_div(p.group_channels, kRun)), p);
   });
