@@ -136,8 +136,7 @@ __global__ void __launch_bounds__(kThreads)
       W& sum = sums[n / kRun][n % kRun];
       sum = shifted + n % kRun >= n / kRun ? W(p.scale) * sum : 0;
     }
-    item.rows<T>(p, p.out).from(first).template write<false>(sums, item.x,
-                                                                           p.disparities - first);
+    item.rows<T>(p, p.out).from(first).template write<false>(sums, item.x, p.disparities - first);
   });
 }
 
