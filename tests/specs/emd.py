@@ -132,7 +132,7 @@ EMD = Spec(
     smooth=pairs(1, 300, hills),
     cases=EMD_CASES,
     routes={
-        "shared": Route({"emd.auction.shared"}, SHAPES["flat"]),
+        "shared": Route({"emd.auction.shared"}, SHAPES["flat"], limits={"multiprocessors": 1}),
         "copies": Route({"emd.auction.copies"}, pairs(2, 520)),
         "global": Route({"emd.auction.global"}, SHAPES["flat"], limits={"shared_memory": 4096}),
         "team": Route({"emd.auction.team"}, pairs(1, 1100), limits={"shared_memory": 4096}),

@@ -14,13 +14,15 @@ void run_on_cuda(const Context& context, const ForwardParams& p) {
   // Small samples share a multiprocessor if there are enough of them.
   const int most = p.batch > 2 * device.multiprocessors && size <= 1024 ? 256 : kMaxThreads;
   const int threads = std::clamp(1 << ceil_log2(size), 32, most);
-  // More blocks than one for 256 points would only lengthen the barriers.
-  const int blocks =
-      int(std::clamp<int64_t>(device.multiprocessors / p.batch, 1, std::max(size / 256, 1)));
+  // More blocks than one for so many points would gain nothing, and lengthen the barriers.
+  const auto blocks = [&](int points) {
+    return int(
+        std::clamp<int64_t>(device.multiprocessors / p.batch, 1, std::max(size / points, 1)));
+  };
   if (shared_auction_bytes(p) <= device.shared_memory) {
-    auction_in_shared_memory(context, p, threads, blocks);
+    auction_in_shared_memory(context, p, threads, blocks(64));
   } else {
-    auction_in_global_memory(context, p, threads, blocks);
+    auction_in_global_memory(context, p, threads, blocks(256));
   }
 }
 

@@ -174,7 +174,7 @@ class Market {
   }
 
   // A round takes about as long with few bidders as with many.
-  static __device__ __forceinline__ float effort(int) { return 1.f / 30; }
+  static __device__ __forceinline__ float effort(int) { return 1.f / 60; }
 
   static __device__ __forceinline__ bool interrupted() { return false; }
 
