@@ -16,6 +16,7 @@ from . import (
     clouds,
     correlation,
     deform,
+    deform_conv,
     lookup,
     models,
     neighbours,
@@ -28,6 +29,7 @@ from .race import COMPILED, Row, Workload, race
 GROUPS = {
     "correlation": correlation.workloads,
     "deform": deform.workloads,
+    "deform_conv": deform_conv.workloads,
     "approx_emd": clouds.approx_emd,
     "splat": splat.workloads,
     "lookup": lookup.workloads,

@@ -143,6 +143,35 @@ def disparity_volume_backward(
     scale: float,
     /,
 ) -> Call: ...
+def deform_conv(
+    input: _Tensor,
+    offset: _Tensor,
+    weight: _Tensor,
+    mask: _Tensor,
+    bias: _Tensor,
+    out: _Tensor,
+    stride: _Pair,
+    padding: _Pair,
+    dilation: _Pair,
+    /,
+) -> Call: ...
+def deform_conv_backward(
+    input: _Tensor,
+    offset: _Tensor,
+    weight: _Tensor,
+    mask: _Tensor,
+    grad_out: _Tensor,
+    grad_input: _Tensor,
+    grad_offset: _Tensor,
+    grad_weight: _Tensor,
+    grad_mask: _Tensor,
+    stride: _Pair,
+    padding: _Pair,
+    dilation: _Pair,
+    deterministic: bool,
+    /,
+) -> Call: ...
+def deform_conv_shared_memory(dtype: int, outputs: int, /) -> int: ...
 def row_lookup(
     rows: _Tensor, position: _Tensor, out: _Tensor, levels: int, radius: int, scale: float, /
 ) -> Call: ...

@@ -6,6 +6,7 @@ from .functions._attention import deform_attention
 from .functions._ball_query import ball_query
 from .functions._correlation import correlation, correlation_transpose
 from .functions._deform2d import deform2d
+from .functions._deform_conv import deform_conv2d
 from .functions._disparity import disparity_volume
 from .functions._emd import emd, emd_match
 from .functions._farthest import farthest_points
@@ -34,6 +35,7 @@ __all__ = [
     "correlation_transpose",
     "deform2d",
     "deform_attention",
+    "deform_conv2d",
     "disparity_volume",
     "emd",
     "emd_match",

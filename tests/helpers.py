@@ -72,8 +72,7 @@ def check(spec, inputs, options, arrange_grad=lambda grad: grad):
         nonlocal grad
         out = spec.function(*leaves, **options)
         if grad is None:
-            grad = torch.randn_like(out)
-            grad = arrange_grad(grad) if grad.ndim > 1 else arrange_grad(grad[:, None])[:, 0]
+            grad = arrange_grad(torch.randn_like(out))
         assert out.requires_grad == spec.differentiable
         grads = torch.autograd.grad(out, leaves, grad) if spec.differentiable else ()
         return [out.detach(), *grads]
@@ -195,7 +194,7 @@ def _misaligned(tensor):
     return _inside(tensor.flatten(), 0, 1, 1, 0).view(tensor.shape)
 
 
-LAYOUTS = {
+_OF_MATRICES = {
     "contiguous": torch.Tensor.contiguous,
     "channels_last": _channels_last,
     "transposed": lambda t: t.mT.contiguous().mT,
@@ -209,6 +208,11 @@ LAYOUTS = {
     "expanded_batch": lambda t: t[:1].expand_as(t),
     "expanded_channels": lambda t: t[:, :1].expand_as(t),
     "expanded_columns": lambda t: t[..., :1].expand_as(t),
+}
+# A vector is arranged as a column would be.
+LAYOUTS = {
+    name: lambda t, arrange=arrange: arrange(t) if t.ndim > 1 else arrange(t[:, None])[:, 0]
+    for name, arrange in _OF_MATRICES.items()
 }
 
 

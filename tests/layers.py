@@ -34,6 +34,7 @@ LAYERS = {
     "Splat": DropIn(Layer(nn.Splat(mode="softmax")), [MAP, FLOW, (1, 6, 7)]),
     "Deform2d": DropIn(Layer(nn.Deform2d(16, center_feature_scale=True)), [(6, 7, 16)]),
     "DeformAttention": DropIn(Layer(nn.DeformAttention(16, 2, 2), LEVELS), QUERIES),
+    "DeformConv2d": DropIn(Layer(nn.DeformConv2d(MAP[0], 3, 3, padding=1)), [MAP, (18, 6, 7)]),
     "Chamfer": DropIn(Layer(nn.Chamfer()), CLOUDS),
     "ApproxEMD": DropIn(Layer(nn.ApproxEMD()), CLOUDS, onnx=False),
     "EMD": DropIn(Layer(nn.EMD()), [CLOUDS[0]] * 2, onnx=False),

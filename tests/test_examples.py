@@ -41,6 +41,13 @@ def test_align(example, device):
     assert numbers("#% of", printed)[0] > 55
 
 
+def test_learn_alignment(example, device):
+    printed = example("learn_alignment", "--device", device, "--steps", "80")
+    before, after = numbers("# dB", printed)
+    assert after > before + 7
+    assert numbers("#% of", printed)[0] > 60
+
+
 def test_attend(example, device):
     before, after = numbers("# (?:before|after)", example("attend", "--device", device))
     assert after < before / 5

@@ -62,6 +62,8 @@ def test_schemas_never_change():
         "int[2] kernel_size, int[2] stride, int[2] padding, int[2] dilation, Scalar offset_scale, "
         "bool softmax, bool remove_center"
     )
+    convolved = "Tensor input, Tensor offset, Tensor weight, Tensor? mask"
+    sliding = "int[2] stride, int[2] padding, int[2] dilation"
     apart = f"Tensor value, Tensor offset, Tensor weight, {deform}"
     packed = f"Tensor value, Tensor offset_mask, int groups, {deform}"
     schemas = {str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith("matchops::")}
@@ -126,6 +128,9 @@ def test_schemas_never_change():
         "bool[2] output_mask) -> (Tensor, Tensor)",
         "matchops::correlation_transpose(Tensor weight, Tensor second, int[2] patch_size, "
         "int[2] patch_dilation, Scalar scale) -> Tensor",
+        f"matchops::deform_conv2d({convolved}, Tensor? bias, {sliding}) -> Tensor",
+        f"matchops::deform_conv2d_backward(Tensor grad, {convolved}, {sliding}, "
+        "bool[4] output_mask) -> (Tensor, Tensor, Tensor, Tensor)",
         f"matchops::deform2d({apart}) -> Tensor",
         f"matchops::deform2d_backward(Tensor grad, {apart}, bool[3] output_mask) "
         "-> (Tensor, Tensor, Tensor)",

@@ -116,9 +116,10 @@ class BackwardOp(Op):
         of: Any = None,
         *,
         saved: int = 0,
+        vmap: Callable[..., Any] = fold_into_batch,
     ) -> None:
         self.of, self.leading = of, 1 + saved
-        function = subclass(_BackwardFunction, schema.partition("(")[0])
+        function = subclass(_BackwardFunction, schema.partition("(")[0], vmap=classmethod(vmap))
         unbatched = {self.leading + p: name for p, name in of.unbatched.items()} if of else None
         super().__init__(
             schema, options, allocate, compute, self._plain, function, unbatched=unbatched
@@ -210,5 +211,3 @@ class _BackwardFunction(OpFunction):
                 b if a is None or b is None else a + b
                 for a, b in zip(of_grad, of_inputs, strict=True)
             )
-
-    vmap = classmethod(fold_into_batch)

@@ -58,6 +58,10 @@ def autocast(args: tuple[Any, ...], positions: Sequence[int]) -> tuple[Any, ...]
     cast, dtype = list(args), torch.get_autocast_dtype(device)
     for position in positions:
         value = cast[position]
-        if value.dtype not in (dtype, torch.float64) and value.is_floating_point():
+        if (
+            value is not None
+            and value.dtype not in (dtype, torch.float64)
+            and value.is_floating_point()
+        ):
             cast[position] = value.to(dtype)
     return tuple(cast)

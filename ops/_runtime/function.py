@@ -86,7 +86,7 @@ def mark_constant(ctx: Any, *outputs: Tensor | None) -> None:
 def fold_into_batch(
     function: type[OpFunction], info: Any, in_dims: Sequence[Any], *inputs: Any
 ) -> tuple[Any, Any]:
-    """Every op's rule for ``vmap``: one call, on a batch that is that many times as large."""
+    """The usual rule for ``vmap``: one call, on a batch that is that many times as large."""
     op, copies, folded = function.op, info.batch_size, list(inputs)
     for position, (tensor, dim) in enumerate(zip(inputs[: op.count], in_dims, strict=False)):
         if position in op.unbatched:

@@ -161,6 +161,25 @@ def cuda_shared_memory(index: int) -> int:
     return _C.cuda_shared_memory(index)
 
 
+class Card(NamedTuple):
+    arch: int
+    shared_memory: int
+
+
+def card_of(tensor: Tensor) -> Card | None:
+    """The GPU whose kernels a call on the tensor would launch, for an op that chooses in Python."""
+    if _dry_run:
+        return _dry_run[-1]
+    if not tensor.is_cuda or CUDA_VERSION is None:
+        return None
+    return Card(cuda_arch(tensor.get_device()), cuda_shared_memory(tensor.get_device()))
+
+
+def deform_conv_shared_memory(dtype: torch.dtype, outputs: int) -> int:
+    """The bytes that the backward pass needs, for a weight group with so many outputs."""
+    return _C.deform_conv_shared_memory(DTYPES[dtype], min(outputs, 2**16))
+
+
 def cpu_vector_bytes() -> int:
     """The width of the vectors that the CPU kernels use here."""
     return _C.cpu_vector_bytes()
@@ -176,6 +195,14 @@ def strategies() -> Iterator[set[str]]:
 
 
 _limits: list[tuple[int, ...]] = [(_UNLIMITED,) * 5]
+_dry_run: list[Card] = []
+choices: list[dict[Any, Any]] = []  # what has been remembered for the present limits
+
+
+def _apply_limits() -> None:
+    _C.set_limits(*_limits[-1])
+    for remembered in choices:
+        remembered.clear()
 
 
 @contextmanager
@@ -190,12 +217,12 @@ def limits(
     another, the lower limits count."""
     wanted = shared_memory, multiprocessors, cuda_arch, cpu_vector, indices
     _limits.append(tuple(map(min, _limits[-1], wanted)))
-    _C.set_limits(*_limits[-1])
+    _apply_limits()
     try:
         yield
     finally:
         _limits.pop()
-        _C.set_limits(*_limits[-1])
+        _apply_limits()
 
 
 class DryLaunch(NamedTuple):
@@ -212,8 +239,10 @@ def dry_run(cuda_arch: int, multiprocessors: int, shared_memory: int) -> Iterato
     launches: list[DryLaunch] = []
     with limits(shared_memory, multiprocessors, cuda_arch):
         _C.set_dry_run(True)
+        _dry_run.append(Card(_limits[-1][2], _limits[-1][0]))
         try:
             yield launches
         finally:
+            _dry_run.pop()
             _C.set_dry_run(False)
             launches += map(DryLaunch._make, _C.take_dry_launches())

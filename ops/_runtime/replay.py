@@ -26,6 +26,7 @@ def replaying(
     Without ``every_output``, a replay returns None for each output that the kernel does not write.
     """
     replays: dict[tuple[Any, ...], Callable[..., Any]] = {}
+    native.choices.append(replays)
 
     def run(*args: Any) -> Any:
         parts: list[Any] = [args[count:]]

@@ -7,6 +7,7 @@ from ._approx_emd import ApproxEMDFunction
 from ._attention import DeformAttentionFunction
 from ._correlation import CorrelationFunction, CorrelationTransposeFunction
 from ._deform2d import Deform2dFunction
+from ._deform_conv import DeformConv2dFunction
 from ._disparity import DisparityVolumeFunction
 from ._emd import EMDFunction
 from ._gather import GatherPointsFunction
@@ -26,6 +27,7 @@ __all__ = [
     "CorrelationTransposeFunction",
     "Deform2dFunction",
     "DeformAttentionFunction",
+    "DeformConv2dFunction",
     "DisparityVolumeFunction",
     "EMDFunction",
     "GatherPointsFunction",

@@ -71,9 +71,17 @@ def count_points(op: str, kernel_size: Sequence[int], remove_center: bool) -> in
     return taps - 1 if remove_center else taps
 
 
-def _check_limits(op: str, shape: Sequence[int], options: Options, sampled: int) -> None:
-    _, height, width, channels = shape
-    (kh, kw), _, (pad_h, pad_w), (dh, dw), *_ = options
+def check_limits(
+    op: str,
+    size: Sequence[int],
+    kernel_size: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    sampled: int,
+) -> None:
+    """``size`` is ``(H, W, C)``, and ``sampled`` is ``Ho * Wo * K``."""
+    height, width, channels = size
+    (kh, kw), (pad_h, pad_w), (dh, dw) = kernel_size, padding, dilation
     if (
         max(height, width, channels, abs(pad_h), abs(pad_w), dh * (kh - 1), dw * (kw - 1))
         > _MAX_LENGTH
@@ -98,7 +106,7 @@ def check_value(op: str, value: Tensor, options: Options) -> tuple[Shape, int]:
     points = count_points(op, kernel_size, remove_center)
     # Not while tracing with symbols, where each comparison would become a guard.
     if type(rows * columns * channels) is int:
-        _check_limits(op, shape, options, rows * columns * points)
+        check_limits(op, shape[1:], kernel_size, padding, dilation, rows * columns * points)
     if type(offset_scale) is float and not math.isfinite(offset_scale):
         raise ValueError(f"{op}: offset_scale must be finite, got {offset_scale}")
     return (batch, rows, columns, channels), points

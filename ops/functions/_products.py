@@ -55,9 +55,13 @@ def _allocate(first: Tensor, second: Tensor, _: NoOptions) -> Tensor:
 
 
 def _compute(out: Tensor, first: Tensor, second: Tensor, _: NoOptions) -> Launch | None:
-    sizes = *first.shape, second.shape[3]
-    suits = out.is_cuda and out.dtype == torch.float32 and all(0 < n <= 2**30 for n in sizes)
-    if suits and native.CUDA_VERSION and native.cuda_arch(out.get_device()) >= 80:
+    card, sizes = native.card_of(out), (*first.shape, second.shape[3])
+    if (
+        card
+        and card.arch >= 80
+        and out.dtype == torch.float32
+        and 0 < min(sizes) <= max(sizes) <= 2**30
+    ):
         return native.run("row_products", out, (first, second, out), ())
     dtypes.without_autocast(torch.matmul, first.detach(), second.detach(), out=out)
     return None

@@ -10,6 +10,7 @@ from ._approx_emd import approx_emd, approx_match
 from ._attention import deform_attention
 from ._correlation import correlation, correlation_transpose
 from ._deform2d import deform2d
+from ._deform_conv import deform_conv2d
 from ._farthest import farthest_points
 from ._gather import gather_points
 from ._lookup import CorrelationPyramid, correlation_lookup
@@ -31,6 +32,7 @@ __all__ = [
     "correlation_transpose",
     "deform2d",
     "deform_attention",
+    "deform_conv2d",
     "disparity_volume",
     "farthest_points",
     "gather_points",

@@ -52,7 +52,9 @@ def test_bad_sample_leaves_its_neighbours_alone(spec, value, layout, dtype, devi
     function = spec.bound(spec.typical)
     inputs = [LAYOUTS[layout](t) for t in spec.inputs(spec.typical.with_size(0, 3), device, dtype)]
     expected = value_and_grads(function, inputs)
-    for tensor in inputs:
-        tensor[1] = value
+    batched = [index for index in range(len(inputs)) if index not in spec.unbatched]
+    for index in batched:
+        inputs[index][1] = value
     actual = value_and_grads(function, inputs)
-    spec.assert_same([t[::2] for t in actual], [t[::2] for t in expected])
+    kept = [0, *(1 + index for index in batched if spec.differentiable)]
+    spec.assert_same([actual[i][::2] for i in kept], [expected[i][::2] for i in kept])

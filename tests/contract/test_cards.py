@@ -86,8 +86,8 @@ def test_an_h100_takes_each_route(spec, route):
         value_and_grads(spec.bound(route.case), inputs)
         with deterministic():
             value_and_grads(spec.bound(route.case), inputs)
-    # Python asks for these only where a tensor really is on a GPU.
-    assert ran >= route.strategies - {"attention.fill_nan", "products.tiled"}
+    # That one is for level shapes on a GPU. Here their tensor is on the host, which checks them.
+    assert ran >= route.strategies - {"attention.fill_nan"}
 
 
 @pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)

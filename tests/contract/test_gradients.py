@@ -72,5 +72,6 @@ def test_only_needed_gradients_are_computed(spec, device):
         tensors = list(filter(torch.is_tensor, seen.calls[0][1]))
         joined = len(inputs) - len(tensors)
         shape = tensors[max(index - joined, 0)].shape if spec.composite else leaf.shape
-        assert shapes == [shape] * (1 if spec.true_gradient else 2)
+        # The gradient of a bias is torch's sum.
+        assert shapes == [shape] * (leaf.ndim > 1) * (1 if spec.true_gradient else 2)
         assert_close(leaf.requires_grad_(False).grad, expected[index])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ..helpers import assert_all_equal, deterministic, name_of, value_and_grads
-from ..specs import each, each_spec
+from ..specs import each, each_spec, each_spec_that
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=name_of)
@@ -19,7 +19,7 @@ def test_deterministic_mode(spec, case, dtype, device):
         assert_all_equal(other, first)
 
 
-@each_spec
+@each_spec_that(lambda spec: not spec.by_taps)
 def test_any_number_of_cpu_threads(spec):
     function, inputs = spec.bound(spec.typical), spec.inputs(spec.typical, "cpu")
     expected, before = value_and_grads(function, inputs), torch.get_num_threads()

@@ -19,6 +19,8 @@ def long_way(function, inputs):
 
 @each_spec
 def test_second_call_is_replayed(spec, device):
+    if spec.by_taps and (device == "cpu" or native.cuda_arch(0) < 80):
+        pytest.skip("only a single launch is replayed")
     function = spec.bound(spec.typical)
     first = value_and_grads(function, spec.inputs(spec.typical, device))
     kept = [tensor.clone() for tensor in first]

@@ -36,7 +36,8 @@ def test_gradient_of_a_sum(spec, device):
 def test_results_keep_the_layout(spec, layout, device):
     inputs = [LAYOUTS[layout](tensor) for tensor in spec.inputs(spec.typical, device)]
     for result in value_and_grads(spec.bound(spec.typical), inputs)[: spec.composite or None]:
-        assert (result if layout == "contiguous" else result.movedim(1, -1)).is_contiguous()
+        planar = layout == "contiguous" or result.ndim == 1
+        assert (result if planar else result.movedim(1, -1)).is_contiguous()
 
 
 @pytest.mark.parametrize("value", [0, 1])
@@ -71,8 +72,11 @@ def test_many_elements(spec, case, device):
     """The batch repeats three samples, so the last three must give what those do alone."""
     three = spec.inputs(case.with_size(0, 3), device, torch.float16)
     expected = value_and_grads(spec.bound(case), three, spec.bound(case)(*three))
-    inputs = [t.repeat(case.size[0] // 3, *[1] * (t.ndim - 1)) for t in three]
+    copies = [1 if index in spec.unbatched else case.size[0] // 3 for index in range(len(three))]
+    inputs = [t.repeat(n, *[1] * (t.ndim - 1)) for t, n in zip(three, copies, strict=True)]
     for index, leaf in enumerate(inputs):
+        if index in spec.unbatched:
+            continue
         leaf.requires_grad_()
         out = spec.bound(case)(*inputs)
         grads = torch.autograd.grad(out, leaf, out.detach()) if spec.differentiable else []

@@ -59,10 +59,11 @@ def test_compile_under_autocast(spec, device):
     assert_all_close(actual, expected)
 
 
-def exported_and_loaded(function, inputs, strict):
+def exported_and_loaded(function, inputs, strict, unbatched=()):
     batch = {0: torch.export.Dim("batch")}
+    shapes = tuple(None if index in unbatched else batch for index in range(len(inputs)))
     program = torch.export.export(
-        Wrapper(function), tuple(inputs), dynamic_shapes=((batch,) * len(inputs),), strict=strict
+        Wrapper(function), tuple(inputs), dynamic_shapes=(shapes,), strict=strict
     )
     file = io.BytesIO()
     torch.export.save(program, file)
@@ -74,7 +75,7 @@ def exported_and_loaded(function, inputs, strict):
 @each_spec
 def test_export_saves_loads_and_trains(spec, strict, device):
     function, inputs = spec.bound(spec.tiny), spec.inputs(spec.tiny, device)
-    loaded = exported_and_loaded(function, inputs, strict)
+    loaded = exported_and_loaded(function, inputs, strict, spec.unbatched)
     inputs = spec.inputs(spec.tiny.with_size(0, 5), device)
     assert_all_close(value_and_grads(loaded, inputs), value_and_grads(function, inputs))
 

@@ -130,8 +130,16 @@ def test_vmap_is_one_call(spec, device):
 def test_gradients_of_each_sample(spec, device):
     function, _, inputs = tiny(spec, device)
     every = tuple(range(len(inputs)))
-    of_one = func.grad(loss_of(lambda *sample: function(*(t[None] for t in sample))), every)
-    assert_all_close(torch.vmap(of_one)(*inputs), func.grad(loss_of(function), every)(*inputs))
+    dims = tuple(None if index in spec.unbatched else 0 for index in every)
+
+    def of_one(*sample):
+        return function(
+            *(t if dim is None else t[None] for t, dim in zip(sample, dims, strict=True))
+        )
+
+    grads = torch.vmap(func.grad(loss_of(of_one), every), dims)(*inputs)
+    grads = [grad.sum(0) if dim is None else grad for grad, dim in zip(grads, dims, strict=True)]
+    assert_all_close(grads, func.grad(loss_of(function), every)(*inputs))
 
 
 @needs_transforms_key

@@ -100,6 +100,7 @@ class Spec:
     many_samples: Case  # a batch over 65,535
     many_elements: dict[str, Case]  # a tensor of over 2^31 elements; the batch is a multiple of 3
     positions: tuple[int, ...] = ()  # the inputs that may be float32 beside half features
+    unbatched: tuple[int, ...] = ()  # the inputs that all samples share
     any_width: tuple[str, ...] = ()  # the ops' arguments whose last size no other one fixes
     unconstrained: tuple[str, ...] = ()  # those of which only the number of dimensions is fixed
     adapt: Callable = lambda public: public  # makes a function of the tensors and the options
@@ -117,6 +118,7 @@ class Spec:
     twice_differentiable: bool = True
     onnx: bool = True
     always_repeatable: bool = True  # on the GPU too, and outside deterministic mode
+    by_taps: bool = False  # whether the CPU runs it as many launches, with torch's bmm between
     label: str = ""  # for the second spec of a function
 
     def __str__(self):

@@ -5,7 +5,7 @@
 // the order of the channels, so each lane's 16 bytes are its part of the operand as they are.
 // Why: the boxes differ from tile to tile, so staging them would take a worst case of shared memory
 // and make every warp wait for the slowest.
-#include "matching/lookup/operands.cuh"
+#include "common/bfloat16_split.cuh"
 #include "matching/lookup/strategies.h"
 #include "matching/lookup/windows.cuh"
 

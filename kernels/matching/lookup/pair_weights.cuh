@@ -4,7 +4,7 @@
 // two bfloat16s, in rows of 64 cells, from where either map's gradient can take it as an operand.
 #pragma once
 
-#include "matching/lookup/operands.cuh"
+#include "common/bfloat16_split.cuh"
 #include "matching/lookup/tile_pairs.h"
 
 namespace matchops::lookup {

@@ -2,7 +2,7 @@
 // pixels.
 #pragma once
 
-#include "matching/lookup/operands.cuh"
+#include "common/bfloat16_split.cuh"
 #include "matching/lookup/strip.cuh"
 
 namespace matchops::lookup {

@@ -1,14 +1,14 @@
-// Tensor-core operands that go from global memory to registers with no stop in shared memory.
+// Tensor-core operands of 16 bits, for the operators that interpolate.
 //
 // A float is the sum of two bfloat16s, and a product takes three of the four terms, which is within
 // about 6e-6. That is a quarter less work than common/mma.cuh, whose accuracy no interpolated
-// result needs. The coordinates' gradient is made of differences of such products, which on smooth
-// features are much smaller than they are, so it takes two more terms.
+// result needs. The lookup's gradient for its coordinates is made of differences of such products,
+// which on smooth features are much smaller than they are, so it takes two more terms.
 #pragma once
 
 #include "common/vector.cuh"
 
-namespace matchops::lookup {
+namespace matchops {
 
 using Words = Vector<uint32_t, 4>;
 
@@ -86,4 +86,4 @@ struct SplitLeft {
   }
 };
 
-}  // namespace matchops::lookup
+}  // namespace matchops

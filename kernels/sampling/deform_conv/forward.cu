@@ -1,0 +1,117 @@
+// The forward pass. A block has one tile and up to 256 outputs, and goes through the chunks of
+// their weight group:
+//
+//   sample the chunk (sampler.cuh) | barrier | sums[outputs, pixels] += weight * columns | barrier
+//
+// While one block of a multiprocessor samples, others multiply. The bandwidth of L1, which the
+// corners and the operands share, is what limits it.
+#include "sampling/deform_conv/sampler.cuh"
+
+namespace matchops::deform_conv {
+namespace {
+
+template <class T>
+struct WeightSource {
+  Problem p;
+  Tiling t;
+
+  __device__ __forceinline__ auto matrix(int64_t chunk) const {
+    return [this, chunk](int row, int k) { return weight_at<T>(p, t, int(chunk), row, k); };
+  }
+};
+
+template <class T>
+struct ForwardArgs {
+  ForwardParams p;
+  Tiling t;
+  Images images;
+  const Fragments<T>* weight;
+  Divisor output_blocks, groups;
+  bool in_pairs;  // whether two pixels of the output from an even column on are an aligned vector
+};
+
+template <class T, int kRows>
+__device__ __forceinline__ void write(const ForwardArgs<T>& args, const float (&sums)[kRows][8][4],
+                                      int sample, int tile, int group, int first) {
+  const ForwardParams& p = args.p;
+  const Tiling& t = args.t;
+  const int lane = threadIdx.x % 32, output = group * t.group_outputs + first + lane / 4;
+  const int outputs = t.group_outputs - first - lane / 4;
+  float biases[2 * kRows] = {};
+#pragma unroll
+  for (int i = 0; i < 2 * kRows; ++i) {
+    const T* bias = static_cast<const T*>(p.bias) + (output + 8 * i) * p.bias_stride;
+    if (p.bias && 8 * i < outputs) biases[i] = widen(*bias);
+  }
+#pragma unroll
+  for (int n = 0; n < 8; ++n) {
+    const Pixel pixel = t.pixel(tile, 8 * n + lane % 4 * 2);
+    T* to = p.out.template at<T>(sample, output, pixel.y, pixel.x);
+#pragma unroll
+    for (int i = 0; i < 2 * kRows; ++i, to += 8 * p.out.channel) {
+      const float (&four)[4] = sums[i / 2][n];
+      const float values[2] = {four[i % 2 * 2] + biases[i], four[i % 2 * 2 + 1] + biases[i]};
+      const Vector<T, 2> pair = narrow<T>(values);
+      const bool wanted = pixel.valid & (8 * i < outputs);
+      if (args.in_pairs) {
+        if (wanted) store_global(to, pair);
+      } else {
+        ptx::store_if(wanted, to, pair.value[0]);
+        ptx::store_if(wanted & (pixel.x + 1 < t.width), to + p.out.x, pair.value[1]);
+      }
+    }
+  }
+}
+
+template <class T, int kRows>
+__global__ void __launch_bounds__(128 * kRows, 4 / kRows)
+    forward_kernel(const __grid_constant__ ForwardArgs<T> args) {
+  const ForwardParams& p = args.p;
+  const Tiling& t = args.t;
+  auto& columns = *reinterpret_cast<Columns<T>*>(ptx::shared_memory());
+  const int warps = blockDim.x / 32, row_groups = args.output_blocks.value * warps * kRows;
+  int sample = blockIdx.x;
+  const int row_group = (args.output_blocks.peel(sample) * warps + ptx::warp_index()) * kRows;
+  const int group = args.groups.peel(sample), tile = t.tiles.peel(sample);
+  const int begin = group * t.group_chunks.value, end = begin + t.group_chunks.value;
+  const T* images = images_of<T>(t, args.images, sample);
+  ptx::await_previous_kernel();
+
+  Points<T, 4> points;
+  const auto slabs = [&](int chunk) { return args.images.slabs + chunk * t.slots(); };
+  points.fetch(p, t, sample, tile, slabs(begin));
+  float sums[kRows][8][4] = {};
+#pragma unroll 1
+  for (int chunk = begin; chunk < end; ++chunk) {
+    points.publish(p, t, slabs(chunk), columns.records);
+    __syncthreads();
+    columns.template sample<4 / kRows>(t, images);
+    Rows<T, kRows> weight(args.weight + (int64_t{chunk} * row_groups + row_group));
+    points.fetch(p, t, sample, tile, slabs(min(chunk + 1, end - 1)));
+    __syncthreads();
+    weight.template multiply<false>(sums, columns.matrix);
+  }
+  write(args, sums, sample, tile, group, 16 * row_group);
+}
+
+}  // namespace
+
+void forward(const Context& context, const ForwardParams& p, const Tiling& t,
+             const Images& images) {
+  dispatch_rows(p, t, [&](auto type, auto rows) {
+    using T = decltype(type);
+    const int chunks = p.weight_groups * t.group_chunks.value;
+    const ForwardArgs<T> args{p,
+                              t,
+                              images,
+                              pack<T>(context, chunks, t.padded_outputs(), WeightSource<T>{p, t}),
+                              Divisor(t.output_blocks()),
+                              Divisor(p.weight_groups),
+                              t.width % 2 == 0 && p.out.pixel_vectors(2)};
+    const int64_t blocks = p.batch * t.tiles.value * p.weight_groups * t.output_blocks();
+    cuda::launch(context, "deform_conv.forward", forward_kernel<T, rows>,
+                 {blocks, 32 * t.warps(), Columns<T>::bytes(t), true}, args);
+  });
+}
+
+}  // namespace matchops::deform_conv
