@@ -66,8 +66,8 @@ def main() -> None:
     torch.manual_seed(0)
     *frames, disparity = _common.motorcycle(args.device)
     left, right = (avg_pool2d(frame, SHRINK) for frame in frames)
-    patches = [_common.patch_features(frame, SHRINK) for frame in frames]
-    costs = (8 * matchops.correlation(*patches, (1, 2 * REACH + 1))).softmax(1)
+    first, second = (_common.patch_features(frame, SHRINK) for frame in frames)
+    costs = (8 * matchops.correlation(first, second, (1, 2 * REACH + 1))).softmax(1)
 
     model = Alignment().to(args.device)
     optimiser = torch.optim.Adam(model.parameters())

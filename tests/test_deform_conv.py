@@ -41,6 +41,16 @@ def test_the_layer_checks_its_arguments(arguments, message):
         matchops.nn.DeformConv2d(*arguments)
 
 
+@pytest.mark.tracing
+@pytest.mark.filterwarnings("ignore")
+def test_the_layer_can_be_scripted():
+    layer = matchops.nn.DeformConv2d(4, 3, 3, padding=1)
+    inputs = [torch.randn(2, channels, 5, 6) for channels in (4, 18, 9)]
+    assert_all_close(
+        value_and_grads(torch.jit.script(layer), inputs), value_and_grads(layer, inputs)
+    )
+
+
 def test_without_offsets_it_is_a_convolution(device):
     case = conv(2, 32, 9, 12, 10, groups=2, stride=(2, 1), dilation=(1, 2), padding=2)
     input, offset, weight, _, bias = DEFORM_CONV.inputs(case, device)

@@ -305,3 +305,22 @@ def deform_conv2d(
         [3.0, 6.0, 4.0]
     """
     return _DEFORM_CONV(*_parse(input, offset, weight, bias, stride, padding, dilation, mask))
+
+
+def _in_torchscript(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: tuple[int, int] = (1, 1),
+    padding: tuple[int, int] = (0, 0),
+    dilation: tuple[int, int] = (1, 1),
+    mask: Tensor | None = None,
+) -> Tensor:
+    """What ``torch.jit.script`` compiles in the function's place, as it can torchvision's."""
+    return torch.ops.matchops.deform_conv2d(
+        input, offset, weight, mask, bias, stride, padding, dilation
+    )
+
+
+deform_conv2d.__prepare_scriptable__ = lambda: _in_torchscript  # type: ignore[attr-defined]

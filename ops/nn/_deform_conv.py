@@ -62,8 +62,9 @@ class DeformConv2d(nn.Module):
             nn.init.uniform_(self.bias, -bound, bound)
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
-        options = self.stride, self.padding, self.dilation
-        return deform_conv2d(input, offset, self.weight, self.bias, *options, mask)
+        return deform_conv2d(
+            input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
+        )
 
     def extra_repr(self) -> str:
         names = "kernel_size", "stride", "padding", "dilation", "groups"
