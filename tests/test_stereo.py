@@ -123,7 +123,7 @@ def test_a_real_pair(dtype, device):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("sizes", [(1, 1, 1), (130, 37, 5), (64, 256, 132), (201, 17, 259)])
+@pytest.mark.parametrize("sizes", [(1, 64, 1), (130, 77, 5), (64, 256, 132), (201, 65, 259)])
 @pytest.mark.parametrize("turned", [(False, False), (False, True), (True, False), (True, True)])
 def test_the_products_in_every_layout(turned, sizes):
     if native.cuda_arch(0) < 80:
@@ -137,6 +137,19 @@ def test_the_products_in_every_layout(turned, sizes):
             actual = torch.ops.matchops.pyramid_products(a, b)
         assert ran == {"products.tiled"}
         assert_close(actual, a.double() @ b.double(), 5e-6)
+
+
+@pytest.mark.parametrize("channels", [64, 256])
+def test_a_positions_gradient_on_smooth_features_is_as_good_as_in_float32(channels, device):
+    case = STEREO_PYRAMID.smooth.with_size(1, channels)
+    inputs = STEREO_PYRAMID.inputs(case, device)
+    plain = STEREO_PYRAMID.plain(case, inputs)
+    exact = value_and_grads(plain, [tensor.double() for tensor in inputs])[-1]
+    ours, theirs = (
+        (value_and_grads(function, inputs)[-1] - exact).norm()
+        for function in (STEREO_PYRAMID.bound(case), plain)
+    )
+    assert ours < 2 * theirs
 
 
 @pytest.mark.parametrize("learned", [False, True])

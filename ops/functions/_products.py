@@ -1,6 +1,6 @@
 """The products behind a stereo pyramid: a matrix product for each row of an image.
 
-Tensor cores do float32, and torch's ``matmul`` the rest. Even that needs an op around it, as
+Tensor cores do long sums in float32, and torch's ``matmul`` the rest. Even that needs an op around it, as
 autocast would lower the precision of its backward pass.
 """
 
@@ -16,6 +16,9 @@ from .._runtime.native import Launch
 from .._runtime.operator import NoOptions, Op
 
 _NAME = "pyramid_products"
+# The tensor cores round each term more coarsely than float32 does. Over this many terms that
+# averages out to less than the rounding of the sum, which a position's gradient needs.
+_LEAST_TERMS = 64
 
 
 class _ProductsFunction(OpFunction):
@@ -56,12 +59,8 @@ def _allocate(first: Tensor, second: Tensor, _: NoOptions) -> Tensor:
 
 def _compute(out: Tensor, first: Tensor, second: Tensor, _: NoOptions) -> Launch | None:
     card, sizes = native.card_of(out), (*first.shape, second.shape[3])
-    if (
-        card
-        and card.arch >= 80
-        and out.dtype == torch.float32
-        and 0 < min(sizes) <= max(sizes) <= 2**30
-    ):
+    suits = out.dtype == torch.float32 and sizes[3] >= _LEAST_TERMS and max(sizes) <= 2**30
+    if suits and out.numel() and card and card.arch >= 80:
         return native.run("row_products", out, (first, second, out), ())
     dtypes.without_autocast(torch.matmul, first.detach(), second.detach(), out=out)
     return None

@@ -56,7 +56,8 @@ def test_compile_under_autocast(spec, device):
     with torch.autocast(device, torch.bfloat16):
         actual, expected = value_and_grads(compiled, inputs), value_and_grads(function, inputs)
     assert actual[0].dtype == (torch.bfloat16 if spec.casts else torch.float32)
-    assert_all_close(actual, expected)
+    # An eager pyramid has other kernels for its gradients, which round differently.
+    assert_all_close(actual, expected, spec.composite and spec.tolerance[actual[0].dtype])
 
 
 def exported_and_loaded(function, inputs, strict, unbatched=()):

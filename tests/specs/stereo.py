@@ -222,7 +222,7 @@ STEREO_PYRAMID = replace(
     },
     routes={
         "staged": Route({"row_lookup.staged_forward", *GRADIENTS}, look(2, 6, 3, 37, 290)),
-        "products": Route({"products.tiled"}, look(2, 20, 2, 132, 140), needs_arch=80),
+        "products": Route({"products.tiled"}, look(2, 68, 2, 132, 140), needs_arch=80),
     },
     mistakes=LOOKUP_MISTAKES | MAP_MISTAKES,
     many_elements={"maps": look(2049, 256, 64, 64, 8, levels=1, radius=1)},

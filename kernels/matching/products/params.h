@@ -1,7 +1,7 @@
 // The matrix products behind a stereo pyramid, one for each row of an image:
 //   out[b, y, m, n] = sum_k first[b, y, m, k] * second[b, y, k, n]
 //
-// Both gradients are such products too. The kernel is for float32 from sm_80 on, and
+// Both gradients are such products too. The kernel is for float32 from sm_80 on and a long sum, and
 // ops/functions/_products.py leaves everything else to torch's matmul.
 #pragma once
 

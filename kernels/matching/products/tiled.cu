@@ -1,8 +1,4 @@
-// float32 products on tensor cores.
-//
-// A float is the sum of two TF32 numbers, and a product takes three of the four terms. The cheaper
-// correction of common/mma.cuh is too coarse for a position's gradient, which is a difference of
-// products. Tensor cores truncate as they add, which makes a sum of 256 like terms 3e-6 too small.
+// float32 products on tensor cores, with the correction of common/mma.cuh.
 //
 //   +----+----+----+----+     A block has 128 x 128 results, and each of its eight warps 64 x 32.
 //   | 0  | 1  | 2  | 3  |     The operands pass through shared memory in slices 16 deep, each
@@ -10,6 +6,7 @@
 //   | 4  | 5  | 6  | 7  |
 //   +----+----+----+----+     The tensor cores are what limits it.
 #include "common/launch.cuh"
+#include "common/mma.cuh"
 #include "common/vector.cuh"
 #include "matching/products/params.h"
 
@@ -57,23 +54,15 @@ class Slice {
     return kDeep ? (line + lane) * kLinePitch : line + lane / 4 * 4 + lane % 4 * kDepthPitch;
   }
 
-  // This lane's four lines, `line` further on and at depth k + lane % 4, as two TF32 numbers each.
-  static __device__ __forceinline__ void read(uint32_t (&high)[4], uint32_t (&low)[4],
-                                              const float* from, int line, int k) {
+  // This lane's four lines, `line` further on and at depth k + lane % 4.
+  static __device__ __forceinline__ void read(uint32_t (&bits)[4], const float* from, int line,
+                                              int k) {
     from += line * kLinePitch + k * kDepthPitch;
-    uint32_t bits[4];
     if constexpr (kDeep) {
       ptx::load_matrices<false>(bits, from);
     } else {
       const auto vector = load<4>(from);
       memcpy(bits, &vector, sizeof(bits));
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      // Adding about half a unit before cutting rounds, and rounding toward zero cannot overflow.
-      const float value = bit_cast<float>(bits[i]);
-      high[i] = bit_cast<uint32_t>(__fmul_rz(value, 1 + 0x1.6p-12f)) & 0xffffe000u;
-      low[i] = bit_cast<uint32_t>(value - bit_cast<float>(high[i]));
     }
   }
 };
@@ -82,21 +71,33 @@ class Slice {
 template <class A, class B>
 __device__ __forceinline__ void add_products(float (&sums)[4][4][4], const float* a, const float* b,
                                              int k, int rows) {
-  uint32_t right[2][2][4], left[2][2][4];  // [high or low][half of the depth][line]
+  uint32_t right[2][4], right_parts[2][4];  // for each half of the depth and each line
 #pragma unroll
-  for (int i = 0; i < 2; ++i) B::read(right[0][i], right[1][i], b, 0, k + 4 * i);
+  for (int i = 0; i < 2; ++i) {
+    B::read(right[i], b, 0, k + 4 * i);
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      const mma::Split split(right[i][n]);
+      right_parts[i][n] = ptx::pack_saturated(split.low, split.whole);
+    }
+  }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (half && rows <= 32) break;
+    uint32_t bits[2][4];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) A::read(left[0][i], left[1][i], a, 32 * half, k + 4 * i);
+    for (int i = 0; i < 2; ++i) A::read(bits[i], a, 32 * half, k + 4 * i);
 #pragma unroll
-    for (int i = 0; i < 3 * 8; ++i) {
-      const int term = i / 8, m = i / 4 % 2, n = i % 4;
-      const auto &ours = left[term == 0], &theirs = right[term == 1];
-      ptx::mma<float>(sums[2 * half + m][n],
-                      {ours[0][2 * m], ours[0][2 * m + 1], ours[1][2 * m], ours[1][2 * m + 1]},
-                      theirs[0][n], theirs[1][n]);
+    for (int m = 0; m < 2; ++m) {
+      const mma::Left<float> left(
+          {bits[0][2 * m], bits[0][2 * m + 1], bits[1][2 * m], bits[1][2 * m + 1]});
+      auto& row = sums[2 * half + m];
+#pragma unroll
+      for (int n = 0; n < 4; ++n) left.multiply(row[n], right[0][n], right[1][n]);
+      // Left::correct, with the right operand split only once.
+#pragma unroll
+      for (int n = 0; n < 4; ++n)
+        ptx::mma<BFloat16>(row[n], left.parts, right_parts[0][n], right_parts[1][n]);
     }
   }
 }
