@@ -58,9 +58,12 @@ def test_search_of_awkward_clouds(x_kind, y_kind, device):
     x, y = AWKWARD[x_kind](2500).to(device), AWKWARD[y_kind](4099).to(device)
     lengths = {"x_lengths": [2049, 2500], "y_lengths": [4099, 70]}
     distance, index = matchops.nearest(x, y, **lengths)
-    expected = matchops.reference.nearest(x.double(), y.double(), **lengths)
-    assert torch.equal(index, expected[1])
-    assert_close(distance, expected[0])
+    for sample, (n, m) in enumerate(zip(*lengths.values(), strict=True)):
+        ours, theirs = x[sample, :n].double(), y[sample, :m].double()
+        least, first = torch.addmm(theirs.square().sum(1), ours, theirs.T, alpha=-2).min(1)
+        assert torch.equal(index[sample, :n], first)
+        assert_close(distance[sample, :n], least + ours.square().sum(1))
+        assert (index[sample, n:] == -1).all()
 
 
 def test_nearest_agrees_with_scipy_on_a_whole_scan(device):
