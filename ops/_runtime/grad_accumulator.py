@@ -58,28 +58,28 @@ _Backlogs: TypeAlias = dict[Hashable, tuple[_Backlog, int]]
 
 class _Accumulate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, copy: Callable[[Tensor], Tensor]) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.matchops_backlogs, ctx.stream = {}, native.stream(tensor.get_device())
-        return tensor.detach()
+        return copy(tensor)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         """``grad`` is from the lookups that went the usual way."""
         if ctx.matchops_backlogs:
             for backlog, index in ctx.matchops_backlogs.pop(private.backward_pass(), {}).values():
                 total = backlog.take(index)
                 grad = total if grad is None else grad + total
-        return grad
+        return grad, None
 
 
 _accumulate = private.bare_apply(_Accumulate)
 
 
-def accumulating(tensor: Tensor) -> Tensor:
-    """The same values. The tensor must be a dense, plain one that nothing else holds, as a change
-    to it would go unnoticed."""
-    return _accumulate(tensor) if tensor.requires_grad and private.backward_pass else tensor
+def accumulating(tensor: Tensor, copy: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:
+    """The same values as a plain tensor's. ``copy`` runs outside autograd. Its result must be
+    dense, and nothing else may hold it, as a change to it would go unnoticed."""
+    return _accumulate(tensor, copy) if tensor.requires_grad else copy(tensor)
 
 
 def _backlogs_of(tensor: Tensor) -> _Backlogs | None:
@@ -87,7 +87,11 @@ def _backlogs_of(tensor: Tensor) -> _Backlogs | None:
     node: Any = tensor.grad_fn
     passes = getattr(node, "matchops_backlogs", None)
     # Autograd orders two streams only for the gradients that it is given.
-    if passes is None or node.stream != native.stream(tensor.get_device()):
+    if (
+        passes is None
+        or not private.backward_pass
+        or node.stream != native.stream(tensor.get_device())
+    ):
         return None
     task = private.backward_pass()
     if task not in passes:

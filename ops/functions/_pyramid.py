@@ -181,6 +181,16 @@ def _add_up(
     native.run("lookup_sum", maps[0], (*maps, *sums, *lookups), (*options[:5], add), len(lookups))
 
 
+def _copy_channels_last(first: Tensor) -> Tensor:
+    """On a GPU a planar map goes through our tiled transpose, as torch's copy has no tiles."""
+    copy = empty_in_layout(first, first.shape, True)
+    in_vectors = first.itemsize < 8 and first.shape[1] * first.itemsize % 16 == 0
+    if native.card_of(first) and in_vectors and 0 < first.numel() < 2**31 and first.stride(3) == 1:
+        native.run("copy_channels_last", first, (first, copy), ())
+        return copy
+    return copy.copy_(first)
+
+
 def _with_margins(second: Tensor, options: PyramidOptions) -> list[Tensor]:
     """Each level for ``padding_mode="border"``, channels-last."""
     levels = halvings(dtypes.widened(second), options.levels)
@@ -242,7 +252,7 @@ class CorrelationPyramid:
             self._first = channels_last_copy(first)
             self._with_margins = _with_margins(second, options)
         elif not torch.compiler.is_dynamo_compiling() and private.is_plain((first, second)):
-            self._first = accumulating(first.clone(memory_format=torch.channels_last))
+            self._first = accumulating(first, _copy_channels_last)
             self._cells = accumulating(flattened_levels(second, options.levels))
         elif plain_form.is_needed(first):
             plain_form.announce(first)

@@ -18,7 +18,8 @@ def test_mistake(spec, mistake, device):
     ):
         spec.function(*inputs, **spec.typical.options | mistake.options)
     # A pyramid is made before it is given its coordinates.
-    assert ran <= ({"lookup.pool", "lookup.cpu_pool"} if "coords" in mistake.message else set())
+    making = {"repack", "lookup.pool", "lookup.cpu_pool"}
+    assert ran <= (making if "coords" in mistake.message else set())
 
 
 @each_spec

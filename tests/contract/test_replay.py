@@ -27,8 +27,9 @@ def test_second_call_is_replayed(spec, device):
     inputs = spec.inputs(spec.typical, device)
     with patch.object(native, "run", wraps=native.run) as run:
         second = value_and_grads(function, inputs)
-    # A pyramid's one launch for all its lookups has no fixed number of tensors.
-    assert {call.args[0] for call in run.call_args_list} <= {"lookup_sum", "row_lookup_sum"}
+    # A pyramid's launches outside its ops come once for all its lookups.
+    outside = {"copy_channels_last", "lookup_sum", "row_lookup_sum"}
+    assert {call.args[0] for call in run.call_args_list} <= outside
     spec.assert_same(second, long_way(function, inputs))
     assert all(map(torch.equal, first, kept))
 

@@ -1,6 +1,7 @@
 #include "common/binding.h"
 #include "matching/lookup/params.h"
 #include "matching/lookup/pooling.h"
+#include "matching/shared/repack.h"
 
 namespace matchops::lookup {
 namespace {
@@ -63,6 +64,9 @@ MATCHOPS_BINDINGS(module) {
   bind(module, "lookup_sum", run_sum);
   bind(module, "lookup_pool", pool<false>);
   bind(module, "lookup_pool_backward", pool<true>);
+#ifdef MATCHOPS_WITH_CUDA
+  bind(module, "copy_channels_last", cuda::copy_channels_last);
+#endif
 }
 
 }  // namespace

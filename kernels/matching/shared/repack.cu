@@ -68,21 +68,11 @@ __global__ void __launch_bounds__(kThreads) repack_kernel(const __grid_constant_
   }
 }
 
-}  // namespace
-
-void repack_channels_last(const Context& context, const std::vector<Map*>& maps, int64_t batch,
-                          int64_t channels, int64_t height, int64_t width) {
-  if (maps.empty()) return;
-  const DType dtype = maps[0]->dtype;
-  const int64_t count = maps.size(), vector = 16 / size_of(dtype);
-  const int64_t padded = round_up(channels, vector), elements = batch * padded * height * width;
-  const Map packed = Map::dense(context.scratch(count * elements * size_of(dtype)), dtype, padded,
-                                height, width, true);
-  RepackArgs args;
-  for (int i = 0; i < count; ++i) {
-    args.from[i] = *maps[i];
-    args.to[i] = *maps[i] = packed.advanced(i * elements);
-  }
+// The maps of `args` are set.
+void run(const Context& context, RepackArgs args, int64_t count, int64_t batch, int64_t channels,
+         int64_t height, int64_t width) {
+  const DType dtype = args.from[0].dtype;
+  const int64_t vector = 16 / size_of(dtype);
   args.channels = int(channels);
   args.pixels = int(height * width);
   args.width = Divisor(width);
@@ -94,6 +84,31 @@ void repack_channels_last(const Context& context, const std::vector<Map*>& maps,
   // The copy moves bits, so one kernel serves both half types.
   const auto kernel = dtype == DType::float32 ? repack_kernel<float> : repack_kernel<Half>;
   launch(context, "repack", kernel, grid, args);
+}
+
+}  // namespace
+
+void repack_channels_last(const Context& context, const std::vector<Map*>& maps, int64_t batch,
+                          int64_t channels, int64_t height, int64_t width) {
+  if (maps.empty()) return;
+  const DType dtype = maps[0]->dtype;
+  const int64_t count = maps.size(), padded = round_up(channels, 16 / size_of(dtype));
+  const int64_t elements = batch * padded * height * width;
+  const Map packed = Map::dense(context.scratch(count * elements * size_of(dtype)), dtype, padded,
+                                height, width, true);
+  RepackArgs args;
+  for (int i = 0; i < count; ++i) {
+    args.from[i] = *maps[i];
+    args.to[i] = *maps[i] = packed.advanced(i * elements);
+  }
+  run(context, args, count, batch, channels, height, width);
+}
+
+void copy_channels_last(const Context& context, Tensor from, Tensor to) {
+  const auto [batch, channels, height, width] =
+      std::tie(to.size[0], to.size[1], to.size[2], to.size[3]);
+  const Map dense = Map::dense(to.data, to.dtype, channels, height, width, true);
+  run(context, {{Map::of(from)}, {dense}}, 1, batch, channels, height, width);
 }
 
 }  // namespace matchops::cuda

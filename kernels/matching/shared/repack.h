@@ -13,4 +13,7 @@ namespace matchops::cuda {
 void repack_channels_last(const Context& context, const std::vector<Map*>& maps, int64_t batch,
                           int64_t channels, int64_t height, int64_t width);
 
+// The same into a dense channels-last tensor, whose pixels must be whole vectors.
+void copy_channels_last(const Context& context, Tensor from, Tensor to);
+
 }  // namespace matchops::cuda

@@ -14,8 +14,6 @@
 namespace matchops::deform_conv {
 namespace {
 
-constexpr int kThreads = 256;
-
 // A matrix for each chunk and each 64 outputs.
 template <class T>
 struct TransposedSource {
@@ -47,60 +45,61 @@ struct alignas(16) SlabPlace {
   bool add;       // whether an earlier part has written that point's gradients
 };
 
-// The matrices of grad_out follow it.
+// The matrices of grad_out follow it, and then the records. Once a point's slab is done, the three
+// floats of its record are its slopes: by y, by x and by the mask.
 struct Shared {
   float gradient[kTile][kChunk + 4];
-  // Once a point's slab is done, the three floats are its slopes: by y, by x and by the mask.
-  Record records[kMostSlots * kTile];
   SlabPlace places[2][kMostSlots];  // of even and odd chunks
   int pixels[kTile];                // within the output, or -1
 };
 
 // Fills the matrices, with a row for each output of a weight group. Neighbouring threads read
 // neighbouring elements.
-template <class T>
+template <int kWarps, class T>
 __device__ __forceinline__ void load_gradient(Matrix<T>* to, const BackwardParams& p,
                                               const Tiling& t, int64_t sample, int tile,
                                               int group) {
   constexpr int kTogether = 8;
   const bool turned = p.grad_out.channels_last();
-  const int slot = 2 * (turned ? threadIdx.x / 8 : threadIdx.x % 32);
-  const int first = turned ? threadIdx.x % 8 : threadIdx.x / 32;
+  const int slot = 2 * (turned ? threadIdx.x / kWarps : threadIdx.x % 32);
+  const int first = turned ? threadIdx.x % kWarps : threadIdx.x / 32;
   const Pixel pair[2] = {t.pixel(tile, slot), t.pixel(tile, slot + 1)};
 #pragma unroll 1
-  for (int done = 0; done < t.group_outputs; done += 8 * kTogether, ++to) {
+  for (int done = 0; done < round_up(t.group_outputs, 64); done += kTogether * kWarps) {
     T values[kTogether][2];
 #pragma unroll
     for (int i = 0; i < 2 * kTogether; ++i) {
-      const int output = min(done + first + i / 2 * 8, t.group_outputs - 1);
+      const int output = min(done + first + i / 2 * kWarps, t.group_outputs - 1);
       values[i / 2][i % 2] =
           *p.grad_out.at<T>(sample, group * t.group_outputs + output, pair[i % 2].y, pair[i % 2].x);
     }
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
-      const bool there = done + first + 8 * i < t.group_outputs;
+      const bool there = done + first + kWarps * i < t.group_outputs;
       const float both[2] = {there ? widen(values[i][0]) : 0, there ? widen(values[i][1]) : 0};
-      to->set(first + 8 * i, slot, both);
+      to[done / 64].set(done % 64 + first + kWarps * i, slot, both);
     }
   }
 }
 
-// Two items of this thread.
-template <class T>
-__device__ __forceinline__ void use_gradient(const ColumnArgs& args, Shared& shared,
-                                             const SlabPlace* places, const T* images, int first) {
+constexpr int kItems = 2;  // of a thread whose loads overlap; more would spill
+
+template <int kThreads, class T>
+__device__ __forceinline__ void use_gradient(const ColumnArgs& args, const Shared& shared,
+                                             Record* all, const SlabPlace* places, const T* images,
+                                             int first) {
   constexpr int kSize = Item<T>::kSize;
   const Tiling& t = args.t;
-  Record records[2];
-  Corners<T, kSize> corners[2];
+  Record records[kItems];
+  Corners<T, kSize> corners[kItems];
 #pragma unroll
-  for (int i = 0; i < 2 && images; ++i) {
+  for (int i = 0; i < kItems && images; ++i) {
     const Item<T> item(t, first + i * kThreads);
-    records[i] = shared.records[item.point];
+    records[i] = all[item.point];
     corners[i] = item.read(t, images, records[i]);
   }
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
+  for (int i = 0; i < kItems; ++i) {
     const Item<T> item(t, first + i * kThreads);
     float gradient[kSize];
 #pragma unroll
@@ -121,8 +120,8 @@ __device__ __forceinline__ void use_gradient(const ColumnArgs& args, Shared& sha
         sum_over_lanes(records[i].position().interpolate(dots), t.part_channels() / kSize);
     __syncwarp();
     if (item.channel == 0) {
-      shared.records[item.point] = {records[i].cell, records[i].mask * slopes.by_y,
-                                    records[i].mask * slopes.by_x, slopes.value};
+      all[item.point] = {records[i].cell, records[i].mask * slopes.by_y,
+                         records[i].mask * slopes.by_x, slopes.value};
     }
   }
 }
@@ -138,7 +137,7 @@ __device__ __forceinline__ void write_points(const BackwardParams& p, const Tili
         P* const offsets = p.grad_offset.at<P>(sample, 0, pixel.y, pixel.x);
         P* const masks = p.grad_mask.at<P>(sample, 0, pixel.y, pixel.x);
 #pragma unroll 1
-        for (int point = threadIdx.x; point < t.slots() * kTile; point += kThreads) {
+        for (int point = threadIdx.x; point < t.slots() * kTile; point += blockDim.x) {
           const SlabPlace place = places[point / kTile];
           if (place.begin < 0) continue;
           Record slopes = records[point];
@@ -175,9 +174,10 @@ __device__ __forceinline__ SlabPlace place_of(const ColumnArgs& args, int in_sli
       group * t.taps.value + slab.tap, add};
 }
 
-template <class T>
-__global__ void __launch_bounds__(kThreads, 3)
+template <class T, int kWarps>
+__global__ void __launch_bounds__(32 * kWarps, 16 / kWarps)
     column_kernel(const __grid_constant__ ColumnArgs args) {
+  constexpr int kThreads = 32 * kWarps, kColumns = 32 / kWarps;
   const BackwardParams& p = args.p;
   const Tiling& t = args.t;
   const Slice& slice = args.slice;
@@ -185,6 +185,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   auto* const grad = reinterpret_cast<Matrix<T>*>(&shared + 1);
   const int lane = threadIdx.x % 32, warp = ptx::warp_index(),
             pieces = ceil_div(t.group_outputs, 64);
+  auto* const records = reinterpret_cast<Record*>(grad + pieces);
   int in_slice = blockIdx.x;
   const int tile = t.tiles.peel(in_slice);
   const int64_t sample = slice.first_sample + in_slice;
@@ -195,40 +196,43 @@ __global__ void __launch_bounds__(kThreads, 3)
   }
   ptx::await_previous_kernel();
 
+  const auto slabs = [&](int chunk) { return args.images.slabs + chunk * t.slots(); };
+  Points<T, 16 / kWarps> points;
+  points.fetch(p, t, sample, tile, slabs(args.first_chunk));
 #pragma unroll 1
   for (int chunk = args.first_chunk; chunk < args.end_chunk; ++chunk) {
     if (int group = chunk; t.group_chunks.peel(group) == 0 || chunk == args.first_chunk) {
-      load_gradient(grad, p, t, sample, tile, group);
+      load_gradient<kWarps>(grad, p, t, sample, ptx::opaque(tile), group);
       __syncthreads();
     }
-    const SlabPoint* slabs = args.images.slabs + chunk * t.slots();
-    SlabPlace* places = shared.places[chunk % 2];
-    Points<T, 2> points;
-    points.fetch(p, t, sample, tile, slabs);
-    if (threadIdx.x < t.slots()) places[threadIdx.x] = place_of(args, in_slice, chunk, threadIdx.x);
-    // A warp has 16 of the chunk and 32 pixels.
-    float sums[1][4][4] = {};
+    // A warp has 16 of the chunk, and all pixels or half of them.
+    const int row = warp % 4 * 16, column = warp / 4 * 32;
+    float sums[1][kColumns][4] = {};
     const auto* weight =
-        static_cast<const Fragments<T>*>(args.weight) + int64_t{chunk} * pieces * 4;
+        static_cast<const Fragments<T>*>(args.weight) + (int64_t{chunk} * pieces * 4 + warp % 4);
+    Rows<T, 1> rows(weight);
+    SlabPlace* places = shared.places[chunk % 2];
+    if (threadIdx.x < t.slots()) places[threadIdx.x] = place_of(args, in_slice, chunk, threadIdx.x);
+    points.publish(p, t, slabs(chunk), records);
+    points.fetch(p, t, sample, tile, slabs(min(chunk + 1, args.end_chunk - 1)));
 #pragma unroll 1
     for (int piece = 0; piece < pieces; ++piece) {
-      Rows<T, 1>(weight + 4 * piece + warp % 4)
-          .template multiply<true>(sums, grad[piece], warp / 4 * 32);
+      if (piece > 0) rows = Rows<T, 1>(weight + 4 * piece);
+      rows.template multiply<true>(sums, grad[piece], column);
     }
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      shared.gradient[warp / 4 * 32 + i / 4 * 8 + lane % 4 * 2 + i % 2]
-                     [warp % 4 * 16 + i / 2 % 2 * 8 + lane / 4] = sums[0][i / 4][i % 4];
+    for (int i = 0; i < 4 * kColumns; ++i) {
+      shared.gradient[column + i / 4 * 8 + lane % 4 * 2 + i % 2][row + i / 2 % 2 * 8 + lane / 4] =
+          sums[0][i / 4][i % 4];
     }
-    points.publish(p, t, slabs, shared.records);
     __syncthreads();
 #pragma unroll 1
-    for (int first = threadIdx.x; first < Item<T>::kCount; first += 2 * kThreads) {
-      use_gradient(args, shared, places, images, first);
+    for (int first = ptx::opaque(threadIdx.x); first < Item<T>::kCount;
+         first += kItems * kThreads) {
+      use_gradient<kThreads>(args, shared, records, places, images, first);
     }
     __syncthreads();
-    if (images && points.pixel.valid)
-      write_points<T>(p, t, sample, points.pixel, places, shared.records);
+    if (images && points.pixel.valid) write_points<T>(p, t, sample, points.pixel, places, records);
   }
 }
 
@@ -247,7 +251,7 @@ const void* pack_transposed_weight(const Context& context, const Problem& p, con
 
 int column_gradient_bytes(DType dtype, int outputs) {
   const int matrix = dtype == DType::float32 ? sizeof(Matrix<float>) : sizeof(Matrix<Half>);
-  return int{sizeof(Shared)} + ceil_div(outputs, 64) * matrix;
+  return int{sizeof(Shared) + kMostSlots * kTile * sizeof(Record)} + ceil_div(outputs, 64) * matrix;
 }
 
 void column_gradient(const Context& context, const BackwardParams& p, const Tiling& t,
@@ -260,10 +264,16 @@ void column_gradient(const Context& context, const BackwardParams& p, const Tili
                         weight,
                         images,
                         columns};
-  const cuda::Grid grid{slice.samples * t.tiles.value, kThreads,
-                        column_gradient_bytes(p.input.dtype, t.group_outputs), true};
+  const int unused = (kMostSlots - t.slots()) * kTile * int{sizeof(Record)};
+  const int bytes = column_gradient_bytes(p.input.dtype, t.group_outputs) - unused;
+  // Four warps repeat less of the work, but only if four blocks fit are there enough of them.
+  const bool small =
+      4 * (bytes + cuda::kReservedSharedMemory) <= cuda::device_info(context.device).shared_memory;
   dispatch_up_to_float32(p.input.dtype, [&](auto type) {
-    cuda::launch(context, "deform_conv.column_gradient", column_kernel<decltype(type)>, grid, args);
+    using T = decltype(type);
+    cuda::launch(context, "deform_conv.column_gradient",
+                 small ? column_kernel<T, 4> : column_kernel<T, 8>,
+                 {slice.samples * t.tiles.value, small ? 128 : 256, bytes, true}, args);
   });
 }
 

@@ -18,7 +18,7 @@ void weight_gradient(const Context& context, const BackwardParams& params, const
 const void* pack_transposed_weight(const Context& context, const Problem& problem,
                                    const Tiling& tiling);
 
-// The shared memory that the next needs, for a weight group with so many outputs.
+// The most shared memory that the next needs, for a weight group with so many outputs.
 int column_gradient_bytes(DType dtype, int outputs);
 
 // Finds the gradient of a slice's columns, and from it those of its points that are wanted. Unless
