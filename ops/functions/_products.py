@@ -1,7 +1,7 @@
 """The products behind a stereo pyramid: a matrix product for each row of an image.
 
-Tensor cores do long sums in float32, and torch's ``matmul`` the rest. Even that needs an op around it, as
-autocast would lower the precision of its backward pass.
+Tensor cores do long sums in float32, and torch's ``matmul`` the rest. Even that needs an op around
+it, as autocast would lower the precision of its backward pass.
 """
 
 from typing import Any
