@@ -80,6 +80,7 @@ def test_every_case_fits_every_card(spec):
 )
 def test_an_h100_takes_each_route(spec, route):
     """The half of test_values.py::test_strategy that the host decides."""
+    route.skip_if_out_of_reach()
     dtype = torch.float16 if route.half else torch.float32
     inputs = [LAYOUTS[route.layout](t) for t in spec.inputs(route.case, "cpu", dtype)]
     with native.limits(**route.limits), native.dry_run(*CARDS["H100"]), native.strategies() as ran:

@@ -55,6 +55,7 @@ def test_matches_reference(spec, case, layout, dtype, device):
 
 @pytest.mark.parametrize(("spec", "route", "dtype"), ROUTES)
 def test_strategy(spec, route, dtype):
+    route.skip_if_out_of_reach()
     if route.needs_arch and native.cuda_arch(0) < route.needs_arch:
         pytest.skip(f"needs code for sm_{route.needs_arch}")
     if route.needs_shared_memory and native.cuda_shared_memory(0) < route.needs_shared_memory:

@@ -164,8 +164,10 @@ PYRAMID = replace(
     },
     routes={
         "tiled": Route({*TILED, "lookup.pool"}, look(1, 7, 40, 44, radius=2), needs_arch=80),
-        "paired": Route(PAIRED, CASES["channels300"], needs_arch=80),
-        "shared_tiles": Route(PAIRED, look(2, 8, 45, 52, field="random", radius=2), needs_arch=80),
+        "paired": Route(PAIRED, CASES["channels300"], needs_arch=80, deferred=True),
+        "shared_tiles": Route(
+            PAIRED, look(2, 8, 45, 52, field="random", radius=2), needs_arch=80, deferred=True
+        ),
         **{
             f"cpu_{8 * size}bit": Route(
                 {"lookup.cpu_pool"},

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+import pytest
 import torch
 from hypothesis import strategies as st
 
 import matchops
+from matchops._runtime import private
 
 from ..helpers import TOLERANCE, assert_all_close, assert_all_equal
 
@@ -68,6 +70,11 @@ class Route:
     needs_arch: int = 0
     needs_shared_memory: int = 0
     half: bool = False  # whether only the half types take it
+    deferred: bool = False  # whether only a pyramid's deferred gradient takes it
+
+    def skip_if_out_of_reach(self):
+        if self.deferred and not private.backward_pass:
+            pytest.skip("needs torch's private names")
 
 
 @dataclass(frozen=True)
