@@ -1,7 +1,7 @@
 // Deformable convolution, with k = i * kernel width + j and g the offset group of channel c:
-//   columns[b, c, k, y, x] = mask[b, g, k, y, x] * sample(input[b, c], tap (i, j) of (y, x) +
-//   offset) out[b, o, y, x] = bias[o] + sum_{c in o's weight group, k} weight[o, c, k] * columns[b,
-//   c, k, y, x]
+//   columns[b, c, k, y, x] = mask[b, g, k, y, x] * sample(input[b, c], position)
+//   out[b, o, y, x] = bias[o] + sum_{c, k} weight[o, c, k] * columns[b, c, k, y, x]
+// The position is tap (i, j) of (y, x) plus its offset, and c runs over the weight group of o.
 //
 // These kernels sample straight into the tensor cores' operands. They are for CUDA from sm_80 on,
 // for all types but float64, and for groups whose channels come in eights.
