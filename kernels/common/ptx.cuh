@@ -170,6 +170,11 @@ __device__ __forceinline__ void add_if(bool wanted, float* to, float a, float b,
                 "f"(b), "f"(c), "f"(d), "r"(int{wanted}));
 }
 
+__device__ __forceinline__ void add_if(bool wanted, float* to, float a, float b) {
+  MATCHOPS_SM90(MATCHOPS_IF("%3") "red.global.add.v2.f32 [%0], {%1,%2}; }" ::"l"(to), "f"(a),
+                "f"(b), "r"(int{wanted}));
+}
+
 // Stores 16 bytes with one instruction. The compiler tends to split such a store in C++.
 __device__ __forceinline__ void store_shared_words(void* to, const uint32_t (&words)[4]) {
   asm volatile("st.shared.v4.u32 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(to)), "r"(words[0]),
@@ -244,6 +249,26 @@ __device__ __forceinline__ uint32_t pack_saturated(float low, float high) {
   uint32_t pair = 0;
   MATCHOPS_SM80("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// sum + factor * pair, for pairs of a half type. The factor is the low half of `factors`, or with
+// `high` the other.
+template <class T>
+__device__ __forceinline__ uint32_t add_product(uint32_t sum, uint32_t factors, bool high,
+                                                uint32_t pair) {
+#define MATCHOPS_FMA(type, half)                                                                 \
+  MATCHOPS_SM80("{ .reg .b16 l, h; .reg .b32 f; mov.b32 {l, h}, %1; mov.b32 f, {" half ", " half \
+                "}; fma.rn." type " %0, f, %2, %0; }" : "+r"(sum) : "r"(factors),                \
+                "r"(pair))
+  if constexpr (std::is_same_v<T, Half>) {
+    if (high) MATCHOPS_FMA("f16x2", "h");
+    if (!high) MATCHOPS_FMA("f16x2", "l");
+  } else {
+    if (high) MATCHOPS_FMA("bf16x2", "h");
+    if (!high) MATCHOPS_FMA("bf16x2", "l");
+  }
+#undef MATCHOPS_FMA
+  return sum;
 }
 
 // From sm_90 on, cuda::launch lets a kernel start while the one before it in the stream still

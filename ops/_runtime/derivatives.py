@@ -104,7 +104,8 @@ class BackwardOp(Op):
 
     Its tensors are the incoming gradient, ``saved`` outputs of the forward pass, and that pass's
     inputs. Its results are the gradients of the first of those inputs, one for each entry of the
-    mask. A subclass that overrides ``primal`` and ``tangent`` needs no ``of``.
+    mask. In the schema, options that were added after a release follow the mask, with defaults.
+    A subclass that overrides ``primal`` and ``tangent`` needs no ``of``.
     """
 
     def __init__(
@@ -119,6 +120,7 @@ class BackwardOp(Op):
         vmap: Callable[..., Any] = fold_into_batch,
     ) -> None:
         self.of, self.leading = of, 1 + saved
+        self._mask_at = schema[: schema.index("output_mask")].count(",")
         function = subclass(_BackwardFunction, schema.partition("(")[0], vmap=classmethod(vmap))
         unbatched = {self.leading + p: name for p, name in of.unbatched.items()} if of else None
         super().__init__(
@@ -158,8 +160,13 @@ class BackwardOp(Op):
             lambda *at: self.primal(leading, at, options), inputs, tensors[0], mask
         )[1]
 
+    def _flat(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        *others, mask = super()._flat(args)
+        return *others[: self._mask_at], mask, *others[self._mask_at :]
+
     def _grouped(self, flat: tuple[Any, ...]) -> tuple[Any, ...]:
-        return *super()._grouped(flat[:-1]), tuple(flat[-1])
+        others = flat[: self._mask_at] + flat[self._mask_at + 1 :]
+        return *super()._grouped(others), tuple(flat[self._mask_at])
 
 
 def _value_and_gradients(

@@ -17,13 +17,16 @@ from .._runtime.native import Launch
 from .._runtime.operator import Op
 from ..reference._attention import levels_as_list
 
+_NAME = "deform_attention"
 # The kernels count within a sample in 32 bits, and a side must be exact in float32.
 _MAX_SIDE, _MAX_COUNT = 2**22, 2**27
+_MAX_UNEVEN_LEVELS = 8  # the kernels hold their numbers of points in their arguments
 
 
 class Options(NamedTuple):
     level_sizes: tuple[int, ...]  # H, W, H, W, ...; empty if the levels' shapes are a tensor
     softmax: bool
+    level_points: tuple[int, ...] = ()  # empty if the tensors have a dimension for the levels
 
 
 class DeformAttentionFunction(OpFunction):
@@ -37,8 +40,9 @@ class DeformAttentionFunction(OpFunction):
         location: Tensor,
         weight: Tensor,
         softmax: bool = False,
+        level_points: Sequence[int] | None = None,
     ) -> Tensor:
-        return cls.run(*parse("deform_attention", value, level_shapes, location, weight, softmax))
+        return cls.run(*parse(_NAME, value, level_shapes, location, weight, softmax, level_points))
 
     @staticmethod
     def forward(
@@ -92,24 +96,43 @@ def parse_levels(op: str, level_shapes: Any) -> tuple[Tensor | None, tuple[int, 
     return None, sizes
 
 
+def _parse_points(op: str, points: Any) -> tuple[int, ...]:
+    if points is None:
+        return ()
+    if not (isinstance(points, (list, tuple)) and points):
+        raise TypeError(f"{op}: level_points must be a list of ints, got {points!r}")
+    return tuple(checks.count(op, "level_points", count) for count in points)
+
+
 def parse(
-    op: str, value: Tensor, levels: LevelShapes, location: Tensor, weight: Tensor, softmax: bool
+    op: str,
+    value: Tensor,
+    levels: LevelShapes,
+    location: Tensor,
+    weight: Tensor,
+    softmax: bool,
+    level_points: Sequence[int] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Options]:
     checks.tensor(op, "value", value)
     checks.tensor(op, "location", location)
     checks.tensor(op, "weight", weight)
     shapes, sizes = parse_levels(op, levels)
-    return value, location, weight, shapes, Options(sizes, checks.flag(op, "softmax", softmax))
+    options = Options(sizes, checks.flag(op, "softmax", softmax), _parse_points(op, level_points))
+    return value, location, weight, shapes, options
 
 
 def _pairs(sizes: Sequence[int]) -> list[tuple[int, int]]:
     return list(zip(sizes[::2], sizes[1::2], strict=True))
 
 
-def _check_sizes(op: str, sizes: Sequence[int], levels: int, cells: int) -> None:
+def _check_sizes(
+    op: str, sizes: Sequence[int], value: Tensor, weight: Tensor, options: Options
+) -> None:
+    cells, levels = value.shape[1], len(options.level_points) or weight.shape[3]
     if len(sizes) != 2 * levels:
+        like = "level_points" if options.level_points else "location"
         raise ValueError(
-            f"{op}: level_shapes must have {levels} levels like location, got {len(sizes) / 2:g}"
+            f"{op}: level_shapes must have {levels} levels like {like}, got {len(sizes) / 2:g}"
         )
     pairs = _pairs(sizes)
     total = sum(height * width for height, width in pairs)
@@ -125,6 +148,16 @@ def _check_sizes(op: str, sizes: Sequence[int], levels: int, cells: int) -> None
         )
 
 
+def _check_points(op: str, counts: Sequence[int]) -> None:
+    if min(counts) < 1:
+        raise ValueError(f"{op}: level_points must be positive, got {list(counts)}")
+    if len(counts) > _MAX_UNEVEN_LEVELS and min(counts) != max(counts):
+        raise ValueError(
+            f"{op}: level_points may differ among at most {_MAX_UNEVEN_LEVELS} levels, "
+            f"got {len(counts)}"
+        )
+
+
 def _check(op: str, inputs: Sequence[Any], options: Options) -> Sequence[int]:
     """Return the shape of the output."""
     (value, location, weight, shapes), sizes = inputs, options.level_sizes
@@ -132,9 +165,15 @@ def _check(op: str, inputs: Sequence[Any], options: Options) -> Sequence[int]:
     checks.positions(op, "location", location, "value", value)
     checks.positions(op, "weight", weight, "value", value)
     batch, cells, heads, depth = value.shape
-    free: Any = "QLP" if location.ndim != 6 else (location.shape[1], *location.shape[3:5])
-    queries, count, points = free
-    each = batch, queries, heads, count, points
+    if options.level_points:
+        _check_points(op, options.level_points)
+        count, points = len(options.level_points), max(options.level_points)
+        queries: Any = location.shape[1] if location.ndim == 5 else "Q"
+        each: tuple[Any, ...] = batch, queries, heads, sum(options.level_points)
+    else:
+        free: Any = "QLP" if location.ndim != 6 else (location.shape[1], *location.shape[3:5])
+        queries, count, points = free
+        each = batch, queries, heads, count, points
     checks.shape(op, "location", location, (*each, 2))
     checks.shape(op, "weight", weight, each)
     counts = cells, heads * depth, queries * count * points, 2 * heads * count * points
@@ -144,7 +183,7 @@ def _check(op: str, inputs: Sequence[Any], options: Options) -> Sequence[int]:
             f"got {counts}"
         )
     if shapes is None:
-        _check_sizes(op, sizes, count, cells)
+        _check_sizes(op, sizes, value, weight, options)
     elif sizes:
         raise ValueError(f"{op}: level_sizes must be empty beside level_shapes, got {list(sizes)}")
     else:
@@ -176,37 +215,40 @@ def _run(
     *flags: bool,
 ) -> Launch | None:
     """Fill the ``results`` that are not None. ``grad`` is empty in forward."""
-    (value, location, weight, shapes), (sizes, softmax) = inputs, options
+    (value, location, weight, shapes), (sizes, *others) = inputs, options
     on_host = shapes is not None and shapes.is_cpu
     if on_host:
         sizes, shapes = shapes.flatten().tolist(), None
-        _check_sizes(op, sizes, weight.shape[3], value.shape[1])
+        _check_sizes(op, sizes, value, weight, options)
     wanted = [result for result in results if result is not None]
     if not (wanted and value.numel() and weight.numel()):
         return native.zero(*wanted)
     inputs = value.contiguous(), _readable(location, 2), _readable(weight, 1)
     shapes = None if shapes is None else shapes.long().contiguous()
-    launch = native.run(kernel, value, (*inputs, shapes, *grad, *results), (sizes, softmax, *flags))
+    launch = native.run(kernel, value, (*inputs, shapes, *grad, *results), (sizes, *others, *flags))
     return None if on_host else launch
 
 
 def _allocate(
     value: Tensor, location: Tensor, weight: Tensor, shapes: Tensor | None, options: Options
 ) -> Tensor:
-    return value.new_empty(_check("deform_attention", (value, location, weight, shapes), options))
+    return value.new_empty(_check(_NAME, (value, location, weight, shapes), options))
 
 
 def _compute(out: Tensor, *args: Any) -> Launch | None:
     *inputs, options = args
-    return _run("deform_attention", "attention", inputs, (), (out,), options)
+    return _run(_NAME, "attention", inputs, (), (out,), options)
 
 
 def _plain(
     value: Tensor, location: Tensor, weight: Tensor, shapes: Tensor | None, options: Options
 ) -> Tensor:
     levels = _pairs(options.level_sizes) if shapes is None else levels_as_list(shapes)
-    _check_sizes("deform_attention", [*chain(*levels)], weight.shape[3], value.shape[1])
-    return reference.deform_attention(value, levels, location, weight, softmax=options.softmax)
+    _check_sizes(_NAME, [*chain(*levels)], value, weight, options)
+    points = options.level_points or None
+    return reference.deform_attention(
+        value, levels, location, weight, softmax=options.softmax, level_points=points
+    )
 
 
 def _allocate_backward(grad: Tensor, *args: Any) -> Sequence[Tensor]:
@@ -227,8 +269,9 @@ _ARGUMENTS = (
     "Tensor value, Tensor location, Tensor weight, Tensor? level_shapes, SymInt[] level_sizes, "
     "bool softmax"
 )
+_LATER = "int[] level_points=[]"
 _ATTENTION = Op(
-    f"deform_attention({_ARGUMENTS}) -> Tensor",
+    f"{_NAME}({_ARGUMENTS}, {_LATER}) -> Tensor",
     Options,
     _allocate,
     _compute,
@@ -239,7 +282,7 @@ _ATTENTION = Op(
     unbatched={3: "level_shapes"},
 )
 ATTENTION_BACKWARD = BackwardOp(
-    f"deform_attention_backward(Tensor grad, {_ARGUMENTS}, bool[3] output_mask) "
+    f"deform_attention_backward(Tensor grad, {_ARGUMENTS}, bool[3] output_mask, {_LATER}) "
     "-> (Tensor, Tensor, Tensor)",
     Options,
     _allocate_backward,
@@ -255,6 +298,7 @@ def deform_attention(
     weight: Tensor,
     *,
     softmax: bool = False,
+    level_points: Sequence[int] | None = None,
 ) -> Tensor:
     """For each query and head, a weighted sum of bilinear samples from several feature maps.
 
@@ -273,6 +317,9 @@ def deform_attention(
             the dtype of ``value``, or float32 if that is a half type.
         weight: ``[B, Q, M, L, P]``, with the same choice of dtypes.
         softmax: Whether the weights are logits, for a softmax over the ``L * P`` points of a head.
+        level_points: How many points each level has, where they differ, as in D-FINE. ``location``
+            is then ``[B, Q, M, K, 2]`` and ``weight`` ``[B, Q, M, K]``, with the ``K`` points of
+            all levels one after another.
 
     Returns:
         ``[B, Q, M * D]``, with the dtype of ``value``.
@@ -283,4 +330,4 @@ def deform_attention(
         >>> matchops.deform_attention(value, [(1, 2), (1, 1)], middle, ones).item()
         13.0
     """
-    return _ATTENTION(*parse("deform_attention", value, level_shapes, location, weight, softmax))
+    return _ATTENTION(*parse(_NAME, value, level_shapes, location, weight, softmax, level_points))

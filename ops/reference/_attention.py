@@ -25,21 +25,27 @@ def deform_attention(
     weight: Tensor,
     *,
     softmax: bool = False,
+    level_points: Sequence[int] | None = None,
 ) -> Tensor:
     """The definition of :func:`matchops.deform_attention`."""
     shapes, (batch, _, heads, depth) = levels_as_list(level_shapes), value.shape
-    weight = weight.flatten(3).softmax(3).reshape(weight.shape) if softmax else weight
-    x, y = location.to(promoted(location.dtype)).unbind(5)
+    counts = list(level_points or [weight.shape[4]] * len(shapes))
+    weight = weight.flatten(3).softmax(3) if softmax else weight.flatten(3)
+    xs, ys = (
+        axis.flatten(3).split(counts, 3)
+        for axis in location.to(promoted(location.dtype)).unbind(-1)
+    )
+    maps = value.split([height * width for height, width in shapes], 1)
     origin = torch.zeros((), dtype=torch.int64, device=value.device)
     samples = [
         weighted_sum(
             cells.reshape(batch, height, width, heads, depth),
-            (origin, y[:, :, :, level] * height - 0.5),
-            (origin, x[:, :, :, level] * width - 0.5),
-            weight[:, :, :, level],
+            (origin, y * height - 0.5),
+            (origin, x * width - 0.5),
+            weights,
         )
-        for level, (cells, (height, width)) in enumerate(
-            zip(value.split([height * width for height, width in shapes], 1), shapes, strict=True)
+        for cells, (height, width), x, y, weights in zip(
+            maps, shapes, xs, ys, weight.split(counts, 3), strict=True
         )
     ]
     return torch.stack(samples).sum(0).flatten(2).to(value.dtype)

@@ -36,7 +36,7 @@ def test_raw_ops_check_every_tensor_and_size(spec, device):
                 spoiled = [arg[1:], narrow, arg[0], arg.double(), arg.to("meta")]
                 spoiled += [arg.cpu()] * arg.is_cuda
                 spoiled = [arg[0, 0], arg[None]] if name in spec.unconstrained else spoiled
-            elif isinstance(arg, list):
+            elif isinstance(arg, list) and arg:
                 spoiled = [arg[:1], arg * 2] + [[-(2**40)] * 2, [2**40] * 2] * (type(arg[0]) is int)
             else:
                 continue

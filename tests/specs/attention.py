@@ -13,7 +13,8 @@ LEVELS = (13, 20), (7, 10), (4, 5)
 def shapes(case):
     batch, queries, heads, depth, points = case.size
     levels = case.options["levels"]
-    each = batch, queries, heads, len(levels), points
+    counts = case.options.get("level_points")
+    each = batch, queries, heads, *([sum(counts)] if counts else [len(levels), points])
     return (batch, sum(h * w for h, w in levels), heads, depth), (*each, 2), each
 
 
@@ -43,6 +44,8 @@ def attend(*size, levels=LEVELS, place=lambda noise: 0.5 + 0.3 * noise, **option
 def encoder(batch, *size, levels=LEVELS, spread=2, **options):
     middles = centres(levels)[:, None, None, None]
     units = 1 / torch.tensor(levels).flip(1)[:, None].clamp_min(1)
+    if counts := options.get("level_points"):
+        middles, units = middles[:, 0], units[:, 0].repeat_interleave(torch.tensor(counts), 0)
     options.setdefault("place", lambda noise: middles + spread * noise * units)
     return attend(batch, len(middles), *size, levels=levels, **options)
 
@@ -85,6 +88,11 @@ CASES = {
     "outliers": attend(2, 50, 2, 16, 4, place=lambda noise: outliers(0.5 + 0.3 * noise)),
     "all_outside": attend(2, 9, 2, 8, 2, place=lambda noise: noise + 100, softmax=True),
     "colliding": attend(1, 1000, 2, 32, 4, place=lambda noise: 0.52 + 0.002 * noise),
+    "uneven": attend(2, 60, 2, 32, 0, level_points=(3, 6, 3), softmax=True),
+    "uneven_encoder": encoder(1, 2, 16, 0, level_points=(1, 9, 2), softmax=True, tensor=True),
+    "uneven_general": attend(2, 300, 2, 3, 0, level_points=(30, 1, 4)),
+    "uneven_8_levels": attend(2, 9, 2, 8, 0, levels=MANY_LEVELS[:8], level_points=(1, 2, 5, 1) * 2),
+    "even_in_a_list": attend(2, 9, 2, 8, 0, levels=MANY_LEVELS[:10], level_points=(2,) * 10),
     "batch154": attend(154, 3, 2, 8, 2),
 }
 
@@ -114,6 +122,7 @@ ROUTES = {
     "scalars": Route({"attention.fill_nan", *general("scalars")}, CASES["general_with_a_tensor"]),
     "colliding": Route({"scatter.dense_bands"}, CASES["colliding"]),
     "some_planes": Route({"scatter.few_points"}, PLAIN, limits={"indices": 1000}),
+    "uneven_levels": Route({"scatter.few_points"}, CASES["uneven"], limits={"indices": 3000}),
     "sm75": Route({"scatter.sum.general"}, PLAIN, limits={"cuda_arch": 75}),
     **{
         f"cpu_{8 * size}bit": Route(
@@ -156,6 +165,14 @@ MISTAKES = {
     "host_tensor": option(
         ValueError, "level_shapes must add up", levels=torch.ones(3, 2, dtype=torch.int32)
     ),
+    "points_as_a_number": option(TypeError, "level_points must be a list", level_points=4),
+    "no_points": option(ValueError, "level_points must be from 1", level_points=(4, 0, 8)),
+    "points_beside_levels": option(
+        ValueError, r"location must have shape \(5, Q, 4, 12, 2\)", level_points=(3, 6, 3)
+    ),
+    "too_many_uneven_levels": option(
+        ValueError, "level_points may differ among at most 8 levels", level_points=(1,) * 8 + (4,)
+    ),
     "softmax": option(TypeError, "softmax must be True or False, got 1", softmax=1),
 }
 
@@ -167,6 +184,8 @@ def random_cases(draw):
     options = {"levels": levels, "softmax": draw(st.booleans()), "tensor": draw(st.booleans())}
     depth = draw(st.integers(1, 12) | st.sampled_from([8, 16, 32, 40]))
     batch, size = draw(st.integers(1, 3)), (draw(st.integers(1, 3)), depth, draw(st.integers(2, 9)))
+    if draw(st.booleans()):
+        options["level_points"] = tuple(draw(st.integers(2, 9)) for _ in levels)
     if draw(st.booleans()):
         return encoder(batch, *size, **options)
     return attend(batch, draw(st.integers(5, 70)), *size, **options)

@@ -92,6 +92,7 @@ CASES = {
     "following_a_flow": moved(WIDE, lambda offset: offset + torch.tensor([-11.0, 6.0])),
     "all_outside": moved(PLAIN, lambda offset: offset + 100),
     "colliding": moved(case(2, 2, 32, 20, 22), colliding),
+    "colliding_deep": moved(case(1, 1, 64, 20, 22), colliding),
     "outliers": moved(PLAIN, outliers),
     "outliers_scaled": moved(case(1, 2, 3, 9, 12, offset_scale=0.3), outliers),
 }
@@ -129,6 +130,9 @@ ROUTES = {
     "vectors": general(CASES["kernel7"], "vectors"),
     "deep_groups": Route(
         {"deform2d.windowed_forward"}, spread(case(1, 2, 72, 20, 25), 3), needs_arch=80
+    ),
+    "channels64": Route(
+        {"scatter.sum.64"}, spread(case(1, 2, 64, 20, 25), 3), needs_arch=80, half=True
     ),
     "scalars": general(CASES["channels3"], "scalars"),
     "sm75": general(PLAIN, "vectors", "scatter.sum.general", cuda_arch=75),

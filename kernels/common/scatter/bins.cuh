@@ -23,7 +23,7 @@ struct Job {
   int64_t samples;
   int groups, channels;  // `channels` is per group
   int sources, cells;    // of a sample
-  int points;            // of a plane, at most 2^30; each layer has as many
+  int points;            // of a plane, at most 2^30; each layer has room for as many
   int batches;           // of a layer
   DType dtype;
   const void* from;  // [samples, sources, groups, channels]

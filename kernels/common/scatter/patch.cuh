@@ -32,10 +32,53 @@ struct Patch {
     return {height, width, begin(y, kRows - 1, height), begin(x, kSpans * kColumns, width)};
   }
 
+  // How far to move a tile's patch, given the offset of a point in its middle. Only a long one, as
+  // along a flow, says more about the other points than that they lie around their pixels.
+  static __device__ __forceinline__ int shift_for(float offset) {
+    return fabsf(offset) > 16 && fabsf(offset) < 1 << 20 ? int(offset) : 0;
+  }
+
   // The first cell that a bin touches.
   __device__ __forceinline__ int y(unsigned bin) const { return top + bin % kRows; }
   __device__ __forceinline__ int x(unsigned bin) const { return left + bin / kRows * kColumns; }
 };
+
+// One axis of a map of pixels whose points lie around them.
+struct PatchAxis {
+  int pixels, stride;
+  double extent;  // in cells, of a pixel's points without their offsets
+
+  // The most pixels whose points stay within so many cells.
+  int fitting(int cells) const {
+    return int(std::clamp((cells - extent) / stride, 0.0, 1.0 * cells));
+  }
+};
+
+// How such a map is cut into tiles, each of which a block sorts into a patch.
+struct PatchTiles {
+  int rows, columns;  // of a tile
+  int down, across;   // the tiles; none if even the least would not fit a patch
+};
+
+// The tiles of up to so many pixels, with a multiple of `step` columns, that cost the least.
+inline PatchTiles choose_tiles(const PatchAxis& y, const PatchAxis& x, int pixels, int step = 1) {
+  constexpr int kMargin = 12;  // cells of the patch on each side that are left for the offsets
+  const int max_rows = y.fitting(Patch::kRows - 2 * kMargin);
+  const int max_columns =
+      std::min(pixels, x.fitting(Patch::kSpans * Patch::kColumns - 2 * kMargin));
+  PatchTiles best{};
+  double least = INFINITY;
+  for (int most = step; max_rows > 0 && most <= max_columns; most += step) {
+    const int across = ceil_div(x.pixels, most),
+              down = ceil_div(y.pixels, std::min(pixels / most, max_rows));
+    const PatchTiles tiles{ceil_div(y.pixels, down), round_up(ceil_div(x.pixels, across), step),
+                           down, across};
+    // A tile costs the cells that it reaches, and its sort, which takes as long if it is not full.
+    const double cost = ((tiles.rows + 8.0) * (tiles.columns + 8) + 4 * pixels) * down * across;
+    if (cost < least) best = tiles, least = cost;
+  }
+  return best;
+}
 
 // In shared memory, for a block of kThreads that each have kEach points at a time.
 //

@@ -1,4 +1,5 @@
-// What a block makes of patch.cuh's points, for 32 channels whose sources are in shared memory.
+// What a block makes of patch.cuh's points, for 8, 16 or 32 channels whose sources are in shared
+// memory.
 //
 // It takes two products of a step's 8 points with the 2 x 8 cells of its bin: the scatter of the
 // sources into the cells, and the dot products of the sources with the cells. Each warp walks down
@@ -10,10 +11,15 @@
 
 namespace matchops::scatter {
 
-// Rows of 32 channels. Each has its vectors in another order, so that rows meet in fewer banks.
-template <class T, int kRows>
+// On the tensor cores a share of zero would spread such a number to cells that it does not touch,
+// so its points must be strays. Numbers just under the largest float count too, as they may round
+// up to infinity.
+__device__ __forceinline__ bool is_non_finite(float number) { return !(fabsf(number) < 1e38f); }
+
+// Rows of channels. Each has its vectors in another order, so that rows meet in fewer banks.
+template <class T, int kRows, int kRowChannels>
 struct alignas(128) StagedSources {
-  static constexpr int kRowBytes = 32 * sizeof(T);
+  static constexpr int kChannels = kRowChannels, kRowBytes = kChannels * sizeof(T);
   static_assert(kRows * kRowBytes <= 1 << 16);
 
   char bytes[kRows * kRowBytes];
@@ -32,14 +38,15 @@ struct alignas(128) StagedSources {
 template <class T, class Sorted, class Staged>
 class PatchProducts {
  public:
-  // Both images have the patch's size, and `channels` of the 32. The sources' shares are added to
-  // `sums`, for which the weights in bins must have kRounding. Unless `values` is null, each record
-  // is replaced by its source's products with its corners there.
+  // Both images have the patch's size, and `channels` of the staged ones. The sources' shares are
+  // added to `sums`, for which the weights in bins must have kRounding. Unless `values` is null,
+  // each record is replaced by its source's products with its corners there; that needs rows of 32
+  // bytes.
   static __device__ __forceinline__ void run(Sorted& sorted, Staged& staged, const Patch& patch,
                                              const typename Sorted::WarpRecords& share, float* sums,
                                              const T* values, int pitch, int channels) {
     PatchProducts products(sorted, staged, patch, sums, values, pitch, channels);
-    values ? products.walk_bins<true>(share.begin, share.end)
+    values ? products.walk_bins<Staged::kChannels == 32>(share.begin, share.end)
            : products.walk_bins<false>(share.begin, share.end);
     products.walk_strays(share.strays);
   }
@@ -52,6 +59,7 @@ class PatchProducts {
   }
 
  private:
+  static constexpr int kRun = Staged::kChannels / 8;  // a source is eight runs of channels
   static constexpr int kVector = 16 / sizeof(T), kVectors = 8 / kVector;  // of a lane
 
   // Lane l has vector l % 4, and for float the one 4 later, of column l / 4 in both rows.
@@ -83,7 +91,7 @@ class PatchProducts {
   template <bool kDots>
   __device__ __forceinline__ void walk_bins(int first, int end) {
     if (first >= end) return;
-    float* const sums = ptx::pinned(sums_ + 4 * part_);
+    float* const sums = ptx::pinned(sums_ + min(2 * kRun, 4) * part_);
     const T* values[kVectors];
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
@@ -125,15 +133,14 @@ class PatchProducts {
   }
 
   __device__ __forceinline__ void add_steps(int first, int last) {
-    // A lane gets runs l % 4 and 4 more of the sums, so that four lanes add to whole sectors.
-    const int run = ptx::opaque((column_ / 2 + column_ % 2 * 4) * 4 * sizeof(T));
+    const int run = ptx::opaque(run_of_column<kRun, true>(column_) * kRun * sizeof(T));
     const float column = column_;
     int at = 16 * (first + part_);
 #pragma unroll 1
     do {
       const Record<float> points[2] = {record(at, 16 * last), record(at + 16 * 4, 16 * last)};
-      const Packed<T, 4> one = staged_.template at<4>(points[0].source, run),
-                         other = staged_.template at<4>(points[1].source, run);
+      const Packed<T, kRun> one = staged_.template at<kRun>(points[0].source, run),
+                            other = staged_.template at<kRun>(points[1].source, run);
       add_eight_points(rows_, points, one, other, column);
       at += 16 * 8;
     } while ((first += 8) < last);
@@ -141,15 +148,23 @@ class PatchProducts {
 
   // Adds the upper row to global memory, and moves the lower one up.
   __device__ __forceinline__ void finish_row(bool valid, float* cell) {
+    constexpr int kCount = kRun > 1 ? 4 : 2;  // the channels of one atomic
 #pragma unroll
-    for (int run = 0; run < 2; ++run) {
+    for (int first = 0; first < 2 * kRun; first += kCount) {
+      float sums[kCount];
       uint32_t any = 0;
 #pragma unroll
-      for (const auto& sum : rows_) any |= bit_cast<uint32_t>(sum[run]);
-      ptx::add_if(valid && any && 4 * part_ + 16 * run < channels_, cell + 16 * run, rows_[0][run],
-                  rows_[1][run], rows_[2][run], rows_[3][run]);
-#pragma unroll
-      for (auto& sum : rows_) sum[run] = sum[2 + run], sum[2 + run] = 0;
+      for (int i = 0; i < kCount; ++i) {
+        float* upper = rows_[(first + i) % kRun] + (first + i) / kRun;
+        any |= bit_cast<uint32_t>(sums[i] = upper[0]);
+        upper[0] = upper[2], upper[2] = 0;
+      }
+      const bool wanted = valid && any && kCount * part_ + 4 * first < channels_;
+      if constexpr (kCount == 4) {
+        ptx::add_if(wanted, cell + 4 * first, sums[0], sums[1], sums[2], sums[3]);
+      } else {
+        ptx::add_if(wanted, cell, sums[0], sums[1]);
+      }
     }
   }
 
@@ -186,11 +201,13 @@ class PatchProducts {
     } while ((first += 8) < last);
   }
 
-  // Eight lanes share each stray, and do not use the tensor cores.
+  // A stray has a lane for each four channels, and does not use the tensor cores.
   __device__ __forceinline__ void walk_strays(int count) const {
-    const int lane = threadIdx.x % 32, channel = lane % 8 * 4;
+    constexpr int kLanes = Staged::kChannels / 4;
+    const int lane = threadIdx.x % 32, channel = lane % kLanes * 4;
 #pragma unroll 1
-    for (int index = threadIdx.x / 8; index - lane / 8 < count; index += 4 * Sorted::kWarps) {
+    for (int index = threadIdx.x / kLanes; index - lane / kLanes < count;
+         index += 32 / kLanes * Sorted::kWarps) {
       const int place = Sorted::kPoints - (index < count ? 1 + index : 0);
       const Record<float> point = sorted_.records[place];
       const Packed<T, 4> run = staged_.template at<4>(point.source, channel * sizeof(T));
@@ -210,7 +227,7 @@ class PatchProducts {
       for (int i = 0; i < 4; ++i) {
 #pragma unroll
         for (int c = 0; c < 4; ++c) dots[i] += values[i][c] * run[c];
-        dots[i] = lanes_sum<8>(corners >> i & 1 ? dots[i] : 0);
+        dots[i] = lanes_sum<kLanes>(corners >> i & 1 ? dots[i] : 0);
       }
       __syncwarp();
       if (index < count && channel == 0) {
@@ -226,7 +243,7 @@ class PatchProducts {
   const T* const values_;
   const int pitch_, channels_;
   const unsigned column_, part_;  // of this lane: l / 4 and l % 4
-  float rows_[4][4] = {};         // as add_eight_points has them
+  float rows_[kRun][4] = {};      // as add_eight_points has them
 };
 
 }  // namespace matchops::scatter

@@ -15,6 +15,14 @@ struct Range {
   int begin, next_span, end;
 };
 
+// The run of a source that a column of the tensor cores' result holds. A lane gets columns 2 i and
+// 2 i + 1. With `kApart` and long runs those are runs i and i + 4, so that four lanes write whole
+// sectors with each instruction.
+template <int kRun, bool kApart>
+__device__ __forceinline__ int run_of_column(int column) {
+  return kApart && kRun >= 4 ? column / 2 + column % 2 * 4 : column;
+}
+
 // The records, and eight runs of kRun channels of the sources that they name.
 template <class T, int kRun>
 struct Sources {
@@ -23,9 +31,14 @@ struct Sources {
   int pitch;
   int channels;  // that exist from `data` on
 
+  // The first channel of a column's run.
+  static __device__ __forceinline__ int channel(int column) {
+    return run_of_column<kRun, kRun * sizeof(T) == 16>(column) * kRun;
+  }
+
   // A run that is past the last channel reads the first again, and is never written.
-  __device__ __forceinline__ const T* run(int index) const {
-    return data + (index * kRun < channels ? index * kRun : 0);
+  __device__ __forceinline__ const T* run(int column) const {
+    return data + (channel(column) < channels ? channel(column) : 0);
   }
 
   // One of the first 32 records for each lane. Past the end it has no weight.

@@ -1,8 +1,8 @@
 // The second half of a scatter: every cell sums the points of its bins.
 //
-// Tiling: a warp owns a band of up to 31 rows of one span, and up to 32 channels. It walks down the
-// rows of bins, each of which finishes one row of cells and starts the next. A band with a dense
-// row is left to a second kernel, in which a whole block shares each of its rows.
+// Tiling: a warp owns a band of up to 31 rows of one span, and up to 128 bytes of channels. It
+// walks down the rows of bins, each of which finishes one row of cells and starts the next. A band
+// with a dense row is left to a second kernel, in which a whole block shares each of its rows.
 //
 //              span 0    span 1
 //            +---------+---------+
@@ -23,7 +23,9 @@ constexpr int kWarps = 4;
 
 // The blocks that are resident on a multiprocessor.
 template <class T, int kRun>
-constexpr int kResident = sizeof(T) * kRun > 8 ? 6 : 8;
+constexpr int kResident = kRun > 4               ? 4
+                          : sizeof(T) * kRun > 8 ? 6
+                                                 : 8;
 
 template <class Layers>
 struct BandSumArgs {
@@ -84,7 +86,7 @@ struct WarpBand {
     const int span = layer.spans.peel(index), top = layer.span_bands.peel(index) * layer.band_rows;
     const int64_t sample = args.slice.first_sample + in_slice;
     const int channel = (args.slice.first_group + group) * job.channels + chunk;
-    const int x = span * kSpan + lane / 4, mine = lane % 4 * 2 * kRun;
+    const int x = span * kSpan + lane / 4, mine = sources.channel(lane % 4 * 2);
     sources = {static_cast<const Record<Wide<T>>*>(args.bins.records),
                static_cast<const T*>(job.from) + sample * job.sources * pitch + channel, pitch,
                job.channels - chunk};
@@ -117,7 +119,11 @@ struct WarpBand {
 
   __device__ __forceinline__ void write(int row, const Wide<T> (&sums)[2 * kRun]) const {
     T* cell = to + row * row_pitch;
-    if constexpr (kRun > 1) {
+    if constexpr (kRun * sizeof(T) == 16) {
+      const auto runs = bit_cast<Vector<Vector<T, kRun>, 2>>(narrow<T>(sums));
+      if (channels > 0) store_global(cell, runs.value[0]);
+      if (channels > 4 * kRun) store_global(cell + 4 * kRun, runs.value[1]);
+    } else if constexpr (kRun > 1) {
       if (channels > 0) store_global(cell, narrow<T>(sums));
     } else {
       if (channels > 0) cell[0] = narrow<T>(sums[0]);
@@ -201,7 +207,7 @@ __device__ __forceinline__ void walk_together(const BandSumArgs& args, int index
 
 // Neighbouring bands go to different blocks, as they are likely to be dense together.
 template <class T, int kRun, bool kTensorCores, class Layers>
-__global__ void __launch_bounds__(kDenseBandWarps * 32, 2)
+__global__ void __launch_bounds__(kDenseBandWarps * 32, kRun > 4 ? 1 : 2)
     dense_bands_kernel(const __grid_constant__ BandSumArgs<Layers> args) {
   __shared__ bool dense[kDenseBandWarps];
   ptx::await_previous_kernel();
@@ -266,6 +272,10 @@ void run(const Context& context, const Job& job, const Slice& slice, const Point
                aligned(job.from, run * sizeof(T)) && aligned(job.to, 2 * run * sizeof(T));
       };
       if (cuda::device_info(context.device).arch >= 80) {
+        if constexpr (sizeof(T) == 2 && !Layers::kInMemory) {
+          if (job.channels % 64 == 0 && aligned(job.from, 16) && aligned(job.to, 16))
+            return launch<T, 8, true>(context, "scatter.sum.64", args);
+        }
         if (suits(4)) return launch<T, 4, true>(context, "scatter.sum.32", args);
         if (suits(2)) return launch<T, 2, true>(context, "scatter.sum.16", args);
         return launch<T, 1, true>(context, "scatter.sum.8", args);

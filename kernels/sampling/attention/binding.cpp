@@ -1,12 +1,14 @@
 #include <pybind11/stl.h>
 
+#include <numeric>
+
 #include "common/binding.h"
 #include "sampling/attention/params.h"
 
 namespace matchops::attention {
 namespace {
 
-// From [B, Q, M, L, P, 2] and [B, Q, M, L, P].
+// From [B, Q, M, L, P, 2] and [B, Q, M, L, P], in which L and P may be one dimension.
 sampling::Points points_of(const Tensor& location, const Tensor& weight) {
   // The stride of a dimension of size 1 means nothing.
   const auto query = [](const Tensor& t) {
@@ -17,18 +19,20 @@ sampling::Points points_of(const Tensor& location, const Tensor& weight) {
           query(location), head(location), query(weight),  head(weight)};
 }
 
+// `counts` has each level's points, or is empty if L and P are two dimensions.
 Problem problem_of(const Tensor& value, const Tensor& location, const Tensor& weight,
-                   const Tensor& shapes, bool softmax) {
+                   const Tensor& shapes, bool softmax, std::vector<int64_t> counts) {
+  if (counts.empty()) counts.assign(weight.size[3], weight.size[4]);
   Problem p{};
   p.batch = value.size[0];
   p.cells = int(value.size[1]);
   p.groups = int(value.size[2]);
   p.channels = int(value.size[3]);
   p.queries = int(weight.size[1]);
-  p.shapes.count = int(weight.size[3]);
+  p.shapes.count = int(counts.size());
   p.shapes.unchecked = static_cast<const int64_t*>(shapes.data);
-  p.level_points = Divisor(weight.size[4]);
-  p.points = p.shapes.count * p.level_points.value;
+  p.level_points = LevelPoints(counts);
+  p.points = int(std::accumulate(counts.begin(), counts.end(), int64_t{}));
   p.softmax = softmax;
   p.dtype = value.dtype;
   p.value = value.data;
@@ -51,16 +55,18 @@ void run(const Context& context, Params p, std::vector<int64_t> sizes) {
 }
 
 void run_forward(const Context& context, Tensor value, Tensor location, Tensor weight,
-                 Tensor shapes, Tensor out, std::vector<int64_t> sizes, bool softmax) {
-  run(context, ForwardParams{problem_of(value, location, weight, shapes, softmax), out.data},
+                 Tensor shapes, Tensor out, std::vector<int64_t> sizes, bool softmax,
+                 std::vector<int64_t> counts) {
+  run(context,
+      ForwardParams{problem_of(value, location, weight, shapes, softmax, counts), out.data},
       std::move(sizes));
 }
 
 void run_backward(const Context& context, Tensor value, Tensor location, Tensor weight,
                   Tensor shapes, Tensor grad_out, Tensor grad_value, Tensor grad_location,
                   Tensor grad_weight, std::vector<int64_t> sizes, bool softmax,
-                  bool deterministic) {
-  BackwardParams p{problem_of(value, location, weight, shapes, softmax)};
+                  std::vector<int64_t> counts, bool deterministic) {
+  BackwardParams p{problem_of(value, location, weight, shapes, softmax, counts)};
   p.grad_out = grad_out.data;
   p.grad_value = grad_value.data;
   p.grad = points_of(grad_location, grad_weight);

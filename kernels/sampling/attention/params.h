@@ -1,7 +1,8 @@
-// Multi-scale deformable attention: deformable sampling in which a group is a head, and point k is
-// in level k / P, at a fraction of that level's size.
+// Multi-scale deformable attention: deformable sampling in which a group is a head, and its points
+// lie in one level after another, each at a fraction of its level's size.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "sampling/shared/params.h"
@@ -65,8 +66,40 @@ struct Shapes {
   }
 };
 
+// Which of a head's points are in which level.
+class LevelPoints {
+ public:
+  LevelPoints() = default;
+
+  // From each level's number of points. Only up to Shapes::kMaxInline levels may differ in that.
+  explicit LevelPoints(const std::vector<int64_t>& counts) {
+    const auto [least, most] = std::minmax_element(counts.begin(), counts.end());
+    most_ = Divisor(*most), equal_ = *least == *most;
+    for (int l = 0, first = 0; l < Shapes::kMaxInline; first += counts_[l++].value) {
+      firsts_[l] = first;
+      if (l < int(counts.size())) counts_[l] = Divisor(counts[l]);
+    }
+  }
+
+  MATCHOPS_INLINE int most() const { return most_.value; }
+  MATCHOPS_INLINE Divisor count(int level) const { return equal_ ? most_ : counts_[level]; }
+  MATCHOPS_INLINE int first(int level) const { return equal_ ? level * most() : firsts_[level]; }
+
+  MATCHOPS_INLINE int level_of(int point) const {
+    if (equal_) return most_.divide(point);
+    int level = 0;
+    for (int l = 1; l < Shapes::kMaxInline; ++l) level += point >= firsts_[l];
+    return level;
+  }
+
+ private:
+  bool equal_;
+  Divisor most_, counts_[Shapes::kMaxInline];
+  int firsts_[Shapes::kMaxInline];
+};
+
 struct Problem : sampling::Problem {
-  Divisor level_points;  // P
+  LevelPoints level_points;
   Shapes shapes;
   const Level* levels;  // what shapes.find gives, or null
 
@@ -76,7 +109,7 @@ struct Problem : sampling::Problem {
 
   template <class W>
   MATCHOPS_INLINE sampling::Sample<W> locate(Anchor, int k, W x, W y) const {
-    const int l = level_points.divide(k);
+    const int l = level_points.level_of(k);
     const Level level = levels ? levels[l] : shapes.find(cells, l);
     return {
         {scaled(y, level.height), scaled(x, level.width)}, level, W(level.height), W(level.width)};

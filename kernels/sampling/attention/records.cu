@@ -4,8 +4,7 @@
 // best as fast. Points that miss it make it much slower, and a decoder's all would.
 //
 // Float32 keeps L1's data path busy three quarters of the time, and waits for its misses. The half
-// types are bound by instruction issue, over half of which only widens and multiplies. Prefetching
-// into L2 does not help.
+// types are bound by instruction issue. Prefetching into L2 does not help.
 #include "sampling/attention/site.cuh"
 #include "sampling/shared/general.cuh"
 
@@ -31,10 +30,10 @@ struct ShortRecord {
 
   static __device__ __forceinline__ ShortRecord of(const Vector<int, 4>& cells,
                                                    const Position<float>& at,
-                                                   const Vector<float, 4>& shares) {
+                                                   const float (&shares)[4]) {
     const uint32_t first = cells.value[0], across = cells.value[1] - first;
     return {4 * first + across + 2 * (cells.value[2] != first), across ? at.x.fraction : 0,
-            shares.value[0] + shares.value[1], shares.value[2] + shares.value[3]};
+            shares[0] + shares[1], shares[2] + shares[3]};
   }
 
   __device__ __forceinline__ Vector<int, 4> cells(int width) const {
@@ -69,17 +68,15 @@ __global__ void __launch_bounds__(kMaxThreads, kResident)
       site.for_each_round([&](int round, const Level& level) {
         const Position<float> at = site.position(level);
         const typename S::CornerCells cells(at, level);
-        Vector<float, 4> shares;
-        at.share(site.weight[0], shares.value);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) shares.value[i] = cells.has[i] ? shares.value[i] : 0;
+        const Blend<T> blend(at, cells.touches ? site.weight[0] : 0, cells.has);
         if constexpr (S::kBoundByL1) {
           site.numbers_of(site.lane) =
-              bit_cast<Vector<float, 4>>(ShortRecord::of(cells.of, at, shares));
+              bit_cast<Vector<float, 4>>(ShortRecord::of(cells.of, at, blend.shares));
         } else {
           site.cells_of(site.lane) = cells.of;
-          site.numbers_of(site.lane) = shares;
+          site.numbers_of(site.lane) = bit_cast<Vector<float, 4>>(blend);
         }
+        Vector<float, 4> shares;
         Vector<int, kLanes> widths{};
         if constexpr (S::kBoundByL1) widths = site.common.widths[round];
         const auto read = [&](int owner) {
@@ -90,7 +87,7 @@ __global__ void __launch_bounds__(kMaxThreads, kResident)
           return record.cells(widths.value[owner]);
         };
         site.for_each_step(value, read, [&](int, int v, const auto& corners) {
-          corners.add_to(sums[v], shares.value);
+          corners.add_to(sums[v], bit_cast<Blend<T>>(shares));
         });
       });
       T* out = p.out_at<T>(site.in_batch(), site.head);

@@ -38,7 +38,7 @@ class RegionBackward {
   static constexpr int kThreads = sizeof(T) == 4 ? 320 : 384, kEach = 4;
   static constexpr int kQueries = kThreads / kLanes * kEach;
   using Sorted = scatter::SortedPoints<kThreads, kEach>;
-  using Staged = scatter::StagedSources<T, kQueries>;
+  using Staged = scatter::StagedSources<T, kQueries, kChunk>;
   using Products = scatter::PatchProducts<T, Sorted, Staged>;
 
   struct Shared {
@@ -88,12 +88,6 @@ class RegionBackward {
   static __device__ __forceinline__ int lane() { return threadIdx.x % kLanes; }
   static __device__ __forceinline__ int slot(int i) {
     return i * kThreads / kLanes + threadIdx.x / kLanes;
-  }
-
-  // On the tensor cores a share of zero would spread such a number to cells that it does not touch.
-  // Numbers just under the largest float count too, as they may round up to infinity.
-  static __device__ __forceinline__ bool is_non_finite(float number) {
-    return !(fabsf(number) < 1e38f);
   }
 
   __device__ __forceinline__ int64_t first_query() const { return int64_t{sample_} * p_.queries; }
@@ -155,7 +149,7 @@ class RegionBackward {
 #pragma unroll
       for (int c = 0; c < kVector; ++c) size += fabsf(grad[c]);
     }
-    return is_non_finite(size);
+    return scatter::is_non_finite(size);
   }
 
   // Returns the products of this thread's samples with the output's gradient.
@@ -194,7 +188,7 @@ class RegionBackward {
       points[i] = {{scaled(y[i], patch.height), scaled(x[i], patch.width)},
                    weight[i],
                    Staged::source(slot(i)),
-                   non_finite || is_non_finite(weight[i])};
+                   non_finite || scatter::is_non_finite(weight[i])};
     }
     int places[kEach];
     const auto share = shared_.sorted.sort(patch, points, scatter::kRounding<T>, places);
@@ -304,7 +298,10 @@ __global__ void narrow_kernel(const __grid_constant__ Narrowing args) {
 }
 
 int count_rounds(const Problem& p) {
-  return p.shapes.count * ceil_div(p.level_points.value, kLanes);
+  int rounds = 0;
+  for (int l = 0; l < p.shapes.count; ++l)
+    rounds += ceil_div(p.level_points.count(l).value, kLanes);
+  return rounds;
 }
 
 template <class T, int kRounds>
@@ -313,9 +310,10 @@ void launch(const Context& context, const BackwardParams& p) {
   const int64_t numbers = p.batch * p.cells * p.pitch();
   RegionArgs args{
       p, sizeof(T) == 4 ? static_cast<float*>(p.grad_value) : context.scratch<float>(numbers)};
-  for (int l = 0, points = p.level_points.value; l < p.shapes.count; ++l) {
+  for (int l = 0; l < p.shapes.count; ++l) {
+    const int first = p.level_points.first(l), points = p.level_points.count(l).value;
     for (int k = 0; k < points; k += kLanes)
-      args.round[args.rounds++] = {l, l * points + k, std::min(kLanes, points - k)};
+      args.round[args.rounds++] = {l, first + k, std::min(kLanes, points - k)};
   }
   args.chunks = Divisor(ceil_div(p.channels, kChunk));
   args.heads = Divisor(p.groups);

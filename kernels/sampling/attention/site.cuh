@@ -34,7 +34,8 @@ struct RecordBlocks {
 
 // What a block's threads share, at the start of its shared memory.
 struct BlockState : Region<kMaxPoints> {
-  Vector<int, kLanes> widths[kMaxPoints / kLanes];  // of each point's level, for short records
+  Level point_levels[kMaxPoints];
+  Vector<int, kLanes> widths[kMaxPoints / kLanes];  // of those, for short records
 };
 
 // A point's record is a number for each of the four cells that it reads, and unless it is short,
@@ -68,12 +69,10 @@ class QueryHead {
       blocks.queries
           ? common.find_run(p, first, min(blocks.queries, p.queries - first))
           : common.find(p, blocks.query_blocks.value, part, [](const Level&, int, int) {});
-      if constexpr (kShortRecords) {
-        __syncwarp();
-        const int point = min(threadIdx.x, p.points - 1);
-        common.widths[threadIdx.x / kLanes].value[threadIdx.x % kLanes] =
-            common.levels[p.level_points.divide(point)].width;
-      }
+      __syncwarp();
+      const Level level = common.levels[p.level_points.level_of(min(threadIdx.x, p.points - 1))];
+      common.point_levels[threadIdx.x] = level;
+      common.widths[threadIdx.x / kLanes].value[threadIdx.x % kLanes] = level.width;
     }
     __syncthreads();
     const int warp = ptx::warp_index(), lane = ptx::pinned(int(threadIdx.x % kLanes));
@@ -114,10 +113,6 @@ class QueryHead {
 
   __device__ __forceinline__ int point(int round) const { return round * kLanes + lane; }
 
-  __device__ __forceinline__ Level level(int round) const {
-    return common.levels[p.level_points.divide(min(point(round), p.points - 1))];
-  }
-
   __device__ __forceinline__ Position<float> position(const Level& level) const {
     return {scaled(y[0], level.height), scaled(x[0], level.width)};
   }
@@ -128,7 +123,7 @@ class QueryHead {
   __device__ __forceinline__ void for_each_round(Body&& body) {
 #pragma unroll 1
     for (int round = 0; round < kRounds; ++round) {
-      if (round * kLanes < p.points) body(round, level(round));
+      if (round * kLanes < p.points) body(round, Level(common.point_levels[point(round)]));
       turn(x), turn(y), turn(weight), turn(product);
     }
   }

@@ -1,4 +1,8 @@
 // The points of the scatter that is the value's gradient. Each level is a layer.
+//
+// A decoder's few points leave most cells empty. A kernel that sorts their corners by cell in
+// shared memory is only a few percent faster even there: reading the value for the points'
+// gradients and writing this one are most of the time.
 #include "common/scatter/layers.cuh"
 #include "sampling/attention/strategies.h"
 #include "sampling/shared/scatter.cuh"
@@ -19,14 +23,15 @@ struct Batch {
 
   __device__ __forceinline__ Batch(const Problem& p, const Softmax<W>* softmax,
                                    const scatter::Plane& plane, int first) {
-    const int all = p.queries * p.level_points.value, skipped = plane.layer * p.level_points.value;
+    const Divisor each = p.level_points.count(plane.layer);
+    const int all = p.queries * each.value, skipped = p.level_points.first(plane.layer);
     const int64_t first_query = plane.sample * p.queries;
     count = ceil_div(max(all - first, 0), kThreads);
     int k[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       query[i] = min(first + i * kThreads, all - 1);
-      k[i] = p.level_points.peel(query[i]);
+      k[i] = each.peel(query[i]);
     }
     W x[kCount], y[kCount];
     dispatch_narrower<W>(p.in.offset_dtype, [&](auto type) {
@@ -60,7 +65,7 @@ struct Batch {
 };
 
 template <class W>
-struct LevelPoints {
+struct ScatteredPoints {
   Problem p;
   const Softmax<W>* softmax;
   const scatter::Layer* levels;
@@ -68,8 +73,8 @@ struct LevelPoints {
   // Where there is a query for each cell, as in an encoder, it usually looks around that cell.
   __device__ __forceinline__ scatter::Cell expected(const scatter::Plane& plane, int index) const {
     if (p.queries != p.cells) return {0, 0};
-    const int query =
-        p.level_points.divide(index / kThreads * kThreads * kBatch + kThreads * kBatch / 2);
+    const int query = p.level_points.count(plane.layer)
+                          .divide(index / kThreads * kThreads * kBatch + kThreads * kBatch / 2);
     int l = p.shapes.count - 1;
     while (l > 0 && levels[l].first_cell > query) --l;
     const scatter::Layer& home = levels[l];
@@ -84,7 +89,10 @@ struct LevelPoints {
   }
 
   __device__ __forceinline__ auto single(const scatter::Plane& plane, int point) const {
-    return Batch<W, 1>(p, softmax, plane, point).landing(0);
+    const Batch<W, 1> one(p, softmax, plane, point);
+    scatter::Landing<W> landing = one.landing(0);
+    if (!one.count) landing.at.y.cell = -2;  // outside: its level has fewer points than another
+    return landing;
   }
 };
 
@@ -108,11 +116,13 @@ int count_bins(const Problem& p, const std::vector<int64_t>& sizes) {
 template <class W>
 void run(const Context& context, const BackwardParams& p, int bins, const void* softmax) {
   scatter::Job job = sampling::scatter_job(p);
-  job.batches = ceil_div(p.queries * p.level_points.value, kThreads * kBatch) * kThreads;
+  job.points = p.shapes.count * p.queries * p.level_points.most();
+  job.batches = ceil_div(p.queries * p.level_points.most(), kThreads * kBatch) * kThreads;
   const auto layers =
       scatter::make_table(context, job, Sizes{p.shapes, p.cells}, p.shapes.count, bins);
   scatter::run<W>(context, job,
-                  LevelPoints<W>{p, static_cast<const Softmax<W>*>(softmax), layers.table}, layers);
+                  ScatteredPoints<W>{p, static_cast<const Softmax<W>*>(softmax), layers.table},
+                  layers);
 }
 
 }  // namespace

@@ -13,8 +13,9 @@
 //   +-------------------------+
 //
 // Float32 is bound by the bandwidth of shared memory. The half types are bound by instruction
-// issue, as each value is widened before it is multiplied. Feeding gathered rows to the tensor
-// cores instead is no faster, because seven eighths of each product are wasted.
+// issue, even with their corners interpolated in pairs (Blend in shared/corners.cuh). Feeding
+// gathered rows to the tensor cores instead is no faster, because seven eighths of each product are
+// wasted.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,8 @@
 // The points of the scatter that is the value's gradient.
+//
+// Why not one kernel that sorts a tile's points on chip, as attention's regions.cu does: it is at
+// most a tenth faster, and slower on small maps and for far points. And its tensor-core products
+// are too coarse for the offsets' gradients on smooth float32 features.
 #include "sampling/deform2d/strategies.h"
 #include "sampling/shared/scatter.cuh"
 

@@ -48,10 +48,9 @@ __global__ void __launch_bounds__(kMaxThreads, kResident)
   float sums[ThreadTile::kVectors][ThreadTile::kSize] = {};
   const unsigned far = for_each_near_point(tile, [&](const NearPoint<T, kCellBytes>& point) {
     if (!point.in_window) return;
-    float shares[4];
-    point.at.share(*point.weight, shares);
+    const Blend<T> blend(point.at, *point.weight);
 #pragma unroll
-    for (int i = 0; i < ThreadTile::kVectors; ++i) point.read(i).add_to(sums[i], shares);
+    for (int i = 0; i < ThreadTile::kVectors; ++i) point.read(i).add_to(sums[i], blend);
   });
   __syncthreads();
   const StagedSums<ThreadTile> staged(tile);
@@ -80,12 +79,20 @@ __global__ void __launch_bounds__(kMaxThreads, kResident)
 #pragma unroll
       for (int j = 0; j < 4; ++j) sum[c + j] = four.value[j];
     }
+    constexpr int kFarTogether = sizeof(T) == 2 ? 3 : 2;  // points whose loads overlap
     while (current.far) {
-      const int k = current.take();
-      const Position<float> at = tile.far_position(current, k);
-      float shares[4];
-      at.share(current.points[2 * p.points + k], shares);
-      Corners<T, ThreadTile::kSize>::load(image, at).add_to(sum, shares);
+      Corners<T, ThreadTile::kSize> corners[kFarTogether] = {};
+      Blend<T> blends[kFarTogether] = {};
+#pragma unroll
+      for (int i = 0; i < kFarTogether; ++i) {
+        if (!current.far) break;
+        const int k = current.take();
+        const Position<float> at = tile.far_position(current, k);
+        corners[i] = corners[i].load(image, at);
+        blends[i] = Blend<T>(at, current.points[2 * p.points + k]);
+      }
+#pragma unroll
+      for (int i = 0; i < kFarTogether; ++i) corners[i].add_to(sum, blends[i]);
     }
     store_global(stepped(out, current.pixel, p.pitch()), narrow<T>(sum));
   }
