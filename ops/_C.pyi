@@ -55,6 +55,7 @@ def attention(
     out: _Tensor,
     sizes: Sequence[int],
     softmax: bool,
+    counts: Sequence[int],
     /,
 ) -> Call: ...
 def attention_backward(
@@ -68,6 +69,7 @@ def attention_backward(
     grad_weight: _Tensor,
     sizes: Sequence[int],
     softmax: bool,
+    counts: Sequence[int],
     deterministic: bool,
     /,
 ) -> Call: ...
@@ -171,6 +173,7 @@ def deform_conv_backward(
     deterministic: bool,
     /,
 ) -> Call: ...
+def deform_conv_part_channels(dtype: int, of_weight_group: int, of_offset_group: int, /) -> int: ...
 def deform_conv_shared_memory(dtype: int, outputs: int, /) -> int: ...
 def row_lookup(
     rows: _Tensor, position: _Tensor, out: _Tensor, levels: int, radius: int, scale: float, /
@@ -313,6 +316,7 @@ def ball_query(
     y_lengths_on_host: bool,
     radius: float,
     k: int,
+    min_radius: float,
     /,
 ) -> Call: ...
 def farthest_points(

@@ -175,6 +175,11 @@ def card_of(tensor: Tensor) -> Card | None:
     return Card(cuda_arch(tensor.get_device()), cuda_shared_memory(tensor.get_device()))
 
 
+def deform_conv_part_channels(dtype: torch.dtype, weight_group: int, offset_group: int) -> int:
+    """The channels that the kernels sample together, from those of both kinds of group."""
+    return _C.deform_conv_part_channels(DTYPES[dtype], weight_group, offset_group)
+
+
 def deform_conv_shared_memory(dtype: torch.dtype, outputs: int) -> int:
     """The bytes that the backward pass needs, for a weight group with so many outputs."""
     return _C.deform_conv_shared_memory(DTYPES[dtype], min(outputs, 2**16))

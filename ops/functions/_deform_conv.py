@@ -29,7 +29,7 @@ def _fold_into_groups(
 ) -> tuple[Any, Any]:
     """The rule for ``vmap``: one call with that many times the groups. Folding into the batch would
     not let the weight vary, and would add up the weight's gradients."""
-    is_backward, copies, folded = function.op is _BACKWARD, info.batch_size, list(inputs)
+    is_backward, copies, folded = function.op is DEFORM_CONV_BACKWARD, info.batch_size, list(inputs)
     channel_dims = (1, *_CHANNEL_DIMS[:4]) if is_backward else _CHANNEL_DIMS
     for position, (tensor, dim, to) in enumerate(zip(inputs, in_dims, channel_dims, strict=False)):
         if tensor is not None:
@@ -84,7 +84,7 @@ class DeformConv2dFunction(OpFunction):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Grads:
         needed = ctx.needs_input_grad
-        grads = _BACKWARD.gradients(grad, *ctx.saved_tensors, ctx.options, needed[:4])
+        grads = DEFORM_CONV_BACKWARD.gradients(grad, *ctx.saved_tensors, ctx.options, needed[:4])
         return *grads, grad.sum((0, 2, 3)) if grad is not None and needed[4] else None, None
 
     @staticmethod
@@ -93,7 +93,7 @@ class DeformConv2dFunction(OpFunction):
         with forward_mode(ctx) as inputs:
             if all(given is None for given in directions):
                 directions[2] = torch.zeros_like(inputs[2])
-            result = _BACKWARD.tangent((), inputs, directions, ctx.options)
+            result = DEFORM_CONV_BACKWARD.tangent((), inputs, directions, ctx.options)
             return result if d_bias is None else result + d_bias[:, None, None]
 
     vmap = classmethod(_fold_into_groups)
@@ -219,12 +219,11 @@ def _compute_backward(grads: Sequence[Tensor], grad: Tensor, *args: Any) -> Laun
     input, offset, weight, mask, options, wanted = args
     if not (input.numel() and grad.numel() and any(wanted)):
         return native.zero(*grads)
-    arguments = only_needed(grads, wanted), grad, input, offset, weight, mask, options
+    arguments = grad, only_needed(grads, wanted), input, offset, weight, mask, options
     with torch.no_grad():
         if fused.suits(input, offset, weight, backward=True):
             return fused.backward(*arguments)
-        with torch.autocast(input.device.type, enabled=False):
-            by_taps.backward(*arguments)
+        dtypes.without_autocast(by_taps.backward, *arguments)
     return None
 
 
@@ -250,7 +249,7 @@ _DEFORM_CONV = Op(
     autocast=(0, 2, 4),
     linear=lambda _: (0, 2, 3),  # without the bias
 )
-_BACKWARD = _BackwardOp(
+DEFORM_CONV_BACKWARD = _BackwardOp(
     f"{_NAME}_backward(Tensor grad, {_TENSORS}, {_OPTIONS}, bool[4] output_mask) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
     Options,

@@ -1,7 +1,5 @@
 """Deformable convolution's own kernels: which problems they take, and their launches."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -10,8 +8,6 @@ from .._runtime.function import Grads
 from .._runtime.native import Launch
 from ._deform_conv_taps import Options
 
-_PART_BYTES = 128  # as in kernels/sampling/deform_conv/tiling.h
-
 
 def _offset_group_channels(input: Tensor, offset: Tensor, weight: Tensor) -> int:
     return input.shape[1] * 2 * weight.shape[2] * weight.shape[3] // offset.shape[1]
@@ -19,7 +15,7 @@ def _offset_group_channels(input: Tensor, offset: Tensor, weight: Tensor) -> int
 
 def _part_channels(input: Tensor, offset: Tensor, weight: Tensor) -> int:
     of_offset_group = _offset_group_channels(input, offset, weight)
-    return math.gcd(weight.shape[1], of_offset_group, _PART_BYTES // input.itemsize)
+    return native.deform_conv_part_channels(input.dtype, weight.shape[1], of_offset_group)
 
 
 def suits(input: Tensor, offset: Tensor, weight: Tensor, backward: bool) -> bool:
@@ -61,8 +57,8 @@ def forward(
 
 
 def backward(
-    grads: Grads,
     grad: Tensor,
+    grads: Grads,
     input: Tensor,
     offset: Tensor,
     weight: Tensor,

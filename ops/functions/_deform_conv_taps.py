@@ -84,8 +84,8 @@ def forward(
 
 
 def backward(
-    grads: Grads,
     grad: Tensor,
+    grads: Grads,
     input: Tensor,
     offset: Tensor,
     weight: Tensor,

@@ -107,6 +107,18 @@ ROUTES = {
     "some_parts": Route(
         FUSED, conv(1, 72, 9, 11, 8), limits={"indices": 9000, "multiprocessors": 1}, needs_arch=80
     ),
+    "patches": Route(
+        {"deform_conv.patches"},
+        conv(2, 16, 21, 37, 8, offset_groups=2, move=lambda offset: 9 * offset),
+        needs_arch=90,
+        needs_shared_memory=104 * 1024,
+    ),
+    "last_wave": Route(
+        {"deform_conv.join"},
+        conv(1, 192, 22, 24, 40),
+        limits={"multiprocessors": 2, "indices": 9000},
+        needs_arch=80,
+    ),
     "backward_by_taps": Route(
         {"deform_conv.forward", "scatter.dense_bands"},
         CASES["many_outputs"],

@@ -44,6 +44,9 @@ void run_backward(const Context& context, Tensor input, Tensor offset, Tensor we
 MATCHOPS_BINDINGS(module) {
   bind(module, "deform_conv", run_forward);
   bind(module, "deform_conv_backward", run_backward);
+  module.def("deform_conv_part_channels", [](int dtype, int of_weight_group, int of_offset_group) {
+    return Tiling::part_channels_of(DType(dtype), of_weight_group, of_offset_group);
+  });
   module.def("deform_conv_shared_memory",
              [](int dtype, int outputs) { return column_gradient_bytes(DType(dtype), outputs); });
 }

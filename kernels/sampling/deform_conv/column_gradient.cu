@@ -32,7 +32,8 @@ struct ColumnArgs {
   BackwardParams p;
   Tiling t;
   Slice slice;
-  int first_chunk, end_chunk;
+  int first_chunk, chunks;
+  Waves waves;
   const void* weight;
   Images images;
   void* columns;
@@ -186,7 +187,9 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps)
   const int lane = threadIdx.x % 32, warp = ptx::warp_index(),
             pieces = ceil_div(t.group_outputs, 64);
   auto* const records = reinterpret_cast<Record*>(grad + pieces);
-  int in_slice = blockIdx.x;
+  const Waves::Piece job = args.waves.of(blockIdx.x, args.chunks);
+  const int begin = args.first_chunk + job.begin, end = args.first_chunk + job.end;
+  int in_slice = job.job;
   const int tile = t.tiles.peel(in_slice);
   const int64_t sample = slice.first_sample + in_slice;
   const T* images = p.wants_point_gradients() ? images_of<T>(t, args.images, sample) : nullptr;
@@ -198,10 +201,10 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps)
 
   const auto slabs = [&](int chunk) { return args.images.slabs + chunk * t.slots(); };
   Points<T, 16 / kWarps> points;
-  points.fetch(p, t, sample, tile, slabs(args.first_chunk));
+  points.fetch(p, t, sample, tile, slabs(begin));
 #pragma unroll 1
-  for (int chunk = args.first_chunk; chunk < args.end_chunk; ++chunk) {
-    if (int group = chunk; t.group_chunks.peel(group) == 0 || chunk == args.first_chunk) {
+  for (int chunk = begin; chunk < end; ++chunk) {
+    if (int group = chunk; t.group_chunks.peel(group) == 0 || chunk == begin) {
       load_gradient<kWarps>(grad, p, t, sample, ptx::opaque(tile), group);
       __syncthreads();
     }
@@ -214,7 +217,7 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps)
     SlabPlace* places = shared.places[chunk % 2];
     if (threadIdx.x < t.slots()) places[threadIdx.x] = place_of(args, in_slice, chunk, threadIdx.x);
     points.publish(p, t, slabs(chunk), records);
-    points.fetch(p, t, sample, tile, slabs(min(chunk + 1, args.end_chunk - 1)));
+    points.fetch(p, t, sample, tile, slabs(min(chunk + 1, end - 1)));
 #pragma unroll 1
     for (int piece = 0; piece < pieces; ++piece) {
       if (piece > 0) rows = Rows<T, 1>(weight + 4 * piece);
@@ -256,24 +259,29 @@ int column_gradient_bytes(DType dtype, int outputs) {
 
 void column_gradient(const Context& context, const BackwardParams& p, const Tiling& t,
                      const Slice& slice, const void* weight, const Images& images, void* columns) {
-  const ColumnArgs args{p,
-                        t,
-                        slice,
-                        t.chunk_of(slice.first_part, 0),
-                        t.chunk_of(slice.first_part + slice.parts - 1, p.taps() - 1) + 1,
-                        weight,
-                        images,
-                        columns};
   const int unused = (kMostSlots - t.slots()) * kTile * int{sizeof(Record)};
   const int bytes = column_gradient_bytes(p.input.dtype, t.group_outputs) - unused;
   // Four warps repeat less of the work, but only if four blocks fit are there enough of them.
-  const bool small =
-      4 * (bytes + cuda::kReservedSharedMemory) <= cuda::device_info(context.device).shared_memory;
+  const cuda::DeviceInfo device = cuda::device_info(context.device);
+  const int fitting =
+      (device.shared_memory + cuda::kReservedSharedMemory) / (bytes + cuda::kReservedSharedMemory);
+  const bool small = fitting >= 4;
+  const int first = t.chunk_of(slice.first_part, 0);
+  const int chunks = t.chunk_of(slice.first_part + slice.parts - 1, p.taps() - 1) + 1 - first;
+  // Several parts of an offset group must stay in one block, unless all only add, in any order.
+  const int in_group = slice.first_part % t.offset_parts.value;
+  const bool only_adds = in_group > 0 && in_group + slice.parts <= t.offset_parts.value;
+  const bool may_cut =
+      t.offset_parts.value == 1 || slice.parts == 1 || (only_adds && !p.deterministic);
+  const Waves waves(slice.samples * t.tiles.value,
+                    device.multiprocessors * (small ? 4 : std::min(fitting, 2)),
+                    may_cut ? chunks : 1);
+  const ColumnArgs args{p, t, slice, first, chunks, waves, weight, images, columns};
   dispatch_up_to_float32(p.input.dtype, [&](auto type) {
     using T = decltype(type);
     cuda::launch(context, "deform_conv.column_gradient",
                  small ? column_kernel<T, 4> : column_kernel<T, 8>,
-                 {slice.samples * t.tiles.value, small ? 128 : 256, bytes, true}, args);
+                 {waves.blocks(), small ? 128 : 256, bytes, true}, args);
   });
 }
 

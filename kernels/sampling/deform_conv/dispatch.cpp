@@ -5,13 +5,21 @@
 namespace matchops::deform_conv {
 namespace {
 
-// The size of a slice: a quarter of all columns, or more while that is little memory.
+// The size of a slice: a quarter of all columns, or half or all of them while that is little
+// memory. Each slice ends in a few short launches, so slices that fit L2 make a step a third
+// slower.
 Slice largest_slice(const BackwardParams& p, const Tiling& t) {
   const int64_t image_bytes =
       int64_t{p.taps()} * p.pixels() * t.part_channels() * size_of(p.input.dtype);
-  const int64_t least_bytes = std::min<int64_t>(48 << 20, limits().indices);
-  const int64_t images = std::max(ceil_div(p.batch * t.parts, 4), least_bytes / image_bytes);
-  const auto equal = [](int64_t all, int64_t most) { return ceil_div(all, ceil_div(all, most)); };
+  const auto within = [&](int64_t bytes) {
+    return std::min<int64_t>(bytes, limits().indices) / image_bytes;
+  };
+  const int64_t all = p.batch * t.parts;
+  const int64_t images =
+      std::max({ceil_div(all, 4), std::min(ceil_div(all, 2), within(160 << 20)), within(48 << 20)});
+  const auto equal = [](int64_t total, int64_t most) {
+    return ceil_div(total, ceil_div(total, most));
+  };
   if (images < p.batch) return {0, 1, 0, equal(p.batch, images)};
   return {0, int(equal(t.parts, images / p.batch)), 0, p.batch};
 }

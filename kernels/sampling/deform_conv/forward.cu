@@ -5,6 +5,8 @@
 //
 // While one block of a multiprocessor samples, others multiply. The bandwidth of L1, which the
 // corners and the operands share, is what limits it.
+//
+// The blocks of the last wave (Waves in tiling.h) leave their sums to a second kernel.
 #include "sampling/deform_conv/sampler.cuh"
 
 namespace matchops::deform_conv {
@@ -27,12 +29,26 @@ struct ForwardArgs {
   Images images;
   const Fragments<T>* weight;
   Divisor output_blocks, groups;
+  Waves waves;
+  Vector<float, 4>* parts;  // the sums of the pieces: [cut, pieces, a thread's vectors, threads]
   bool in_pairs;  // whether two pixels of the output from an even column on are an aligned vector
+};
+
+// What a warp computes.
+struct Job {
+  int sample, tile, group, row_group;
+
+  template <class T>
+  __device__ __forceinline__ Job(const ForwardArgs<T>& args, int index, int rows) : sample(index) {
+    row_group = (args.output_blocks.peel(sample) * (blockDim.x / 32) + ptx::warp_index()) * rows;
+    group = args.groups.peel(sample), tile = args.t.tiles.peel(sample);
+  }
 };
 
 template <class T, int kRows>
 __device__ __forceinline__ void write(const ForwardArgs<T>& args, const float (&sums)[kRows][8][4],
-                                      int sample, int tile, int group, int first) {
+                                      const Job& job) {
+  const int sample = job.sample, tile = job.tile, group = job.group, first = 16 * job.row_group;
   const ForwardParams& p = args.p;
   const Tiling& t = args.t;
   const int lane = threadIdx.x % 32, output = group * t.group_outputs + first + lane / 4;
@@ -69,11 +85,11 @@ __global__ void __launch_bounds__(128 * kRows, 4 / kRows)
   const ForwardParams& p = args.p;
   const Tiling& t = args.t;
   auto& columns = *reinterpret_cast<Columns<T>*>(ptx::shared_memory());
-  const int warps = blockDim.x / 32, row_groups = args.output_blocks.value * warps * kRows;
-  int sample = blockIdx.x;
-  const int row_group = (args.output_blocks.peel(sample) * warps + ptx::warp_index()) * kRows;
-  const int group = args.groups.peel(sample), tile = t.tiles.peel(sample);
-  const int begin = group * t.group_chunks.value, end = begin + t.group_chunks.value;
+  const int row_groups = args.output_blocks.value * (blockDim.x / 32) * kRows;
+  const Waves::Piece piece = args.waves.of(blockIdx.x, t.group_chunks.value);
+  const Job job(args, piece.job, kRows);
+  const int sample = job.sample, tile = job.tile, first = job.group * t.group_chunks.value;
+  const int begin = first + piece.begin, end = first + piece.end;
   const T* images = images_of<T>(t, args.images, sample);
   ptx::await_previous_kernel();
 
@@ -86,12 +102,38 @@ __global__ void __launch_bounds__(128 * kRows, 4 / kRows)
     points.publish(p, t, slabs(chunk), columns.records);
     __syncthreads();
     columns.template sample<4 / kRows>(t, images);
-    Rows<T, kRows> weight(args.weight + (int64_t{chunk} * row_groups + row_group));
+    Rows<T, kRows> weight(args.weight + (int64_t{chunk} * row_groups + job.row_group));
     points.fetch(p, t, sample, tile, slabs(min(chunk + 1, end - 1)));
     __syncthreads();
     weight.template multiply<false>(sums, columns.matrix);
   }
-  write(args, sums, sample, tile, group, 16 * row_group);
+  if (piece.job < args.waves.whole) return write(args, sums, job);
+  auto* to = args.parts + (blockIdx.x - args.waves.whole) * (8 * kRows * blockDim.x) + threadIdx.x;
+#pragma unroll
+  for (int i = 0; i < 8 * kRows; ++i) {
+    const float (&four)[4] = sums[i / 8][i % 8];
+    store_global(to[i * blockDim.x].value, Vector<float, 4>{four[0], four[1], four[2], four[3]});
+  }
+}
+
+// Adds the pieces of a job in their order.
+template <class T, int kRows>
+__global__ void __launch_bounds__(128 * kRows)
+    join_kernel(const __grid_constant__ ForwardArgs<T> args) {
+  const int pieces = args.waves.pieces.value;
+  const auto* from = args.parts + blockIdx.x * pieces * (8 * kRows * blockDim.x) + threadIdx.x;
+  ptx::await_previous_kernel();
+  float sums[kRows][8][4] = {};
+#pragma unroll 1
+  for (int piece = 0; piece < pieces; ++piece, from += 8 * kRows * blockDim.x) {
+#pragma unroll
+    for (int i = 0; i < 8 * kRows; ++i) {
+      const Vector<float, 4> four = from[i * blockDim.x];
+#pragma unroll
+      for (int c = 0; c < 4; ++c) sums[i / 8][i % 8][c] += four.value[c];
+    }
+  }
+  write(args, sums, Job(args, args.waves.whole + blockIdx.x, kRows));
 }
 
 }  // namespace
@@ -101,16 +143,25 @@ void forward(const Context& context, const ForwardParams& p, const Tiling& t,
   dispatch_rows(p, t, [&](auto type, auto rows) {
     using T = decltype(type);
     const int chunks = p.weight_groups * t.group_chunks.value;
+    constexpr int kLeastChunks = 4;  // of a piece, or passing on its sums costs more than it saves
+    const int threads = 32 * t.warps();
+    const Waves waves(p.batch * t.tiles.value * p.weight_groups * t.output_blocks(),
+                      cuda::device_info(context.device).multiprocessors * 16 / t.warps(),
+                      std::min(t.group_chunks.value / kLeastChunks, 8));
+    const int vectors = waves.cut * waves.pieces.value * 8 * rows * threads;
     const ForwardArgs<T> args{p,
                               t,
                               images,
                               pack<T>(context, chunks, t.padded_outputs(), WeightSource<T>{p, t}),
                               Divisor(t.output_blocks()),
                               Divisor(p.weight_groups),
+                              waves,
+                              vectors ? context.scratch<Vector<float, 4>>(vectors) : nullptr,
                               t.width % 2 == 0 && p.out.pixel_vectors(2)};
-    const int64_t blocks = p.batch * t.tiles.value * p.weight_groups * t.output_blocks();
     cuda::launch(context, "deform_conv.forward", forward_kernel<T, rows>,
-                 {blocks, 32 * t.warps(), Columns<T>::bytes(t), true}, args);
+                 {waves.blocks(), threads, Columns<T>::bytes(t), true}, args);
+    if (!waves.cut) return;
+    cuda::launch(context, "deform_conv.join", join_kernel<T, rows>, {waves.cut, threads}, args);
   });
 }
 

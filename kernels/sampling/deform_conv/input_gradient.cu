@@ -98,9 +98,9 @@ struct UnpackArgs {
 };
 
 // Neighbouring threads write neighbouring elements.
-template <class T>
+template <class From, class T>
 __global__ void unpack_kernel(const __grid_constant__ UnpackArgs args) {
-  constexpr int kSize = 16 / sizeof(T);
+  constexpr int kSize = 16 / sizeof(From);
   const int vectors = (1 << args.part_shift) / kSize, cells = args.height * args.width;
   const int shift = args.to.channels_last() ? 0 : 5;  // 2^shift cells come before the next vector
   cuda::for_each_item(args.count, [&](int64_t index) {
@@ -110,25 +110,25 @@ __global__ void unpack_kernel(const __grid_constant__ UnpackArgs args) {
     int64_t image = (index * kSize >> args.part_shift << shift) + lane;
     const int cell = int(peel(image, round_up(cells, 32)));
     if (cell >= cells) return;
-    const auto vector = load<kSize>(static_cast<const T*>(args.from) +
+    const auto vector = load<kSize>(static_cast<const From*>(args.from) +
                                     ((image * cells + cell) << args.part_shift) + channel);
     const int64_t sample = peel(image, args.samples);
     T* to = args.to.at<T>(sample, (image << args.part_shift) + channel, cell / args.width,
                           cell % args.width);
 #pragma unroll
-    for (int c = 0; c < kSize; ++c) to[c * args.to.channel] = vector.value[c];
+    for (int c = 0; c < kSize; ++c) {
+      if constexpr (std::is_same_v<From, T>) {
+        to[c * args.to.channel] = vector.value[c];
+      } else {
+        to[c * args.to.channel] = narrow<T>(vector.value[c]);
+      }
+    }
   });
 }
 
-}  // namespace
-
-void input_gradient(const Context& context, const BackwardParams& p, const Tiling& t,
-                    const Slice& slice, const void* columns) {
-  // The next slice uses the same memory again.
-  std::vector<void*> borrowed;
-  Context scope = context;
-  scope.borrow = [&](int64_t bytes) { return borrowed.emplace_back(context.borrow(bytes)); };
-
+// Returns the sums, in the input's dtype.
+const void* scatter_by_sorting(const Context& context, const BackwardParams& p, const Tiling& t,
+                               const Slice& slice, const void* columns) {
   const PixelColumns points{
       p, t, slice, Divisor(slice.samples), Divisor(ceil_div(p.y.cells, kBatch)), Divisor(t.width)};
   const int cell_bytes = t.part_channels() * size_of(p.input.dtype);
@@ -140,25 +140,41 @@ void input_gradient(const Context& context, const BackwardParams& p, const Tilin
   job.batches = ceil_div(t.width, kStripWidth) * points.bands.value * p.taps() * kStripWidth;
   job.dtype = p.input.dtype;
   job.from = columns;
-  job.to = scope.scratch(job.samples * job.cells * cell_bytes);
+  job.to = context.scratch(job.samples * job.cells * cell_bytes);
   job.deterministic = p.deterministic;
   job.scratch_bytes = job.samples * (job.points + int64_t{job.cells}) * 24;
-  scatter::run<float>(scope, job, points, scatter::OneLayer(p.y.size, p.x.size));
+  scatter::run<float>(context, job, points, scatter::OneLayer(p.y.size, p.x.size));
+  return job.to;
+}
+
+}  // namespace
+
+void input_gradient(const Context& context, const BackwardParams& p, const Tiling& t,
+                    const Slice& slice, const void* columns) {
+  // The next slice uses the same memory again.
+  std::vector<void*> borrowed;
+  Context scope = context;
+  scope.borrow = [&](int64_t bytes) { return borrowed.emplace_back(context.borrow(bytes)); };
+  const float* wide = scatter_in_patches(scope, p, t, slice, columns);
+  const int cell_bytes = t.part_channels() * (wide ? 4 : size_of(p.input.dtype));
 
   const Map& grad = p.grad_input;
-  const UnpackArgs args{grad.advanced(slice.first_sample * grad.batch +
-                                      (slice.first_part << t.part_shift) * grad.channel),
-                        job.to,
-                        job.samples * round_up(job.cells, 32) * (cell_bytes / 16),
-                        t.part_shift,
-                        int(slice.samples),
-                        p.y.size,
-                        p.x.size};
+  const UnpackArgs args{
+      grad.advanced(slice.first_sample * grad.batch +
+                    (slice.first_part << t.part_shift) * grad.channel),
+      wide ? wide : scatter_by_sorting(scope, p, t, slice, columns),
+      slice.parts * slice.samples * round_up(p.y.size * p.x.size, 32) * (cell_bytes / 16),
+      t.part_shift,
+      int(slice.samples),
+      p.y.size,
+      p.x.size};
   cuda::Grid grid = cuda::grid_for(args.count);
   grid.needs_cache = true;
-  cuda::launch(context, "deform_conv.unpack_input",
-               size_of(job.dtype) == 2 ? unpack_kernel<uint16_t> : unpack_kernel<uint32_t>, grid,
-               args);
+  dispatch_up_to_float32(p.input.dtype, [&](auto type) {
+    using T = decltype(type);
+    cuda::launch(context, "deform_conv.unpack_input",
+                 wide ? unpack_kernel<float, T> : unpack_kernel<T, T>, grid, args);
+  });
   for (void* block : borrowed) context.release(block);
 }
 

@@ -147,9 +147,8 @@ struct Columns {
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) {
         const Item<T> item(t, first + i * blockDim.x);
-        float shares[4], sums[Item<T>::kSize] = {};
-        its[i].position().share(its[i].mask, shares);
-        corners[i].add_to(sums, shares);
+        float sums[Item<T>::kSize] = {};
+        corners[i].add_to(sums, Blend<T>(its[i].position(), its[i].mask));
         matrix.set(item.pixel(), item.place(t), sums);
       }
     }

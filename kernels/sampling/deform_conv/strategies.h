@@ -26,7 +26,12 @@ int column_gradient_bytes(DType dtype, int outputs);
 void column_gradient(const Context& context, const BackwardParams& params, const Tiling& tiling,
                      const Slice& slice, const void* weight, const Images& images, void* columns);
 
-// Scatters those columns, and writes the slice's channels of grad_input.
+// Scatters those columns on chip, where parts are narrow and the order of the sums may change.
+// Returns float32 sums [parts, samples, cells, a part's channels] in scratch memory, or null.
+const float* scatter_in_patches(const Context& context, const BackwardParams& params,
+                                const Tiling& tiling, const Slice& slice, const void* columns);
+
+// Scatters those columns in any case, and writes the slice's channels of grad_input.
 void input_gradient(const Context& context, const BackwardParams& params, const Tiling& tiling,
                     const Slice& slice, const void* columns);
 

@@ -55,9 +55,14 @@ struct Tiling {
   int pitch, cells;  // of an image with its border
   int width;         // of the output
 
+  // From the channels of both kinds of group.
+  static int part_channels_of(DType dtype, int of_weight_group, int of_offset_group) {
+    return std::gcd(std::gcd(of_weight_group, of_offset_group), 128 / size_of(dtype));
+  }
+
   explicit Tiling(const Problem& p) {
-    const int common = std::gcd(p.channels / p.weight_groups, p.channels / p.offset_groups);
-    part_shift = ceil_log2(std::gcd(common, 128 / size_of(p.input.dtype)));
+    part_shift = ceil_log2(part_channels_of(p.input.dtype, p.channels / p.weight_groups,
+                                            p.channels / p.offset_groups));
     parts = p.channels >> part_shift;
     group_parts = parts / p.weight_groups, group_outputs = p.outputs / p.weight_groups;
     taps = Divisor(p.taps()), kernel_width = Divisor(p.x.kernel);
@@ -102,6 +107,34 @@ struct Tiling {
   int warps() const { return group_outputs > 128 ? 8 : 4; }
   int output_blocks() const { return ceil_div(group_outputs, warps() * warp_outputs()); }
   int padded_outputs() const { return output_blocks() * warps() * warp_outputs(); }
+};
+
+// Blocks that each go through the same number of chunks run in waves, and a last wave takes as long
+// however few it has. So its jobs are cut into pieces of their chunks, with a block for each.
+struct Waves {
+  int whole, cut;  // the jobs that come first and are not cut, and the others
+  Divisor pieces;  // of each of those
+
+  struct Piece {
+    int job, begin, end;  // the last two in chunks
+  };
+
+  Waves(int64_t jobs, int resident, int max_pieces) : whole(int(jobs)), cut(whole % resident) {
+    pieces = Divisor(cut ? std::clamp(resident / cut, 1, std::max(max_pieces, 1)) : 1);
+    if (pieces.value == 1) cut = 0;
+    whole -= cut;
+  }
+
+  int blocks() const { return whole + cut * pieces.value; }
+
+  MATCHOPS_INLINE Piece of(int block, int chunks) const {
+    if (block < whole) return {block, 0, chunks};
+    int job = block - whole;
+    const int piece = pieces.peel(job), each = pieces.divide(chunks),
+              longer = chunks - each * pieces.value;
+    const int begin = piece * each + (piece < longer ? piece : longer);
+    return {whole + job, begin, begin + each + (piece < longer)};
+  }
 };
 
 // The images whose columns' gradient is held at once: some parts of all samples, or one of some.
