@@ -135,7 +135,7 @@ def emd() -> Iterator[Workload]:
         yield workload(32, 2048, kind)
     yield from (workload(32, 2048, squared=True), workload(32, 2048, tolerance=0.001))
     yield from (workload(512, 512), workload(8, 8192), workload(1, 16384), workload(1, 131072))
-    shapes = " cube", " outlier", " line", " helix", " plane", " moved lattice"
+    shapes = " cube", " outlier", " line", " helix", " arc", " plane", " moved lattice"
     for kind in *shapes, " unequal clusters", " magnitudes":
         yield from (workload(1, 2048, kind), workload(1, 16384, kind))
 

@@ -44,6 +44,26 @@ def test_a_long_line_that_has_moved_one_step(squared, device):
     assert 1 - 1e-6 <= matchops.emd(x, y, squared=squared).item() * 8192**squared <= 1.01
 
 
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [(torch.float32, 0.01), (torch.float32, 1e-4), (torch.float64, 1e-9)],
+    ids=str,
+)
+@pytest.mark.parametrize("offset", [0, 100])
+def test_random_samples_of_a_line_cost_what_they_do_in_order(dtype, tolerance, offset, device):
+    """Their tiles have a second bound, which must never rule out the best object."""
+    along = (offset + torch.rand(2, 2, 5000, dtype=dtype, device=device)).double()
+    x, y = (along[..., None] * along.new_tensor([1, -2, 2])).to(dtype)
+    best = 3 * along.sort(2).values.diff(dim=0)[0].abs().sum(1)
+    ratio = matchops.emd(x, y, tolerance=tolerance) / best
+    assert ((ratio >= 1 - 1e-6) & (ratio <= 1 + tolerance + 8 * torch.finfo(dtype).eps)).all()
+
+
+def test_random_samples_of_an_arc_against_scipy(device):
+    x, y = (cloud.to(device) for cloud in KINDS[" arc"](1, 1100, 1100))
+    assert_close(matchops.emd(x, y, tolerance=1e-4), certified(x, y, tolerance=1e-4)(x, y))
+
+
 @pytest.mark.parametrize("squared", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "far", "size"),
@@ -65,15 +85,15 @@ def test_one_far_point_in_both_clouds_changes_nothing(dtype, far, size, squared,
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("kind", ["", " duplicates", " line"])
+@pytest.mark.parametrize("kind", ["", " duplicates", " line", " arc"])
 def test_the_matching_does_not_depend_on_the_strategy(kind):
-    x, y = (cloud.cuda() for cloud in KINDS[kind](1, 700, 700))
+    x, y = (cloud.cuda() for cloud in KINDS[kind](1, 1100, 1100))
     expected = matchops.emd_match(x, y)
     for shared_memory, multiprocessors in product([4096, 2**20], [1, 100]):
         with native.limits(shared_memory, multiprocessors):
             assert torch.equal(matchops.emd_match(x, y), expected)
-    padded = (cloud.repeat(3, 8, 1) for cloud in (x, y))
-    assert torch.equal(matchops.emd_match(*padded, lengths=[5600, 700, 9])[1, :700], expected[0])
+    padded = (cloud.repeat(3, 5, 1) for cloud in (x, y))
+    assert torch.equal(matchops.emd_match(*padded, lengths=[5500, 1100, 9])[1, :1100], expected[0])
 
 
 @pytest.mark.cuda

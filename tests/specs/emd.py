@@ -57,6 +57,10 @@ def copies(count):
     return lambda cloud: cloud[:, torch.arange(cloud.shape[1]) % count]
 
 
+def on_a_line(cloud):
+    return cloud[..., :1].expand_as(cloud).contiguous()
+
+
 def clusters(gap):
     return lambda cloud: 0.1 * cloud + gap * (torch.arange(cloud.shape[1]) % 3)[:, None]
 
@@ -132,6 +136,9 @@ EMD = Spec(
     smooth=pairs(1, 300, hills),
     cases=EMD_CASES,
     routes={
+        "curve": Route(
+            {"emd.auction.team"}, pairs(1, 1100, on_a_line), limits={"shared_memory": 4096}
+        ),
         "shared": Route({"emd.auction.shared"}, SHAPES["flat"], limits={"multiprocessors": 1}),
         "copies": Route({"emd.auction.copies"}, pairs(2, 520)),
         "global": Route({"emd.auction.global"}, SHAPES["flat"], limits={"shared_memory": 4096}),

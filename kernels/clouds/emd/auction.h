@@ -16,6 +16,9 @@
 // - The two clouds swap roles after each search and each phase. Prices that are worked out from the
 //   other side give a tighter bound, and lead bidders along the paths that a search has found.
 //
+// Along curves (curves.h) a bidder that is left over costs a later phase a whole search, as its
+// path changes the prices everywhere. So there the first epsilon is larger, and no bidder is left.
+//
 // If the total falls so far that the unit (costs.h) is too coarse, as between distant clusters, all
 // starts again with a finer one. A sample is given up only after a phase with an epsilon of one
 // unit. That is within 2 N units of the optimum, which has at least 2^26, so 1% is certain up to
@@ -33,9 +36,10 @@
 //   double complete()          pairs what is unmatched, and returns the true total
 //   float effort(unmatched)    what a round costs, as a share of what a search does
 //   bool interrupted()
+//   bool along_curves()
 #pragma once
 
-#include "clouds/emd/costs.h"
+#include "clouds/emd/curves.h"
 
 namespace matchops::emd {
 
@@ -116,12 +120,13 @@ MATCHOPS_LOCAL double solve(Market& market, int count, double longest, bool squa
       if (epsilon == 1) return NAN;
 
       const double gap = (upper - lower) * per_point, last = share * lower;
-      const double wanted = epsilon == kCap<W> ? gap / 10 : smaller(epsilon / 8, 0.4 * gap);
+      const double first = market.along_curves() ? 3 * gap : gap / 10;
+      const double wanted = epsilon == kCap<W> ? first : smaller(epsilon / 8, 0.4 * gap);
       const double most = smaller<double>(epsilon / 1.5, kCap<W> / 8);
       epsilon = larger(std::floor(smaller(wanted < 1.5 * last ? last : wanted, most)), 1.0);
       const bool may_be_last = epsilon <= larger(share * upper, 8.0);
       const double remaining = larger(0.15 * epsilon / kCap<W>, may_be_last ? 0 : 0.005);
-      run_phase<W>(market, Price<W>(epsilon), int(remaining * count));
+      run_phase<W>(market, Price<W>(epsilon), market.along_curves() ? 0 : int(remaining * count));
     }
   }
 }

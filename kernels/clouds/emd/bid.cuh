@@ -36,13 +36,21 @@ class Candidates {
   // The bits of a rank that hold 32 times its lane, which is where that box's children begin.
   static constexpr int kLaneBits = 31 * 32;
 
-  __device__ __forceinline__ Candidates(const PricedBox<W>* boxes, int first, int end,
-                                        const Point<W>& from, const Unit<W>& unit,
-                                        const TieBreak<W>& ties) {
+  // `ends` is null, or has two for each box.
+  __device__ __forceinline__ Candidates(const PricedBox<W>* boxes, const PricedPoint<W>* ends,
+                                        int first, int end, const Point<W>& from,
+                                        const Unit<W>& unit, const TieBreak<W>& ties) {
     const int lane = threadIdx.x % 32;
-    const PricedBox<W> mine = boxes[unsigned(min(first + lane, end - 1))];
+    const unsigned box = min(first + lane, end - 1);
+    const PricedBox<W> mine = boxes[box];
+    bound_ = Price<W>(unit.least_cost(from, mine.box.low, mine.box.high)) + mine.price;
+    if (ends) {
+      for (const PricedPoint<W> its : {ends[2 * box], ends[2 * box + 1]}) {
+        bound_ = max(bound_, Price<W>(cost_from_bidder(unit, its.at - from)) + its.price);
+      }
+    }
     // A box that could only win by the tie break is not worth a look.
-    bound_ = Price<W>(unit.least_cost(from, mine.box.low, mine.box.high)) + mine.price + ties.range;
+    bound_ += ties.range;
     const int order = int((bound_ + ties.of(first + lane)) >> (sizeof(W) == 4 ? 0 : 16));
     rank_ = first + lane < end ? (order & ~kLaneBits & ~31) | 32 * lane : kNone;
   }
@@ -67,7 +75,7 @@ class Candidates {
 template <bool kBoth, class W>
 __device__ __forceinline__ Bid<W> best_for(int bidder, const Point<W> from, const Memory<W>& memory,
                                            const Side<W>& objects, const Unit<W>& unit,
-                                           Price<W> tie_range = 0) {
+                                           bool along_curves, Price<W> tie_range) {
   using P = Price<W>;
   static_assert(kTile == 32 && kGroup == 32);
   constexpr int kAtOnce = 4, kNone = Candidates<W>::kNone, kLaneBits = Candidates<W>::kLaneBits;
@@ -79,7 +87,7 @@ __device__ __forceinline__ Bid<W> best_for(int bidder, const Point<W> from, cons
   int row = unsigned(bidder) / (32 * kGroup * kTile);
 #pragma unroll 1
   for (int left = rows; left--; row = row + 1 < rows ? row + 1 : 0) {
-    Candidates<W> groups(objects.groups, 32 * row, memory.groups(), from, unit, ties);
+    Candidates<W> groups(objects.groups, nullptr, 32 * row, memory.groups(), from, unit, ties);
 #pragma unroll 1
     while (true) {
       groups.drop_from(kBoth ? all.second : all.best);
@@ -87,7 +95,8 @@ __device__ __forceinline__ Bid<W> best_for(int bidder, const Point<W> from, cons
       if (group == kNone) break;
       const int first_tile = 32 * row * kGroup | (group & kLaneBits);
       const int first_place = ptx::pinned(first_tile * kTile + lane);
-      Candidates<W> tiles(objects.tiles, first_tile, memory.tiles(), from, unit, ties);
+      Candidates<W> tiles(objects.tiles, along_curves ? objects.ends : nullptr, first_tile,
+                          memory.tiles(), from, unit, ties);
 #pragma unroll 1
       for (bool more = true; more;) {
         tiles.drop_from(kBoth ? all.second : all.best);

@@ -68,7 +68,10 @@ class Market {
         squared_(p.squared),
         count_(p.side[0].length(sample)),
         bidders_(read(p.side[0], sample, factor, memory.sides[0])),
-        objects_(read(p.side[1], sample, factor, memory.sides[1])) {}
+        objects_(read(p.side[1], sample, factor, memory.sides[1])),
+        along_curves_(!squared_ && bidders_.lies_along_curves() && objects_.lies_along_curves()) {
+    if (along_curves_) bidders_.use_ends(unit_), objects_.use_ends(unit_);
+  }
 
   void open(const Unit<W>& unit) {
     unit_ = unit;
@@ -183,6 +186,8 @@ class Market {
 
   bool interrupted() const { return interruption_.requested(); }
 
+  bool along_curves() const { return along_curves_; }
+
   void write(int64_t* match) const {
     const auto &x = swapped_ ? objects_ : bidders_, &y = swapped_ ? bidders_ : objects_;
     for (int i = 0; i < count_; ++i) match[x.indices[i]] = y.indices[x.mates[i]];
@@ -238,6 +243,7 @@ class Market {
   const bool squared_;
   const int count_;
   Side<W, kBytes> bidders_, objects_;
+  const bool along_curves_;
   bool swapped_ = false;  // whether the bidders are y
   Unit<W> unit_;
   P sum_of_pair_ = 0;  // a bidder's price plus its least value, when it was priced

@@ -25,6 +25,13 @@ struct Row {
   Price<W> price[kFan];
 };
 
+// For the leaves of a Row: both ends of each, and what curves.h keeps for them.
+template <class W>
+struct RowEnds {
+  W at[2][3][kFan];
+  Price<W> price[2][kFan];
+};
+
 // Room for a cloud of up to `size` points, padded to whole leaves.
 template <class W>
 struct SideMemory {
@@ -33,6 +40,7 @@ struct SideMemory {
   int* mates;    // places in the other cloud, or -1
   int* indices;  // in the cloud as it was given
   Row<W>* rows[kMaxLevels];
+  RowEnds<W>* ends;
 
   void take(Arena& arena, int size) {
     const int places = round_up(size, kLeaf);
@@ -41,6 +49,7 @@ struct SideMemory {
     arena.take(mates, places);
     arena.take(indices, places);
     int below = places / kLeaf;
+    arena.take(ends, ceil_div(below, kFan));
     for (Row<W>*& level : rows) arena.take(level, below = ceil_div(below, kFan));
   }
 };
@@ -55,7 +64,7 @@ class Side : public SideMemory<W> {
   static constexpr int kLanes = Floats::kLanes;
 
  public:
-  using SideMemory<W>::axes, SideMemory<W>::prices, SideMemory<W>::rows;
+  using SideMemory<W>::axes, SideMemory<W>::prices, SideMemory<W>::rows, SideMemory<W>::ends;
 
   // Takes the points, which it reorders.
   Side(const SideMemory<W>& memory, clouds::IndexedPoint<W>* points, int count)
@@ -82,6 +91,30 @@ class Side : public SideMemory<W> {
           row.high[axis][box % kFan] = bounds.high.along(axis);
         }
         row.price[box % kFan] = kPaddingPrice<W>;
+      }
+    }
+  }
+
+  bool lies_along_curves() const {
+    const int leaves = count_ / kLeaf;
+    int on_curves = 0;
+    for (int leaf = 0; levels_ > 1 && leaf < leaves; ++leaf) {
+      on_curves += is_on_a_curve(box_at(0, leaf), box_at(1, leaf / kFan), kFan);
+    }
+    return are_curves(on_curves, leaves);
+  }
+
+  // From the next refresh on, searches also use the bound of curves.h. The unit may change later.
+  void use_ends(const Unit<W>& unit) {
+    end_unit_ = &unit;
+    std::fill_n(ends, ceil_div(count_, kFan * kLeaf), RowEnds<W>{});
+    for (int leaf = 0, leaves = ceil_div(count_, kLeaf); leaf < leaves; ++leaf) {
+      const int first = leaf / kStretch * kStretch;
+      const Box<W> outer[2] = {box_at(0, first), box_at(0, std::min(first + kStretch, leaves) - 1)};
+      for (int end = 0; end < 2; ++end) {
+        const Point<W> at = end_beyond(outer[end], outer[1 - end]);
+        for (int axis = 0; axis < 3; ++axis)
+          ends[leaf / kFan].at[end][axis][leaf % kFan] = at.along(axis);
       }
     }
   }
@@ -163,6 +196,19 @@ class Side : public SideMemory<W> {
     return box;
   }
 
+  Box<W> box_at(int level, int box) const {
+    const Row<W>& row = rows[level][box / kFan];
+    return {one_of(row.low, box % kFan), one_of(row.high, box % kFan)};
+  }
+
+  static Point<W> one_of(const W (&at)[3][kFan], int i) { return {at[0][i], at[1][i], at[2][i]}; }
+
+  // From a point to a vector of this cloud's points.
+  Coordinates apart(int first, const Point<W>& from) const {
+    return {Floats::load(axes[0] + first) - from.x, Floats::load(axes[1] + first) - from.y,
+            Floats::load(axes[2] + first) - from.z};
+  }
+
   static void split(clouds::IndexedPoint<W>* points, int left, int count) {
     const int axis = box_around(points, count).longest_axis();
     std::nth_element(points, points + left, points + count,
@@ -198,10 +244,8 @@ class Side : public SideMemory<W> {
   Values values_of(int node, int i, const Point<W>& from, const Unit<W>& unit) const {
     if constexpr (kLevel < 0) {
       const int first = node * kLeaf + i;
-      const Coordinates apart{Floats::load(axes[0] + first) - from.x,
-                              Floats::load(axes[1] + first) - from.y,
-                              Floats::load(axes[2] + first) - from.z};
-      return __builtin_convertvector(unit.cost(apart), Values) + Prices::load(prices + first);
+      return __builtin_convertvector(unit.cost(apart(first, from)), Values) +
+             Prices::load(prices + first);
     } else {
       const Row<W>& row = rows[kLevel][node];
       const auto corner = [i](const W(&at)[3][kFan]) {
@@ -209,18 +253,42 @@ class Side : public SideMemory<W> {
                            Floats::load(at[2] + i)};
       };
       const auto costs = unit.least_cost(from, corner(row.low), corner(row.high));
-      return __builtin_convertvector(costs, Values) + Prices::load(row.price + i);
+      Values bounds = __builtin_convertvector(costs, Values) + Prices::load(row.price + i);
+      for (int end = 0; kLevel == 0 && end_unit_ && end < 2; ++end) {
+        const Coordinates at = corner(ends[node].at[end]);
+        const auto to_end =
+            cost_from_bidder(unit, Coordinates{at.x - from.x, at.y - from.y, at.z - from.z});
+        const Values by_end =
+            __builtin_convertvector(to_end, Values) + Prices::load(ends[node].price[end] + i);
+        bounds = by_end > bounds ? by_end : bounds;
+      }
+      return bounds;
+    }
+  }
+
+  void refresh_ends(int leaf) const {
+    for (int end = 0; end < 2; ++end) {
+      const Point<W> at = one_of(ends[leaf / kFan].at[end], leaf % kFan);
+      P lowered[kLeaf];
+      for (int i = 0; i < kLeaf; i += kLanes) {
+        const auto to_end = cost_from_object(*end_unit_, apart(leaf * kLeaf + i, at));
+        Prices::store(lowered + i, Prices::load(prices + leaf * kLeaf + i) -
+                                       __builtin_convertvector(to_end, Values));
+      }
+      ends[leaf / kFan].price[end][leaf % kFan] = least<kLeaf>(lowered) - kEndSlack;
     }
   }
 
   // Returns whether its price has changed.
   bool refresh_box(int level, int box) const {
+    if (end_unit_ && !level) refresh_ends(box);
     const P now =
         level ? least<kFan>(rows[level - 1][box].price) : least<kLeaf>(prices + box * kLeaf);
     return std::exchange(rows[level][box / kFan].price[box % kFan], now) != now;
   }
 
   int count_, levels_ = 0;
+  const Unit<W>* end_unit_ = nullptr;  // null unless it uses the ends
 };
 
 }  // namespace matchops::emd

@@ -46,11 +46,13 @@ class Market {
 
   __device__ __forceinline__ void read(const ForwardParams& p, int64_t sample, W factor) {
     build_trees(team_, memory_, p, sample, factor);
+    along_curves_ =
+        !squared_ && lies_along_curves(memory_, bidders()) && lies_along_curves(memory_, objects());
   }
 
   __device__ __forceinline__ void open(const Unit<W>& unit) {
     unit_ = unit;
-    change_prices(team_, memory_, objects(), [&](int j) {
+    change_prices(objects(), [&](int j) {
       bidders().mates[j] = objects().mates[j] = -1;
       memory_.claims()[j] = 0;
       if (j < count()) objects().points[j].price = 0;
@@ -65,7 +67,7 @@ class Market {
       bidders().points[i].price = sum_of_pair_ - offer.amount;
     });
     team_.sync();
-    change_prices(team_, memory_, bidders(), [](int) { return true; });
+    change_prices(bidders(), [](int) { return true; });
     return sum([&](int i) {
       return double(sum_of_pair_ - bidders().points[i].price - objects().points[i].price);
     });
@@ -91,7 +93,7 @@ class Market {
           }
         });
     const int losers = team_.sync_and_tally().listed;
-    change_prices(team_, memory_, objects(), [&](int j) {
+    change_prices(objects(), [&](int j) {
       const unsigned claim = memory_.claims()[j];
       if (!__any_sync(~0u, claim)) return false;
       int outbid = -1;
@@ -115,18 +117,19 @@ class Market {
     for_each_offer<false>(roots, unmatched_, 0, [&](int slot, int i, const Offer<W>& offer) {
       bidders().points[i].price = offer.amount, roots[slot].offset = -offer.amount;
     });
-    const Paths<W> paths{team_,  memory_, bidders(), objects(), unit_, epsilon + tie_range(epsilon),
-                         horizon};
+    const Paths<W> paths{team_,     memory_,      bidders(),
+                         objects(), unit_,        epsilon + tie_range(epsilon),
+                         horizon,   along_curves_};
     int reached;
     const P depth = paths.label(current_, unmatched_, reached);
-    change_prices(team_, memory_, objects(), [&](int j) {
+    change_prices(objects(), [&](int j) {
       if (j < count()) objects().points[j].price += max(depth - memory_.labels()[j].distance, P(0));
       return true;
     });
     if (reached) {
       paths.augment(depth);
       sum_of_pair_ = least_price(memory_, objects()) + kCap<W>;
-      change_prices(team_, memory_, bidders(), [&](int i) {
+      change_prices(bidders(), [&](int i) {
         P& price = bidders().points[i].price;
         if (i < count()) {
           price = sum_of_pair_ - (bidders().mates[i] < 0 ? price + depth : own_value(i));
@@ -178,6 +181,8 @@ class Market {
 
   static __device__ __forceinline__ bool interrupted() { return false; }
 
+  __device__ __forceinline__ bool along_curves() const { return along_curves_; }
+
   __device__ __forceinline__ void write(const Team<W>& writers, int64_t* match) const {
     const Side<W> x = memory_.side(0), y = memory_.side(1);
     writers.for_each_thread(count(), [&](int i) { match[x.indices[i]] = y.indices[x.mates[i]]; });
@@ -190,6 +195,11 @@ class Market {
   __device__ __forceinline__ int count() const { return memory_.count(); }
   __device__ __forceinline__ Side<W> bidders() const { return memory_.side(bidding_); }
   __device__ __forceinline__ Side<W> objects() const { return memory_.side(bidding_ ^ 1); }
+
+  template <class Visit>
+  __device__ __forceinline__ void change_prices(const Side<W>& side, Visit&& visit) const {
+    emd::change_prices(team_, memory_, side, unit_, along_curves_, visit);
+  }
 
   // Calls use(slot, bidder, offer) with one thread for each entry of the current list, or without a
   // list for each bidder. With `kLead` the amount is the lead, and otherwise the least value.
@@ -216,8 +226,8 @@ class Market {
     }
     team_.for_each_warp(our_entries, [&](int slot) {
       const int i = bidder_in(ours, slot);
-      const Bid<W> bid =
-          best_for<kLead>(i, bidders().points[i].at, memory_, objects(), unit_, tie_range);
+      const Bid<W> bid = best_for<kLead>(i, bidders().points[i].at, memory_, objects(), unit_,
+                                         along_curves_, tie_range);
       const Offer<W> offer{bid.object, kLead ? bid.second - bid.best : bid.best};
       __syncwarp();
       if (team_.lane() == 0) shares ? void(offers[i] = offer) : use(slot, i, offer);
@@ -267,6 +277,7 @@ class Market {
   Copies<W> copies_;
   const Memory<W> memory_;
   const bool squared_;
+  bool along_curves_;
   Unit<W> unit_;
   int bidding_ = 0;    // the side
   int current_ = 0;    // the list that has the unmatched bidders

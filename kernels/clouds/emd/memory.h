@@ -43,8 +43,9 @@ template <class W>
 struct Side {
   PricedPoint<W>* points;
   PricedBox<W>*tiles, *groups;
-  int* mates;    // places in the other cloud, or -1
-  int* indices;  // in the cloud as it was given
+  PricedPoint<W>* ends;  // two for each tile, with what curves.h keeps for them
+  int* mates;            // places in the other cloud, or -1
+  int* indices;          // in the cloud as it was given
 };
 
 // Every array has a fixed size for each tile, so a kernel finds it with one multiplication.
@@ -53,6 +54,7 @@ class Memory {
   struct SideOfTile {
     PricedPoint<W> points[kTile];
     PricedBox<W> tile, group;
+    PricedPoint<W> ends[2];
     int mates[kTile], indices[kTile];
   };
 
@@ -77,8 +79,10 @@ class Memory {
 
   MATCHOPS_INLINE Side<W> side(int which) const {
     const int first = which * sizeof(SideOfTile);
-    return {at<PricedPoint<W>>(first), at<PricedBox<W>>(first + offsetof(SideOfTile, tile)),
+    return {at<PricedPoint<W>>(first),
+            at<PricedBox<W>>(first + offsetof(SideOfTile, tile)),
             at<PricedBox<W>>(first + offsetof(SideOfTile, group)),
+            at<PricedPoint<W>>(first + offsetof(SideOfTile, ends)),
             at<int>(first + offsetof(SideOfTile, mates)),
             at<int>(first + offsetof(SideOfTile, indices))};
   }

@@ -32,6 +32,7 @@ struct Paths {
   const Side<W> bidders, objects;
   const Unit<W> unit;
   const P slack, horizon;
+  const bool along_curves;
 
   // Starts from the first `roots` entries of list `current`, and uses up both lists. Returns the
   // distance below which labels are final, and counts the free objects there.
@@ -124,12 +125,19 @@ struct Paths {
 #pragma unroll 1
     for (int first = 0; first < listed; first += 32) {
       const Listed<W> mine = list[min(first + team.lane(), listed - 1)];
-      const P bound =
-          P(unit.least_cost(bidders.points[mine.bidder].at, box.low, box.high)) + mine.offset;
-      const P loosest = warp_max(best.offset);
+      const Point<W> from = bidders.points[mine.bidder].at;
+      const P bound = P(unit.least_cost(from, box.low, box.high)) + mine.offset;
+      bool may_improve = (first + team.lane() < listed) & (bound <= warp_max(best.offset));
+      if (along_curves && __any_sync(~0u, may_improve)) {
 #pragma unroll 1
-      for (unsigned near = __ballot_sync(~0u, first + team.lane() < listed && bound <= loosest);
-           near; near &= near - 1) {
+        for (int end = 2 * tile; end < 2 * tile + 2; ++end) {
+          const Point<W> its = objects.ends[end].at;
+          const P loosest = warp_max(best.offset + P(cost_from_object(unit, at - its))) + kEndSlack;
+          may_improve &= P(cost_from_bidder(unit, its - from)) + mine.offset <= loosest;
+        }
+      }
+#pragma unroll 1
+      for (unsigned near = __ballot_sync(~0u, may_improve); near; near &= near - 1) {
         const Listed<W> one = list[first + __ffs(near) - 1];
         const P sum = P(unit.cost(at - bidders.points[one.bidder].at)) + one.offset;
         if (sum < best.offset || (sum == best.offset && one.bidder < best.bidder)) {

@@ -8,6 +8,7 @@
 // run to run and with the padding, and the matching would follow.
 #pragma once
 
+#include "clouds/emd/curves.h"
 #include "clouds/emd/memory.h"
 #include "clouds/emd/team.cuh"
 #include "clouds/shared/block.cuh"
@@ -19,7 +20,8 @@ namespace matchops::emd {
 // in all lanes, and the boxes follow. The caller adds the barrier.
 template <class W, class Visit>
 __device__ __forceinline__ void change_prices(const Team<W>& team, const Memory<W>& memory,
-                                              const Side<W>& side, Visit&& visit) {
+                                              const Side<W>& side, const Unit<W>& unit,
+                                              bool along_curves, Visit&& visit) {
   const int warp = ptx::warp_index(), warps = blockDim.x / 32, lane = team.lane();
   // A block has whole groups, so that it needs no other to finish them.
 #pragma unroll 1
@@ -30,6 +32,15 @@ __device__ __forceinline__ void change_prices(const Team<W>& team, const Memory<
       if (!visit(tile * kTile + lane)) continue;
       const Price<W> least = warp_min(side.points[tile * kTile + lane].price);
       if (lane == 0) side.tiles[tile].price = least;
+#pragma unroll 1
+      for (int end = 2 * tile; along_curves && end < 2 * tile + 2; ++end) {
+        const PricedPoint<W> point = side.points[tile * kTile + lane];
+        const Point<W> at = side.ends[end].at;
+        const Price<W> lowered =
+            warp_min(point.price - Price<W>(cost_from_object(unit, point.at - at)));
+        __syncwarp();
+        if (lane == 0) side.ends[end].price = lowered - kEndSlack;
+      }
     }
   }
   __syncthreads();
@@ -121,8 +132,28 @@ __device__ __forceinline__ void build_trees(Team<W>& team, const Memory<W>& memo
     const Side<W> side = memory.side(item % 2);
     const int tile = min(item / 2 * kGroup + lane, memory.tiles() - 1);
     const Box<W> box = clouds::warp_bounds(side.tiles[tile].box);
+    const int first = tile / kStretch * kStretch;
+    const Box<W> outer[2] = {side.tiles[first].box,
+                             side.tiles[min(first + kStretch, memory.tiles()) - 1].box};
+    if (item / 2 * kGroup + lane == tile) {
+      for (int end = 0; end < 2; ++end)
+        side.ends[2 * tile + end].at = end_beyond(outer[end], outer[1 - end]);
+    }
     if (lane == 0) side.groups[item / 2].box = box;
   });
+  team.sync();
+}
+
+// For all lanes of a warp, once the trees are built.
+template <class W>
+__device__ __forceinline__ bool lies_along_curves(const Memory<W>& memory, const Side<W>& side) {
+  const int tiles = memory.count() / kTile;
+  int on_curves = 0;
+#pragma unroll 1
+  for (int tile = threadIdx.x % 32; tile < tiles; tile += 32) {
+    on_curves += is_on_a_curve(side.tiles[tile].box, side.groups[tile / kGroup].box, kGroup);
+  }
+  return are_curves(warp_sum(on_curves), tiles);
 }
 
 }  // namespace matchops::emd

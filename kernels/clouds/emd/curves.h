@@ -1,0 +1,58 @@
+// What the auction needs for clouds that lie along curves, if costs are not squared.
+//
+// Along a curve, prices fall about as fast as costs rise, so thousands of objects are nearly as
+// good as a bidder's best. A box's bound, the cost of its near end plus the price of its far end,
+// then rules out none of them. The triangle inequality gives one that does. For any place A, a
+// bidder q and any object p of a tile:
+//
+//   q - - - - - - [ . . p . . ] - - A        cost(q, p) + price(p)
+//                                              >= cost(q, A) + min over p (price(p) - cost(p, A))
+//
+// That is tight where p lies between q and A. So a tile has two ends A, a little way along the
+// curve on either side, and keeps that minimum for both. Other clouds gain nothing, and do without.
+#pragma once
+
+#include "clouds/emd/costs.h"
+
+namespace matchops::emd {
+
+// Whether a tile, which is one of so many parts of a box, looks like a piece of a curve. Such a
+// part is `parts` times shorter than the box, and one of a surface only the root of that.
+template <class W>
+MATCHOPS_INLINE bool is_on_a_curve(const Box<W>& tile, const Box<W>& box, int parts) {
+  const auto extent = [](const Box<W>& of) { return (of.high - of.low).along(of.longest_axis()); };
+  return extent(tile) * std::sqrt(W(parts)) < W(0.5) * extent(box);
+}
+
+// Whether so many of a cloud's tiles make it worth treating as curves.
+MATCHOPS_INLINE bool are_curves(int on_curves, int tiles) {
+  return tiles > 32 && 3 * on_curves > 2 * tiles;
+}
+
+// The tiles of an aligned stretch share their ends, as the direction of a single one is too noisy.
+constexpr int kStretch = 8;
+
+// The end beyond the tile at one end of a stretch, given the tile at its other end.
+template <class W>
+MATCHOPS_INLINE Point<W> end_beyond(const Box<W>& tile, const Box<W>& other) {
+  const auto middle = [](const Box<W>& box) { return box.high - (box.high - box.low) * W(0.5); };
+  return middle(tile) - (middle(other) - middle(tile)) * W(0.25);
+}
+
+// The cost from a bidder to an end, and from an object to an end, with room for the rounding of all
+// three costs. The caller rounds them down, and takes kEndSlack off their difference.
+template <class W>
+constexpr W kEndRounding = sizeof(W) == 4 ? 0x1p-19 : 0x1p-48;
+constexpr int kEndSlack = 2;
+
+template <class W, class V>
+MATCHOPS_LOCAL V cost_from_bidder(const Unit<W>& unit, const Point<V>& apart) {
+  return unit.cost(apart) * (1 - kEndRounding<W>);
+}
+
+template <class W, class V>
+MATCHOPS_LOCAL V cost_from_object(const Unit<W>& unit, const Point<V>& apart) {
+  return unit.cost(apart) * (1 + kEndRounding<W>);
+}
+
+}  // namespace matchops::emd
