@@ -90,7 +90,7 @@ def test_schemas_never_change():
     assert schemas == {
         f"matchops::knn({knn}) -> (Tensor, Tensor)",
         f"matchops::knn_backward(Tensor grad, Tensor index, {knn}, {two}) -> (Tensor, Tensor)",
-        f"matchops::ball_query({clouds}, Scalar radius, int k) -> Tensor",
+        f"matchops::ball_query({clouds}, Scalar radius, int k, Scalar min_radius=0) -> Tensor",
         "matchops::farthest_points(Tensor x, Tensor? lengths, Tensor? starts, int count, "
         "int start) -> Tensor",
         f"matchops::gather_points({gather}) -> Tensor",
@@ -101,8 +101,9 @@ def test_schemas_never_change():
         f"matchops::chamfer({clouds}, bool squared) -> (Tensor, Tensor)",
         f"matchops::match_gradient(Tensor grad, Tensor index, {clouds}, bool squared, bool both, "
         "bool[2] output_mask) -> (Tensor, Tensor)",
-        f"matchops::deform_attention({attention}) -> Tensor",
-        f"matchops::deform_attention_backward(Tensor grad, {attention}, {three}",
+        f"matchops::deform_attention({attention}, int[] level_points=[]) -> Tensor",
+        f"matchops::deform_attention_backward(Tensor grad, {attention}, bool[3] output_mask, "
+        "int[] level_points=[]) -> (Tensor, Tensor, Tensor)",
         f"matchops::correlation_lookup({lookup}) -> Tensor",
         f"matchops::correlation_lookup_backward(Tensor grad, {lookup}, {three}",
         f"matchops::correlation_pyramid({pyramid}) -> Tensor",

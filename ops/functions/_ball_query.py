@@ -16,16 +16,18 @@ from . import _clouds
 class Options(NamedTuple):
     radius: float
     k: int
+    min_radius: float = 0
 
 
 def _allocate(
     x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, options: Options
 ) -> Tensor:
-    op, (radius, k) = "ball_query", options
+    op, (radius, k, min_radius) = "ball_query", options
     _clouds.check(op, x, y, x_lengths, y_lengths, any_dims=True)
     _clouds.check_k(op, x, k)
-    if type(radius) in (float, int) and not radius >= 0:
-        raise ValueError(f"{op}: radius must be 0 or more, got {radius}")
+    for name, length in ("radius", radius), ("min_radius", min_radius):
+        if type(length) in (float, int) and not length >= 0:
+            raise ValueError(f"{op}: {name} must be 0 or more, got {length}")
     return x.new_empty((*x.shape[:2], k), dtype=torch.int64)
 
 
@@ -39,11 +41,14 @@ def _compute(index: Tensor, *args: Any) -> Launch | None:
 def _plain(
     x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, options: Options
 ) -> Tensor:
-    return reference.ball_query(x, y, *options, x_lengths=x_lengths, y_lengths=y_lengths)
+    radius, k, min_radius = options
+    return reference.ball_query(
+        x, y, radius, k, min_radius=min_radius, x_lengths=x_lengths, y_lengths=y_lengths
+    )
 
 
 _BALL_QUERY = Op(
-    f"ball_query({_clouds.SCHEMA}, Scalar radius, int k) -> Tensor",
+    f"ball_query({_clouds.SCHEMA}, Scalar radius, int k, Scalar min_radius=0) -> Tensor",
     Options,
     _allocate,
     _compute,
@@ -57,6 +62,7 @@ def ball_query(
     radius: float,
     k: int,
     *,
+    min_radius: float = 0.0,
     x_lengths: Lengths = None,
     y_lengths: Lengths = None,
 ) -> Tensor:
@@ -70,6 +76,8 @@ def ball_query(
         y: ``[B, M, D]``. Either both clouds are float64 or neither is.
         radius: A point at exactly this distance is outside.
         k: From 1 to 4,096.
+        min_radius: Points that are nearer than this are left out, unless they lie on the centre,
+            as in 3DSSD's dilated groups.
         x_lengths: How many points of each ``x`` count, as in :func:`nearest`.
         y_lengths: The same for ``y``.
 
@@ -84,4 +92,5 @@ def ball_query(
     op = "ball_query"
     clouds = _clouds.parse(op, x, y, x_lengths, y_lengths)
     k = checks.count(op, "k", k, most=_clouds.MAX_K)
-    return _BALL_QUERY(*clouds, Options(checks.number(op, "radius", radius), k))
+    radius = checks.number(op, "radius", radius)
+    return _BALL_QUERY(*clouds, Options(radius, k, checks.number(op, "min_radius", min_radius)))

@@ -110,6 +110,7 @@ def ball_query(
     radius: float,
     k: int,
     *,
+    min_radius: float = 0.0,
     x_lengths: Lengths = None,
     y_lengths: Lengths = None,
 ) -> Tensor:
@@ -117,6 +118,7 @@ def ball_query(
 
     def first(squares: Tensor, scale: Tensor) -> Tensor:
         inside = (squares < (radius * scale) ** 2) | ((squares == 0) & (radius > 0 * scale))
+        inside = inside & ((squares >= (min_radius * scale) ** 2) | (squares == 0))
         numbers = torch.arange(squares.shape[2], device=squares.device)
         return numbers.where(inside, squares.shape[2]).topk(k, 2, largest=False).values
 

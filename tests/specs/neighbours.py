@@ -85,11 +85,23 @@ BALL_QUERY = replace(
     KNN,
     name="ball_query",
     typical=with_options(PLAIN, **BALL),
-    tiny=clouds(2, 6, 5, radius=0.5, k=3),
+    tiny=clouds(2, 6, 5, radius=0.5, k=3, min_radius=0.2),
     smooth=with_options(SMOOTH, **BALL),
     cases={name: with_options(c, **BALL) for name, c in CASES.items() if "plain" not in name}
     | each_k(radius=1.25)  # which is the distance between some points of the grid
-    | {f"radius_{r}": clouds(1, 9, 4200, on_a_grid, radius=r, k=40) for r in (0, 1e-30, torch.inf)},
+    | {f"radius_{r}": clouds(1, 9, 4200, on_a_grid, radius=r, k=40) for r in (0, 1e-30, torch.inf)}
+    | {
+        f"hollow_{m}_of_{d}": clouds(
+            1,
+            40,
+            m,
+            lambda t, d=d: on_a_grid(2 * with_axes(d)(t)),
+            radius=1.25,
+            min_radius=0.5,
+            k=40,
+        )
+        for m, d in ((300, 3), (4200, 3), (300, 5))
+    },
     routes={
         "small": Route({"neighbours.ball"}, clouds(2, 70, 900, **BALL)),
         "many_axes": Route(DENSE, clouds(2, 70, 300, with_axes(5), **BALL)),
@@ -103,6 +115,7 @@ BALL_QUERY = replace(
     | WRONG_K
     | {
         "negative_radius": option(ValueError, "radius must be 0 or more, got -1", radius=-1),
+        "negative_min": option(ValueError, "min_radius must be 0 or more, got -1", min_radius=-1),
         "nan_radius": option(ValueError, "radius must be 0 or more, got nan", radius=torch.nan),
         "text_radius": option(TypeError, "radius must be a number, got str", radius="1"),
     },

@@ -24,7 +24,7 @@ struct BallArgs {
   Divisor blocks;        // of a sample
 };
 
-template <class W>
+template <class W, bool kHollow>
 __global__ void __launch_bounds__(kThreads) ball_kernel(const __grid_constant__ BallArgs<W> args) {
   __shared__ IndexedPoint<W> points[kPoints];
   __shared__ unsigned words[32][32 + 1];  // by word and query
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kThreads) ball_kernel(const __grid_constant__ 
   const Point<W> query = first_query + lane < length
                              ? p.side[0].point<W>(sample, first_query + lane) * scale.factor
                              : far;
-  const W limit = Ball<W>(p, scale).limit;
+  const Ball<W> ball(p, scale);
 
   int counts[kEach] = {};
 #pragma unroll 1
@@ -63,7 +63,8 @@ __global__ void __launch_bounds__(kThreads) ball_kernel(const __grid_constant__ 
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
         const IndexedPoint<W> point = points[word * 32 + i];
-        if (square_between(query, point.at, scale.factor) < limit) hits |= 1u << i;
+        const W square = square_between(query, point.at, scale.factor);
+        if (square < ball.limit && !(kHollow && ball.is_too_near(square))) hits |= 1u << i;
       }
       words[word][lane] = hits;
     }
@@ -99,7 +100,8 @@ void search_small_balls(const Context& context, const ForwardParams& p) {
     using W = decltype(type);
     const BallArgs<W> args{p, clouds::measure_reach<W>(context, p),
                            Divisor(ceil_div(p.side[0].size, 32))};
-    cuda::launch(context, "neighbours.ball", ball_kernel<W>,
+    cuda::launch(context, "neighbours.ball",
+                 p.min_radius > 0 ? ball_kernel<W, true> : ball_kernel<W, false>,
                  {p.batch * args.blocks.value, kThreads}, args);
   });
 }

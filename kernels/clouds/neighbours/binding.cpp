@@ -11,15 +11,18 @@ void knn(const Context& context, Tensor x, Tensor y, Tensor x_lengths, Tensor y_
       clouds::clouds_of(context, x, y, x_lengths, y_lengths, x_on_host, y_on_host, squared);
   run_on_device(
       context,
-      ForwardParams{{both, k, manhattan}, 0, static_cast<int64_t*>(index.data), distance.data});
+      ForwardParams{{both, k, manhattan}, 0, 0, static_cast<int64_t*>(index.data), distance.data});
 }
 
 void ball_query(const Context& context, Tensor x, Tensor y, Tensor x_lengths, Tensor y_lengths,
-                Tensor index, bool x_on_host, bool y_on_host, double radius, int k) {
+                Tensor index, bool x_on_host, bool y_on_host, double radius, int k,
+                double min_radius) {
   const auto both =
       clouds::clouds_of(context, x, y, x_lengths, y_lengths, x_on_host, y_on_host, true);
   run_on_device(
-      context, ForwardParams{{both, k, false}, radius, static_cast<int64_t*>(index.data), nullptr});
+      context,
+      ForwardParams{
+          {both, k, false}, radius, min_radius, static_cast<int64_t*>(index.data), nullptr});
 }
 
 void knn_backward(const Context& context, Tensor x, Tensor y, Tensor x_lengths, Tensor y_lengths,

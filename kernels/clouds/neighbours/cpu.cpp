@@ -83,7 +83,7 @@ void search_tree(const Goal& goal, const KdTree<W>& tree, const W* blocks, const
   };
   const auto pending = [&](int number) {
     const auto& node = tree.nodes[number];
-    return Pending{goal.entry(clouds::square_to(query, node.box), node.lowest_index), number};
+    return Pending{goal.bound(clouds::square_to(query, node.box), node.lowest_index), number};
   };
   Pending stack[32] = {pending(1)};  // a tree has fewer levels than an int has bits
   for (int depth = 1; depth;) {

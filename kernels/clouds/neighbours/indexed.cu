@@ -33,7 +33,7 @@ struct QuerySearch {
 
   __device__ __forceinline__ Bound bound(const Node<W>& reference) const {
     const Node<W> node = reference;
-    return goal.entry(square_between(query, node.box, factor), node.lowest_index);
+    return goal.bound(square_between(query, node.box, factor), node.lowest_index);
   }
 
   __device__ __forceinline__ int rank(const Bound& bound) const {

@@ -32,9 +32,9 @@ struct Problem : clouds::Clouds {
 };
 
 struct ForwardParams : Problem {
-  double radius;   // of a ball
-  int64_t* index;  // [B, N, k], dense
-  void* distance;  // the same, in the clouds' Wide type; null for a ball
+  double radius, min_radius;  // of a ball, and of the part that it leaves out
+  int64_t* index;             // [B, N, k], dense
+  void* distance;             // the same, in the clouds' Wide type; null for a ball
 
   // For padding, and for all of a sample that is not valid.
   template <class W>
@@ -48,8 +48,8 @@ struct ForwardParams : Problem {
 };
 
 // What a search looks for in one sample. `entry` takes a scaled square, or a scaled sum if
-// `manhattan`, and is monotonic, so that it also gives a bound for a box. Before `write` puts an
-// entry's result in a slot, a search may `keep` entries there.
+// `manhattan`. `bound` takes the least of a box, and is at most any entry in it. Before `write`
+// puts an entry's result in a slot, a search may `keep` entries there.
 
 template <class W>
 struct Nearest {
@@ -61,6 +61,7 @@ struct Nearest {
   MATCHOPS_INLINE Nearest(const ForwardParams& p, const Scale<W>& scale) : p(p), scale(scale) {}
 
   MATCHOPS_INLINE Entry entry(W square, int index) const { return {bits_of(square), index}; }
+  MATCHOPS_INLINE Entry bound(W square, int index) const { return entry(square, index); }
 
   MATCHOPS_INLINE void keep(int64_t slot, const Entry& entry) const {
     static_cast<W*>(p.distance)[slot] = bit_cast<W>(entry.square);
@@ -92,15 +93,22 @@ struct Ball {
   using Entry = Hit;
 
   const ForwardParams& p;
-  W limit;
+  W limit, inner;  // the squares of both radii
 
   // The square of a radius that is not zero must not be, or a point would miss itself.
   MATCHOPS_INLINE Ball(const ForwardParams& p, const Scale<W>& scale) : p(p) {
-    const W radius = W(p.radius * scale.factor);
+    const W radius = W(p.radius * scale.factor), min_radius = W(p.min_radius * scale.factor);
+    inner = min_radius * min_radius;
     limit = clouds::larger(radius * radius, bit_cast<W>(Bits<W>(p.radius > 0)));
   }
 
+  MATCHOPS_INLINE bool is_too_near(W square) const { return (square > 0) & (square < inner); }
+
   MATCHOPS_INLINE Entry entry(W square, int index) const {
+    return bound(square, is_too_near(square) ? INT_MAX : index);
+  }
+
+  MATCHOPS_INLINE Entry bound(W square, int index) const {
     return {square < limit ? index : INT_MAX};
   }
 
