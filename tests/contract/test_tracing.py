@@ -5,6 +5,8 @@ import io
 import pytest
 import torch
 
+from matchops._runtime import private
+
 from ..helpers import LAYOUTS, Calls, Wrapper, assert_all_close, value_and_grads
 from ..layers import MODELS
 from ..specs import each_spec
@@ -50,14 +52,15 @@ def test_compile_once_for_all_sizes(spec, layout, device):
 
 
 @each_spec
-def test_compile_under_autocast(spec, device):
+def test_compile_under_autocast(spec, device, monkeypatch):
+    # An eager pyramid then has the gradient kernels of a compiled one, and rounds as that does.
+    monkeypatch.setattr(private, "backward_pass", None)
     function, inputs = spec.bound(spec.tiny), spec.inputs(spec.tiny, device)
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     with torch.autocast(device, torch.bfloat16):
         actual, expected = value_and_grads(compiled, inputs), value_and_grads(function, inputs)
     assert actual[0].dtype == (torch.bfloat16 if spec.casts else torch.float32)
-    # An eager pyramid has other kernels for its gradients, which round differently.
-    assert_all_close(actual, expected, spec.composite and spec.tolerance[actual[0].dtype])
+    assert_all_close(actual, expected)
 
 
 def exported_and_loaded(function, inputs, strict, unbatched=()):
