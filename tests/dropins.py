@@ -15,6 +15,7 @@ from matchops.compat import (
     flownet2,
     igev,
     knn_cuda,
+    mmcv,
     msda,
     pointnet2,
     pytorch3d,
@@ -40,6 +41,13 @@ NAMES = {
     "NNDistanceFunction match_cost nn_distance emdFunction emdModule",
     flownet2: "Correlation CorrelationFunction",
     msda: "MSDeformAttn MSDeformAttnFunction ms_deform_attn_core_pytorch",
+    mmcv: "Correlation CorrelationFunction DeformConv2d DeformConv2dFunction DeformConv2dPack "
+    "deform_conv2d ModulatedDeformConv2d ModulatedDeformConv2dFunction ModulatedDeformConv2dPack "
+    "modulated_deform_conv2d MultiScaleDeformableAttention MultiScaleDeformableAttnFunction "
+    "multi_scale_deformable_attn_pytorch BallQuery ball_query ChamferDistanceFunction "
+    "chamfer_distance FurthestPointSampling FurthestPointSamplingWithDist furthest_point_sample "
+    "furthest_point_sample_with_dist GatherPoints gather_points GroupingOperation "
+    "grouping_operation KNN knn ThreeInterpolate three_interpolate ThreeNN three_nn",
     knn_cuda: "KNN",
     pointnet2: "BallQuery FurthestPointSampling GatherOperation GroupAll GroupingOperation "
     "PointnetFPModule PointnetSAModule PointnetSAModuleMSG QueryAndGroup ThreeInterpolate ThreeNN "
@@ -152,6 +160,13 @@ DROP_INS = {
         ATTENTION,
         widens_under_autocast=True,
     ),
+    "mmcv.MultiScaleDeformableAttnFunction": DropIn(
+        lambda v, *points: mmcv.MultiScaleDeformableAttnFunction.apply(
+            v, LEVELS, None, *points, 64
+        ),
+        ATTENTION,
+    ),
+    "mmcv.chamfer_distance": DropIn(lambda *t: mmcv.chamfer_distance(*t)[0], CLOUDS),
     "softsplat": DropIn(
         lambda *t: softsplat.softsplat(*t, "soft"),
         [MAP, FLOW, (1, 6, 7)],

@@ -145,7 +145,7 @@ class Wrapper(torch.nn.Module):
 INSTALLED = (
     *("spatial_correlation_sampler", "DCNv4", "MultiScaleDeformableAttention", "alt_cuda_corr"),
     *("pointnet2_ops", "knn_cuda", "simple_knn", "chamfer", "chamfer_3D", "pointnet2", "pytorch3d"),
-    *("emd", "emd_cuda", "corr_sampler"),
+    *("emd", "emd_cuda", "corr_sampler", "mmcv", "groundingdino"),
 )
 
 

@@ -3,7 +3,7 @@
 import torch
 
 import matchops
-from matchops.compat import dcnv4, dkm, msda
+from matchops.compat import dcnv4, dkm, mmcv, msda
 
 from .dropins import CLOUDS, DROP_INS, FLOW, LEVELS, MAP, DropIn
 from .helpers import Wrapper
@@ -39,6 +39,9 @@ LAYERS = {
     "ApproxEMD": DropIn(Layer(nn.ApproxEMD()), CLOUDS, onnx=False),
     "EMD": DropIn(Layer(nn.EMD()), [CLOUDS[0]] * 2, onnx=False),
     "dkm.LocalCorr": DropIn(Layer(dkm.LocalCorr(hidden_blocks=0)), [MAP, MAP, FLOW], learned=1),
+    "mmcv.ModulatedDeformConv2dPack": DropIn(
+        Layer(mmcv.ModulatedDeformConv2dPack(8, 4, 3, 1, 1)), [MAP]
+    ),
     "DCNv4": DropIn(Layer(dcnv4.DCNv4(16, remove_center=True)), [(25, 16)]),
     "MSDeformAttn": DropIn(Layer(msda.MSDeformAttn(16, 2, 2), torch.tensor(LEVELS)), QUERIES),
 }

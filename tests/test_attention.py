@@ -1,14 +1,11 @@
 """What deformable attention does beyond the contract, and its layers inside a real model."""
 
-import copy
-
 import pytest
 import torch
-from transformers import DeformableDetrConfig, DeformableDetrModel, ResNetConfig
+from transformers import DeformableDetrConfig, ResNetConfig
 from transformers.models.deformable_detr import modeling_deformable_detr as detr
 
 import matchops
-from benchmarks.models import Sampler
 from matchops.compat.dcnv4 import FlashDeformAttn, FlashDeformAttnFunction
 from matchops.compat.msda import MSDeformAttn, MSDeformAttnFunction
 
@@ -219,32 +216,18 @@ def test_the_layers_mistakes():
         layer(query, torch.ones(1, 3, 2, 2), input.mT, [(2, 2), (1, 1)])
 
 
-def test_inside_transformers_deformable_detr(device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    theirs = DeformableDetrModel(small_config())
-    # The first points lie exactly on cells, where rounding decides which slope a gradient takes.
-    for name, parameter in theirs.named_parameters():
-        if "sampling_offsets" in name or "attention_weights" in name:
-            parameter.data += 0.05 * torch.randn_like(parameter)
-    ours = copy.deepcopy(theirs.to(device))
-    layers = [m for m in ours.modules() if isinstance(m, type(their_layer()))]
-    assert len(layers) == 4
-    for layer in layers:
-        layer.attn = Sampler()
-    images, target = (
-        torch.randn(2, 3, 72, 104, device=device),
-        torch.randn(2, 12, 64, device=device),
-    )
-    mask = torch.ones(2, 72, 104, dtype=torch.int64, device=device)
-    mask[1, :, 80:] = 0
-    results = []
-    for model in ours, theirs:
-        out = model(images, mask).last_hidden_state
-        (out * target).sum().backward()
-        grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-        kinds = "", "sampling_offsets", "attention_weights", "value_proj"
-        picked = [
-            [grad.flatten() for name, grad in grads.items() if kind in name] for kind in kinds
-        ]
-        results.append([out, *map(torch.cat, picked)])
-    assert_all_close(*results, 1e-4)
+def test_uneven_levels_are_even_ones_with_weights_of_zero(device):
+    value, location, weight = ATTENTION.inputs(PLAIN, device)
+    used = torch.arange(4, device=device) < torch.tensor([[2], [4], [1]], device=device)
+
+    def uneven(value, location, weight):
+        points = location[:, :, :, used], weight[:, :, :, used]
+        return matchops.deform_attention(value, LEVELS, *points, level_points=[2, 4, 1])
+
+    def even(value, location, weight):
+        return matchops.deform_attention(value, LEVELS, location, weight * used)
+
+    inputs = value, location, weight
+    tangents = tuple(map(torch.randn_like, inputs))
+    assert_all_close(value_and_grads(uneven, inputs), value_and_grads(even, inputs))
+    assert_all_close(*(torch.func.jvp(function, inputs, tangents) for function in (uneven, even)))

@@ -33,7 +33,7 @@ def test_public_names(module):
 
 def test_every_module_is_in_the_table():
     listed = {module.__name__.rpartition(".")[2] for module in NAMES}
-    assert listed == set(matchops.compat.__all__) - {"install"}
+    assert listed == set(matchops.compat.__all__) - {"install", "patch"}
 
 
 @each_half

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import pickle
+import subprocess
 import sys
 import types
 
@@ -68,7 +69,8 @@ def test_it_wins_over_an_installed_original(tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("error")
 def test_a_second_call_does_nothing():
-    assert [installed(name) for name in INSTALLED] == [installed(name) for name in INSTALLED]
+    names = [name for name in INSTALLED if name not in ("mmcv", "groundingdino")]  # not supplied
+    assert list(map(installed, names)) == list(map(installed, names))
 
 
 def test_it_says_when_it_comes_too_late():
@@ -172,3 +174,33 @@ def test_alt_cuda_corrs_mistakes():
         module.forward(first, second, coords[:, 0], 1)
     with pytest.raises(ValueError, match=r"corr_grad must have shape \(2, 1, 9, 6, 7\), got"):
         module.backward(first, second, coords, torch.ones(2, 9, 6, 7), 1)
+
+
+SCRIPT = """
+import multiprocessing, sys
+import beside, spatial_correlation_sampler as sampler
+
+def report():
+    print(__name__, sampler.SpatialCorrelationSampler.__module__, sys.argv[1:], flush=True)
+
+if __name__ == "__main__":
+    report()
+    child = multiprocessing.get_context("spawn").Process(target=report)
+    child.start()
+    child.join()
+    sys.exit(3)
+"""
+
+
+@pytest.mark.parametrize("command", [["project/train.py"], ["-m", "train"]], ids=["file", "module"])
+def test_a_script_and_its_children_run_under_it(command, tmp_path):
+    folder = tmp_path if command[0] == "-m" else tmp_path / "project"
+    folder.mkdir(exist_ok=True)
+    (folder / "train.py").write_text(SCRIPT)
+    (folder / "beside.py").touch()
+    arguments = ["-m", "--help", "--", "x"]
+    command = [sys.executable, "-m", "matchops.compat", *command, *arguments]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    rest = f"matchops.compat.spatial_correlation_sampler {arguments}"
+    assert done.stdout.splitlines() == [f"__main__ {rest}", f"__mp_main__ {rest}"], done.stderr
+    assert done.returncode == 3

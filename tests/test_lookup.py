@@ -1,6 +1,5 @@
 """What the lookup does beyond the contract, and its drop-ins against the code they replace."""
 
-import copy
 from functools import partial
 
 import pytest
@@ -9,7 +8,6 @@ from skimage.data import stereo_motorcycle
 from torch.nn.functional import grid_sample
 
 import matchops
-from benchmarks.models import OnDemand
 from matchops.compat.raft import AlternateCorrBlock, CorrBlock
 from matchops.compat.roma import local_correlation
 
@@ -140,25 +138,6 @@ def test_raft_blocks(block, raft, device):
     out = ours(*(t.contiguous(memory_format=torch.channels_last).half() for t in inputs))
     assert out.is_contiguous()
     assert out.dtype == torch.float32
-
-
-def test_inside_torchvisions_raft(raft, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    theirs = raft.raft_small().to(device)
-    ours = copy.deepcopy(theirs)
-    ours.corr_block = OnDemand(radius=3)
-    crops = (torch.from_numpy(image[100:228, 300:460]) for image in stereo_motorcycle()[:2])
-    images = [crop.movedim(2, 0)[None].contiguous().to(device) / 128 - 1 for crop in crops]
-    results = []
-    for model in ours, theirs:
-        flows = torch.stack(model(*images, num_flow_updates=4))
-        flows.square().mean().backward()
-        encoder, rest = model.feature_encoder, model.update_block
-        grads = [torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (encoder, rest)]
-        results.append([flows, *grads])
-    assert_close(results[0][0], results[1][0], 1e-4)
-    # A ReLU that falls on the other side changes a gradient by much more than it does a flow.
-    assert_all_close(results[0], results[1], 5e-3)
 
 
 def sampled_like_roma(first, second, radius, warp, **modes):

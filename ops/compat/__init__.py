@@ -13,6 +13,7 @@ from . import (
     flownet2,
     igev,
     knn_cuda,
+    mmcv,
     msda,
     pointnet2,
     pytorch3d,
@@ -24,6 +25,7 @@ from . import (
     spatial_correlation_sampler,
 )
 from ._install import install
+from ._patch import patch
 
 __all__ = [
     "chamfer",
@@ -36,7 +38,9 @@ __all__ = [
     "igev",
     "install",
     "knn_cuda",
+    "mmcv",
     "msda",
+    "patch",
     "pointnet2",
     "pytorch3d",
     "raft",

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from functools import partial
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any, NoReturn
@@ -17,6 +17,7 @@ from . import (
     _corr_sampler,
     _emd_cuda_extension,
     _emd_extension,
+    _mmcv_extension,
     _msda_extension,
     _pointnet2_extension,
     dcnv4,
@@ -57,9 +58,11 @@ _IF_MISSING: dict[str, ModuleType | None] = {
     "chamfer": _chamfer_extension,
     "chamfer_3D": _chamfer_3d_extension,
     "emd": _emd_extension,
+    "groundingdino._C": _msda_extension,
     "metrics.StructuralLosses": None,
     "metrics.StructuralLosses.match_cost": emd,
     "metrics.StructuralLosses.nn_distance": emd,
+    "mmcv._ext": _mmcv_extension,
     "pointnet2": None,
     "pointnet2._ext": _pointnet2_extension,
     "pytorch3d": None,
@@ -71,7 +74,9 @@ _IF_MISSING: dict[str, ModuleType | None] = {
         )
     },
 }
-_IN_PART = "pytorch3d"
+# Of those, the ones whose originals have more names, each with what has them all.
+_IN_PART = {"groundingdino._C": "GroundingDINO", "mmcv._ext": "mmcv", "pytorch3d": "pytorch3d"}
+_PACKAGE = "pytorch3d"  # which also has more modules
 _ORIGIN = "matchops.compat.install"
 
 
@@ -85,13 +90,31 @@ def _fill(module: ModuleType, source: ModuleType) -> None:
             setattr(module, name, getattr(source, name))
 
 
+def _original_of(name: str) -> str | None:
+    return next(
+        (whole for part, whole in _IN_PART.items() if f"{name}.".startswith(f"{part}.")), None
+    )
+
+
+def _loads(spec: ModuleSpec) -> bool:
+    """A compiled module does not, if it was built for another torch."""
+    if not isinstance(spec.loader, ExtensionFileLoader):
+        return spec.loader is not None
+    try:
+        module_from_spec(spec)
+    except ImportError:
+        return False
+    return True
+
+
 class _Lacking(type):
     """The type of a name that matchops does not replace. It can be imported, but not used."""
 
     def _refuse(cls, *_: Any, **__: Any) -> NoReturn:
+        original = _original_of(cls.__name__)
         raise NotImplementedError(
             f"{cls.__name__} is not among the names that matchops.compat.install() supplies. "
-            f"Install {_IN_PART} itself, which install() then leaves alone"
+            f"Install the compiled {original}, which install() then leaves alone"
         )
 
     __call__ = _refuse
@@ -114,15 +137,15 @@ class _LastResort(MetaPathFinder, Loader):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name.startswith(f"{_IN_PART}."):
-            known = _is_ours(sys.modules.get(_IN_PART))
+        if name.startswith(f"{_PACKAGE}."):
+            known = _is_ours(sys.modules.get(_PACKAGE))
         else:
             known = name in _IF_MISSING
         if not known:
             return None
         others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
         theirs = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
-        if theirs and theirs.loader:
+        if theirs and _loads(theirs):
             return theirs
         ours = ModuleSpec(name, self, origin=_ORIGIN, is_package=True)
         if theirs:
@@ -131,14 +154,14 @@ class _LastResort(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
-        for path in _IF_MISSING if name == _IN_PART else ():
+        for path in _IF_MISSING if name == _PACKAGE else ():
             if path.startswith(f"{name}."):
                 __import__(path)
-        if name.partition(".")[0] == _IN_PART:
+        if _original_of(name):
             vars(module)["__getattr__"] = partial(_lacking, name)
         if source := _IF_MISSING.get(name):
             _fill(module, source)
-        if name == _IN_PART:  # where a function has the name of its module, the function wins
+        if name == _PACKAGE:  # where a function has the name of its module, the function wins
             _fill(module.ops, pytorch3d)
 
 
@@ -151,8 +174,8 @@ def install() -> None:
     ``spatial_correlation_sampler``, ``DCNv4``, ``MultiScaleDeformableAttention``,
     ``alt_cuda_corr``, ``corr_sampler``, ``emd_cuda``, ``pointnet2_ops``, ``knn_cuda`` and
     ``simple_knn`` are replaced whether or not they are installed. ``chamfer``, ``chamfer_3D``,
-    ``emd``, ``pointnet2._ext``, ``pytorch3d`` and PointFlow's ``metrics.StructuralLosses`` are
-    supplied only where they cannot be imported.
+    ``emd``, ``pointnet2._ext``, ``pytorch3d``, ``mmcv._ext``, ``groundingdino._C`` and PointFlow's
+    ``metrics.StructuralLosses`` are supplied only where they cannot be imported.
 
     Call it before that code is imported. It holds for this process, and writes no file. Calling it
     again does nothing.

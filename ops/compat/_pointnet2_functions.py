@@ -26,6 +26,11 @@ def gather_channels(features: Tensor, idx: Tensor, weight: Tensor | None = None)
     return out.permute(0, out.ndim - 1, *range(1, out.ndim - 1)).contiguous()
 
 
+def repeat_first(index: Tensor) -> Tensor:
+    """A ball's indices with its first in the spare slots, or 0 if it is empty."""
+    return torch.maximum(index, index[..., :1].clamp_min(0))
+
+
 class FurthestPointSampling(DropInFunction):
     @staticmethod
     def compute(xyz: Tensor, npoint: int) -> Tensor:
@@ -56,8 +61,7 @@ class BallQuery(DropInFunction):
     @staticmethod
     def compute(radius: float, nsample: int, xyz: Tensor, new_xyz: Tensor) -> Tensor:
         """``[B, M, nsample]`` around ``new_xyz``. Spare slots repeat the first point, or are 0."""
-        index = ball_query(new_xyz, xyz, radius, nsample).int()
-        return torch.maximum(index, index[..., :1].clamp_min(0))
+        return repeat_first(ball_query(new_xyz, xyz, radius, nsample).int())
 
 
 class ThreeNN(DropInFunction):

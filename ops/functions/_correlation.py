@@ -74,7 +74,7 @@ class CorrelationFunction(OpFunction):
     def backward(ctx: Any, grad: Tensor | None) -> Grads:
         first, second = ctx.saved_tensors
         needed = ctx.needs_input_grad[:2]
-        return *_BACKWARD.gradients(grad, first, second, ctx.options, needed), None
+        return *CORRELATION_BACKWARD.gradients(grad, first, second, ctx.options, needed), None
 
     @staticmethod
     def jvp(ctx: Any, d_first: Tensor | None, d_second: Tensor | None, _: Any) -> Tensor:
@@ -115,7 +115,7 @@ class CorrelationTransposeFunction(OpFunction):
         for_weight, for_second, _ = ctx.needs_input_grad
         return (
             without_autocast(_CORRELATION, grad, second, options) if for_weight else None,
-            _BACKWARD.gradients(weight, grad, second, options, (False, for_second))[1],
+            CORRELATION_BACKWARD.gradients(weight, grad, second, options, (False, for_second))[1],
             None,
         )
 
@@ -256,7 +256,7 @@ _CORRELATION = Op(
     autocast=(0, 1),
     linear=lambda _: (0, 1),
 )
-_BACKWARD = BackwardOp(
+CORRELATION_BACKWARD = BackwardOp(
     f"correlation_backward(Tensor grad, {_ARGUMENTS}, bool[2] output_mask) -> (Tensor, Tensor)",
     Options,
     _allocate_backward,

@@ -105,7 +105,7 @@ class DeformAttention(nn.Module):
         else:
             units = 1 / self._sizes(input_spatial_shapes, references).flip(1)[:, None]
         out = deform_attention(
-            unflatten(value, 2, (self.n_heads, self.d_model // self.n_heads)),
+            unflatten(value, 2, (self.n_heads, value.shape[2] // self.n_heads)),
             input_spatial_shapes,
             torch.addcmul(references[..., :2], offsets, units),
             unflatten(self.attention_weights(query), 2, each),
