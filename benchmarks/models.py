@@ -1,4 +1,4 @@
-"""A whole training step of other people's models, as they come and with matchops inside."""
+"""A whole training step of models, as they come and with matchops inside."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,32 +12,10 @@ from torch import Tensor, nn
 import matchops
 from matchops.compat import spatial_correlation_sampler as our_sampler
 
-from . import timing
+from . import small_models, stereo, timing
 from .race import OURS, Figures, Row, attempt, distance, show
 
 BEFORE = "before"
-
-
-class OnDemand(nn.Module):
-    """In place of the ``corr_block`` of torchvision's RAFT."""
-
-    def __init__(self, radius: int) -> None:
-        super().__init__()
-        self.radius = radius
-
-    def build_pyramid(self, first: Tensor, second: Tensor) -> None:
-        self.block = matchops.compat.raft.CorrBlock(first, second, radius=self.radius)
-
-    def index_pyramid(self, centroids_coords: Tensor) -> Tensor:
-        return self.block(centroids_coords)
-
-
-class Sampler(nn.Module):
-    """In place of the ``attn`` of transformers' deformable attention."""
-
-    def forward(self, value: Tensor, _: Tensor, shapes: Any, *rest: Any) -> Tensor:
-        _, location, weight, _ = rest
-        return matchops.deform_attention(value, shapes, location, weight)
 
 
 # A model, and a function from two batches of images to what it learns from.
@@ -83,10 +61,14 @@ def _flownetc(ours: bool) -> _Built:
     return model, patch.object(users, "spatial_correlation_sample", sample)(predict)
 
 
-def _raft(ours: bool) -> _Built:
-    model = import_module("torchvision.models.optical_flow").raft_large()
+def _patched(model: nn.Module, ours: bool) -> nn.Module:
     if ours:
-        model.corr_block = OnDemand(radius=4)
+        matchops.compat.patch(model)
+    return model
+
+
+def _raft(ours: bool) -> _Built:
+    model = _patched(import_module("torchvision.models.optical_flow").raft_large(), ours)
     return model, model
 
 
@@ -94,11 +76,34 @@ def _deformable_detr(ours: bool) -> _Built:
     transformers = import_module("transformers")
     resnet50 = transformers.ResNetConfig(out_features=["stage2", "stage3", "stage4"])
     config = transformers.DeformableDetrConfig(backbone_config=resnet50)
-    model = transformers.DeformableDetrModel(config)
-    for module in model.modules():
-        if ours and hasattr(module, "sampling_offsets"):
-            module.attn = Sampler()
+    model = _patched(transformers.DeformableDetrModel(config), ours)
     return model, lambda images, _: [model(images).last_hidden_state]
+
+
+def _mask2former(ours: bool) -> _Built:
+    transformers = import_module("transformers")
+    swin_tiny = transformers.SwinConfig(out_indices=[1, 2, 3, 4], drop_path_rate=0)
+    config = transformers.Mask2FormerConfig(backbone_config=swin_tiny)
+    model = _patched(transformers.Mask2FormerModel(config), ours)
+    return model, lambda images, _: list(model(images).masks_queries_logits)
+
+
+def _stereo(ours: bool) -> _Built:
+    model = small_models.Stereo(matchops.compat.igev.build_gwc_volume if ours else stereo.looped)
+    return model, model
+
+
+def _points(ours: bool) -> _Built:
+    """Its cloud is the colours of a random image, which fill a cube."""
+    model = small_models.PointNet(
+        matchops.compat.pointnet2 if ours else import_module("pointnet2_ops.pointnet2_modules")
+    )
+    return model, lambda images, _: model(images.flatten(2).mT.contiguous())
+
+
+def _alignment(ours: bool) -> _Built:
+    model = _patched(small_models.Alignment(), ours)
+    return model, model
 
 
 @dataclass(frozen=True)
@@ -116,6 +121,10 @@ MODELS = [
     Model("FlowNetC", _flownetc, 8, (384, 512)),
     Model("RAFT", _raft, 6, (368, 496)),
     Model("Deformable DETR", _deformable_detr, 2, (640, 864)),
+    Model("Mask2Former", _mask2former, 2, (1024, 1024), ("cuda",)),
+    Model("Stereo network", _stereo, 4, (320, 736), ("cuda",)),
+    Model("PointNet++", _points, 8, (1, 20000), ("cuda",)),
+    Model("Frame alignment", _alignment, 8, (128, 128), ("cuda",)),
 ]
 
 

@@ -16,19 +16,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from matchops.compat import patch
+
 from . import timing
-from .models import OnDemand, Sampler
 from .race import distance
 
 
 class _Raft(nn.Module):
     images, size = 2, (368, 496)
 
-    def __init__(self, ours: bool) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.model = import_module("torchvision.models.optical_flow").raft_large()
-        if ours:
-            self.model.corr_block = OnDemand(radius=4)
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
         return self.model(first, second)[-1]
@@ -37,15 +36,13 @@ class _Raft(nn.Module):
 class _RtDetr(nn.Module):
     images, size = 1, (640, 640)
 
-    def __init__(self, ours: bool) -> None:
+    def __init__(self) -> None:
         super().__init__()
         transformers = import_module("transformers")
         self.model = transformers.RTDetrModel(transformers.RTDetrConfig())
         for module in self.model.modules():
             if isinstance(module, nn.BatchNorm2d):
                 module.momentum = 1
-            if ours and hasattr(module, "sampling_offsets"):
-                module.attn = Sampler()
         # Without fitted statistics the queries' scores tie, and their order would be arbitrary.
         self.model.train()(torch.rand(1, 3, *self.size))
 
@@ -85,7 +82,9 @@ def main() -> None:
         steps, errors = [], []
         for ours in False, True:
             torch.manual_seed(0)
-            model = build(ours).eval()
+            model = build().eval()
+            if ours:
+                patch(model)
             steps.append(partial(exported(model, list(examples), dynamo), *images))
             errors.append(distance(steps[-1](), model(*images)))
         turns = [[timing.cpu_time(step) / 1000 for step in steps] for _ in range(3)]

@@ -16,7 +16,7 @@ from .race import COMPILED, DTYPES, Function, Peer, Workload, compiled, normal
 _RADIUS, _STEPS = 4, 22  # as RAFT-Stereo and IGEV train
 
 
-def _looped(left: Tensor, right: Tensor, count: int, groups: int) -> Tensor:
+def looped(left: Tensor, right: Tensor, count: int, groups: int) -> Tensor:
     batch, _, height, width = left.shape
     volume = left.new_zeros(batch, groups, count, height, width)
     for d in range(min(count, width)):
@@ -41,7 +41,7 @@ def _volume(shape: Sequence[int], groups: int, count: int, dtype: str, words: st
             matchops.disparity_volume, disparities=count, groups=groups, scale=groups / shape[1]
         ),
         {
-            "loop": Peer(lambda: partial(_looped, **options)),
+            "loop": Peer(lambda: partial(looped, **options)),
             COMPILED: compiled(partial(_unfolded, **options)),
         },
         words and f"Group-wise cost volume: {words}",
