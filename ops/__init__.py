@@ -19,7 +19,7 @@ from .functions._pyramid import CorrelationPyramid
 from .functions._splat import splat
 from .functions._stereo_pyramids import StereoPyramid, VolumePyramid
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CorrelationPyramid",
