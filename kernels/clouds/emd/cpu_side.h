@@ -96,12 +96,12 @@ class Side : public SideMemory<W> {
   }
 
   bool lies_along_curves() const {
-    const int leaves = count_ / kLeaf;
+    const int stretches = count_ / (kStretch * kLeaf);
     int on_curves = 0;
-    for (int leaf = 0; levels_ > 1 && leaf < leaves; ++leaf) {
-      on_curves += is_on_a_curve(box_at(0, leaf), box_at(1, leaf / kFan), kFan);
+    for (int stretch = 0; stretch < stretches; ++stretch) {
+      on_curves += tiles_on_a_curve<W>(stretch, [&](int leaf) { return box_at(0, leaf); });
     }
-    return are_curves(on_curves, leaves);
+    return are_curves(on_curves, stretches);
   }
 
   // From the next refresh on, searches also use the bound of curves.h. The unit may change later.

@@ -16,21 +16,28 @@
 
 namespace matchops::emd {
 
-// Whether a tile, which is one of so many parts of a box, looks like a piece of a curve. Such a
-// part is `parts` times shorter than the box, and one of a surface only the root of that.
-template <class W>
-MATCHOPS_INLINE bool is_on_a_curve(const Box<W>& tile, const Box<W>& box, int parts) {
-  const auto extent = [](const Box<W>& of) { return (of.high - of.low).along(of.longest_axis()); };
-  return extent(tile) * std::sqrt(W(parts)) < W(0.5) * extent(box);
-}
-
-// Whether so many of a cloud's tiles make it worth treating as curves.
-MATCHOPS_INLINE bool are_curves(int on_curves, int tiles) {
-  return tiles > 32 && 3 * on_curves > 2 * tiles;
-}
-
 // The tiles of an aligned stretch share their ends, as the direction of a single one is too noisy.
 constexpr int kStretch = 8;
+
+// How many tiles of a stretch look like pieces of a curve. Such a tile is about an eighth as long
+// as its stretch. One of a surface is a third as long, and one of a far cluster much shorter.
+template <class W, class BoxOfTile>
+MATCHOPS_LOCAL int tiles_on_a_curve(int stretch, BoxOfTile&& box_of) {
+  const auto extent = [](const Box<W>& of) { return (of.high - of.low).along(of.longest_axis()); };
+  Box<W> all = Box<W>::empty();
+  int count = 0;
+  for (int i = 0; i < kStretch; ++i) all.include(box_of(stretch * kStretch + i));
+  for (int i = 0; i < kStretch; ++i) {
+    const W length = extent(box_of(stretch * kStretch + i));
+    count += (4 * length < extent(all)) & (extent(all) < 20 * length);
+  }
+  return count;
+}
+
+// Whether so many tiles of a cloud's whole stretches make it worth treating as curves.
+MATCHOPS_INLINE bool are_curves(int on_curves, int stretches) {
+  return stretches >= 4 && 3 * on_curves > 2 * kStretch * stretches;
+}
 
 // The end beyond the tile at one end of a stretch, given the tile at its other end.
 template <class W>

@@ -147,13 +147,13 @@ __device__ __forceinline__ void build_trees(Team<W>& team, const Memory<W>& memo
 // For all lanes of a warp, once the trees are built.
 template <class W>
 __device__ __forceinline__ bool lies_along_curves(const Memory<W>& memory, const Side<W>& side) {
-  const int tiles = memory.count() / kTile;
+  const int stretches = memory.count() / (kStretch * kTile);
   int on_curves = 0;
 #pragma unroll 1
-  for (int tile = threadIdx.x % 32; tile < tiles; tile += 32) {
-    on_curves += is_on_a_curve(side.tiles[tile].box, side.groups[tile / kGroup].box, kGroup);
+  for (int stretch = threadIdx.x % 32; stretch < stretches; stretch += 32) {
+    on_curves += tiles_on_a_curve<W>(stretch, [&](int tile) { return side.tiles[tile].box; });
   }
-  return are_curves(warp_sum(on_curves), tiles);
+  return are_curves(warp_sum(on_curves), stretches);
 }
 
 }  // namespace matchops::emd

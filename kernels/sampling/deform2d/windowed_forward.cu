@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kMaxThreads, kResident)
 #pragma unroll
       for (int j = 0; j < 4; ++j) sum[c + j] = four.value[j];
     }
-    constexpr int kFarTogether = sizeof(T) == 2 ? 3 : 2;  // points whose loads overlap
+    constexpr int kFarTogether = 2;  // points whose loads overlap; three are slower
     while (current.far) {
       Corners<T, ThreadTile::kSize> corners[kFarTogether] = {};
       Blend<T> blends[kFarTogether] = {};
