@@ -67,8 +67,25 @@ GEOMETRY = (2, 1), (1, 0), (1, 2)  # stride, padding, dilation
 CONVOLUTION = (2, 8, 7, 9), (2, 24, 4, 7), (2, 12, 4, 7), (6, 4, 3, 2), (6,), (2, 6, 4, 7)
 
 
+def convolution_tensors(device):
+    """Whole offsets in one sample, some of which lead to -1."""
+    x, offset, *others = randn(device, *CONVOLUTION)
+    return x, torch.stack([offset[0], offset[1].round()]), *others
+
+
+def test_an_offset_has_no_gradient_at_exactly_minus_one(device):
+    x, weight = torch.ones(1, 1, 2, 3, device=device), torch.ones(1, 1, 1, 2, device=device)
+    offset = torch.zeros(1, 4, 4, 4, device=device)
+    grad = value_and_grads(
+        lambda o: mmcv.deform_conv2d(x, o, weight, 1, 1), [offset], torch.ones(1, 1, 4, 4)
+    )[1]
+    # All that is left is the step down from the last row and column.
+    assert grad[0, 0].tolist() == [[0] * 4, [0] * 4, [0, -1, -1, -1], [0] * 4]
+    assert grad[0, 1].tolist() == [[0] * 4, [0, 0, 0, -1], [0, 0, 0, -1], [0] * 4]
+
+
 def test_modulated_convolution(ext, device):
-    *inputs, grad = randn(device, *CONVOLUTION)
+    *inputs, grad = convolution_tensors(device)
     x, offset, mask, weight, bias = inputs
     out, *grads = value_and_grads(
         lambda *t: mmcv.modulated_deform_conv2d(*t, *GEOMETRY, 2, 2), inputs, grad
@@ -91,7 +108,7 @@ def test_modulated_convolution(ext, device):
 
 
 def test_plain_convolution(ext, device):
-    x, offset, _, weight, _, grad = randn(device, *CONVOLUTION)
+    x, offset, _, weight, _, grad = convolution_tensors(device)
     inputs, none = [x, offset, weight], x.new_empty(0)
     expected = value_and_grads(lambda *t: mmcv.deform_conv2d(*t, *GEOMETRY, 2, 2), inputs, grad)
     assert_close(expected[0], reference.deform_conv2d(*inputs, None, *GEOMETRY), 1e-4)

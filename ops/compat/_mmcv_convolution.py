@@ -1,17 +1,29 @@
 """mmcv's plain and modulated deformable convolution."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from .._runtime import checks
+from .._runtime import checks, tracing
 from .._runtime.checks import Size2
 from .._runtime.dtypes import without_autocast
 from ..functions._deform_conv import deform_conv2d
 from ._function import DropInFunction
+
+
+def at_minus_one(offset: Tensor, weight: Tensor, geometry: Sequence[Sequence[int]]) -> Tensor:
+    """Which offsets lead to a position of exactly -1, where mmcv gives them no gradient. With a
+    padding of 1, those around the whole map do so at the start of training."""
+    (height, width), (stride, padding, dilation) = weight.shape[2:], geometry
+    channel, y, x = (torch.arange(size, device=offset.device) for size in offset.shape[1:])
+    tap = channel[:, None, None] // 2
+    rows = y[:, None] * stride[0] + tap // width % height * dilation[0] - padding[0]
+    columns = x * stride[1] + tap % width * dilation[1] - padding[1]
+    return offset == (-1.0 - rows).where(channel[:, None, None] % 2 == 0, -1.0 - columns)
 
 
 def _convolve(
@@ -25,14 +37,21 @@ def _convolve(
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     for name, tensor in given.items():
         checks.tensor(op, name, tensor)
-    input, offset, weight, bias, mask = (
-        given[name].to(given["offset"].dtype) if name in given else None for name in tensors
+    offset = given["offset"]
+    learns = (offset.requires_grad or tracing.jit_tracing()) and not tracing.exporting_to_onnx()
+    if learns and offset.ndim == given["weight"].ndim == 4:
+        names = zip(("stride", "padding", "dilation"), geometry, strict=True)
+        pairs = [checks.pair(op, name, size) for name, size in names]
+        offset = offset.detach().where(at_minus_one(offset, given["weight"], pairs), offset)
+    input, weight, bias, mask = (
+        given[name].to(offset.dtype) if name in given else None
+        for name in ("input", "weight", "bias", "mask")
     )
     out = without_autocast(deform_conv2d, input, offset, weight, bias, *geometry, mask)
     channels, (_, of_group, height, width) = given["input"].shape[1], given["weight"].shape
     if channels != groups * of_group:
         raise ValueError(f"{op}: groups must be {channels // of_group} for weight, got {groups}")
-    if (numbers := given["offset"].shape[1]) != deform_groups * 2 * height * width:
+    if (numbers := offset.shape[1]) != deform_groups * 2 * height * width:
         raise ValueError(
             f"{op}: deform_groups must be {numbers // (2 * height * width)} for offset, "
             f"got {deform_groups}"

@@ -9,6 +9,7 @@ from ..._runtime.dtypes import without_autocast
 from ...functions import _correlation, _deform_conv
 from ...functions._deform_conv_taps import Options
 from .. import _msda_extension
+from .._mmcv_convolution import at_minus_one
 from .writing import write
 
 _Pair = tuple[int, int]
@@ -78,6 +79,7 @@ def deform_conv_backward_input(
     arguments = gradOutput, input, offset, weight, None, _geometry(sizes)
     grads = _deform_conv.DEFORM_CONV_BACKWARD(*arguments, (True, True, False, False))
     write([gradInput, gradOffset], grads[:2])
+    gradOffset.masked_fill_(at_minus_one(offset, weight, _geometry(sizes)), 0)
 
 
 def deform_conv_backward_parameters(
@@ -135,6 +137,7 @@ def modulated_deform_conv_backward(
     arguments = grad_output, input, offset, weight, mask, _geometry(sizes)
     grads = _deform_conv.DEFORM_CONV_BACKWARD(*arguments, (True,) * 4)
     write([grad_input, grad_offset, grad_weight, grad_mask], grads)
+    grad_offset.masked_fill_(at_minus_one(offset, weight, _geometry(sizes)), 0)
     if with_bias:
         write([grad_bias], [grad_output.sum((0, 2, 3))])
 
