@@ -43,3 +43,11 @@ def test_pickled_modules_and_state_dicts(release):
         built.load_state_dict(stored["state"])
         for module in stored["module"], built.train(stored["module"].training):
             assert_same(module(*stored["inputs"]), stored["result"])
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda path: path.name)
+def test_a_pickled_layer_that_was_patched(release):
+    pytest.importorskip("torchvision")
+    layer, inputs, result = torch.load(release / "patched.pt", weights_only=False)
+    assert type(layer).__module__.startswith("matchops")
+    assert_same(layer(*inputs), result)
