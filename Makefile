@@ -40,7 +40,7 @@ bench: build
 	$(BIN)/python -m benchmarks $(ARGS)
 
 sanitize: build
-	PYTHON=$(BIN)/python tests/sanitize.sh
+	PYTHON=$(BIN)/python tests/sanitize.sh $(ARGS)
 
 clean:
 	rm -rf build dist out *.egg-info ops/*.so
