@@ -115,6 +115,8 @@ def test_it_is_saved_and_loaded(form, tmp_path):
 @pytest.mark.tracing
 @pytest.mark.parametrize("form", FORMS)
 def test_it_compiles_with_our_op_in_the_graph(form):
+    if form != "mask2former" and torch.__version__ < "2.7":
+        pytest.skip("torch 2.6 cannot compile the stock model either")
     model, images, graphs = FAMILIES[form].build(), torch.randn(1, 3, 64, 64), []
     patch(model)
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph.code) or graph)
