@@ -136,7 +136,7 @@ def emd() -> Iterator[Workload]:
     yield from (workload(32, 2048, squared=True), workload(32, 2048, tolerance=0.001))
     yield from (workload(512, 512), workload(8, 8192), workload(1, 16384), workload(1, 131072))
     shapes = " cube", " outlier", " line", " helix", " arc", " plane", " moved lattice"
-    for kind in *shapes, " unequal clusters", " magnitudes":
+    for kind in *shapes, " unequal clusters", " magnitudes", " decoder", " apart":
         yield from (workload(1, 2048, kind), workload(1, 16384, kind))
 
 

@@ -65,6 +65,32 @@ def test_random_samples_of_an_arc_against_scipy(device):
 
 
 @pytest.mark.parametrize("squared", [False, True])
+@pytest.mark.parametrize("kind", [" apart", " decoder", " one point", " arc"])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance", "offset"),
+    [(torch.float32, 2e-5, 0), (torch.float64, 1e-9, 1e4)],
+    ids=str,
+)
+def test_the_cpus_planes_never_hide_the_best_object(kind, squared, dtype, tolerance, offset):
+    """Prices have steep slopes in these clouds, which fill a box of each of the two levels."""
+    x, y = (cloud.to(dtype) + offset for cloud in KINDS[kind](1, 600, 600))
+    best = optimum(x[0], y[0], squared)
+    for width in 16, 32, 64:
+        with native.limits(cpu_vector=width):
+            cost = matchops.emd(x, y, squared=squared, tolerance=tolerance).item()
+        assert cost == pytest.approx(best, tolerance + 8 * torch.finfo(dtype).eps)
+
+
+def test_a_line_with_noise_around_it_costs_no_more_than_in_order():
+    """Only the CPU's larger boxes look like pieces of a curve here."""
+    along = torch.rand(2, 1, 16384, 1).sort(2).values
+    x, y = torch.cat([along, 2e-3 * torch.randn(2, 1, 16384, 2)], 3)
+    match = matchops.emd_match(x, y)[0]
+    assert torch.equal(match.sort().values, torch.arange(16384))
+    assert (x[0] - y[0, match]).norm(dim=1).sum() <= (x - y).norm(dim=2).sum()
+
+
+@pytest.mark.parametrize("squared", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "far", "size"),
     [

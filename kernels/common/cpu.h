@@ -48,9 +48,10 @@ struct Simd {
   static void store(T* to, const Vector& vector) { memcpy(to, &vector, kBytes); }
 };
 
-// A bit for each lane in which a <= b.
-template <class Vector>
-uint32_t lanes_at_most(const Vector& a, const Vector& b) {
+// A bit for each lane in which a <= b. Pass a common limit as a scalar: GCC would fill a vector
+// argument with it one lane at a time.
+template <class Vector, class Limit>
+uint32_t lanes_at_most(const Vector& a, const Limit& b) {
   constexpr int kLanes = sizeof(a) / sizeof(a[0]);
   const auto holds = a <= b;
   uint32_t bits = 0;
@@ -68,6 +69,18 @@ uint32_t lanes_at_most(const Vector& a, const Vector& b) {
   for (int lane = 0; lane < kLanes; ++lane) bits |= uint32_t(holds[lane] & 1) << lane;
 #endif
   return bits;
+}
+
+// Combines a vector's lanes, by calling combine(a, b) on its two halves until one lane is left.
+template <class Vector, class Combine>
+auto fold(const Vector& vector, const Combine& combine) {
+  if constexpr (sizeof(vector) == 2 * sizeof(vector[0])) {
+    return combine(vector[0], vector[1]);
+  } else {
+    typename Simd<std::decay_t<decltype(vector[0])>, sizeof(vector) / 2>::Vector halves[2];
+    memcpy(halves, &vector, sizeof(vector));
+    return fold(combine(halves[0], halves[1]), combine);
+  }
 }
 
 // For a scope, lets this thread treat numbers too small to be normal as zero. Some x86 processors
@@ -95,10 +108,10 @@ namespace detail {
     body(std::integral_constant<int, bytes>{}, task, id);                                 \
   }
 
-MATCHOPS_RUN_WITH(16, flatten)
+MATCHOPS_RUN_WITH(16, noinline, flatten)
 #ifdef __x86_64__
-MATCHOPS_RUN_WITH(32, flatten, target("avx2,fma"))
-MATCHOPS_RUN_WITH(64, flatten, target("avx2,fma,avx512f,avx512bw,avx512vl"))
+MATCHOPS_RUN_WITH(32, noinline, flatten, target("avx2,fma"))
+MATCHOPS_RUN_WITH(64, noinline, flatten, target("avx2,fma,avx512f,avx512bw,avx512vl"))
 #endif
 #undef MATCHOPS_RUN_WITH
 
@@ -113,6 +126,18 @@ auto widest() {
 }
 
 }  // namespace detail
+
+// Within a kernel for that vector width, calls body() without inlining it. A long step that is used
+// in several places is then compiled once.
+template <int kBytes, class Body>
+void out_of_line(const Body& body) {
+  const auto task = [&](auto, int64_t, int) { body(); };
+#ifdef __x86_64__
+  if constexpr (kBytes == 64) detail::run_64(task, 0, 0);
+  if constexpr (kBytes == 32) detail::run_32(task, 0, 0);
+#endif
+  if constexpr (kBytes == 16) detail::run_16(task, 0, 0);
+}
 
 // How many threads `parallel_for` gives to so many tasks.
 inline int workers(const Context& context, int64_t tasks) {

@@ -70,6 +70,10 @@ class Unit {
   // The true cost of one unit.
   MATCHOPS_LOCAL double size() const { return 1 / (factor_ * double(squared_ ? factor_ : 1)); }
 
+  // A difference of coordinates times the factor has a length, or a square, that is in units.
+  MATCHOPS_LOCAL W factor() const { return factor_; }
+  MATCHOPS_LOCAL bool squared() const { return squared_; }
+
   // The caller rounds this down.
   template <class V>
   MATCHOPS_LOCAL V cost(const Point<V>& apart) const {
@@ -85,10 +89,18 @@ class Unit {
     };
     return scaled_cost(Point<V>{gap(from.x, low.x, high.x), gap(from.y, low.y, high.y),
                                 gap(from.z, low.z, high.z)},
-                       factor_ * W(1 - (sizeof(W) == 4 ? 0x1p-20 : 0x1p-49)));
+                       factor_ * kBoxShare);
   }
 
  private:
+  // The GPU's square root is approximate. On the CPU each step of a cost is monotonic, so a box
+  // needs no margin, and one of equal points is ruled out by a tie.
+#ifdef __CUDACC__
+  static constexpr W kBoxShare = W(1 - (sizeof(W) == 4 ? 0x1p-20 : 0x1p-49));
+#else
+  static constexpr W kBoxShare = 1;
+#endif
+
   // Scaling comes before squaring, so a square overflows only above the cap and underflows only
   // below a unit. A pair must cost the same wherever this is inlined: the sum starts from a
   // constant, which leaves the compiler only one way to fuse it.

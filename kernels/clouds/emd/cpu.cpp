@@ -69,12 +69,10 @@ class Market {
         count_(p.side[0].length(sample)),
         bidders_(read(p.side[0], sample, factor, memory.sides[0])),
         objects_(read(p.side[1], sample, factor, memory.sides[1])),
-        along_curves_(!squared_ && bidders_.lies_along_curves() && objects_.lies_along_curves()) {
-    if (along_curves_) bidders_.use_ends(unit_), objects_.use_ends(unit_);
-  }
+        along_curves_(!squared_ && bidders_.lies_along_curves() && objects_.lies_along_curves()) {}
 
   void open(const Unit<W>& unit) {
-    unit_ = unit;
+    for (auto* side : {&bidders_, &objects_}) side->set_unit(unit);
     for (int* mates : {bidders_.mates, objects_.mates}) std::fill_n(mates, count_, -1);
     std::fill_n(objects_.prices, count_, 0);
     objects_.refresh();
@@ -83,11 +81,15 @@ class Market {
   double price_bidders() {
     sum_of_pair_ = objects_.least_price() + kCap<W>;
     int64_t bound = 0;
-    for (int i = 0; i < count_ && !interrupted(); ++i) {
-      const P best = objects_.template best_for<false>(bidders_.point(i), unit_).best;
-      bidders_.prices[i] = sum_of_pair_ - best;
-      bound += best - objects_.prices[i];
-    }
+    cpu::out_of_line<kBytes>([&] {
+      P best = 0;
+      for (int i = 0; i < count_ && !interrupted(); ++i) {
+        // All objects may be equally good for a point with many copies, so it looks only once.
+        if (!i || reach(bidders_.point(i) - bidders_.point(i - 1))) best = least_value(i);
+        bidders_.prices[i] = sum_of_pair_ - best;
+        bound += best - objects_.prices[i];
+      }
+    });
     bidders_.refresh();
     return double(bound);
   }
@@ -109,15 +111,17 @@ class Market {
 
   int bid(P epsilon) {
     int outbid_count = 0;
-    for (int slot = 0; slot < unmatched_ && !interrupted(); ++slot) {
-      const int bidder = memory_.unmatched[slot];
-      const Bid<W> bid = objects_.template best_for<true>(bidders_.point(bidder), unit_);
-      objects_.prices[bid.object] += bid.second - bid.best + epsilon;
-      objects_.refresh(bid.object / kLeaf);
-      bidders_.mates[bidder] = bid.object;
-      const int outbid = std::exchange(objects_.mates[bid.object], bidder);
-      if (outbid >= 0) bidders_.mates[outbid] = -1, memory_.unmatched[outbid_count++] = outbid;
-    }
+    cpu::out_of_line<kBytes>([&] {
+      for (int slot = 0; slot < unmatched_ && !interrupted(); ++slot) {
+        const int bidder = memory_.unmatched[slot];
+        const Bid<W> bid = objects_.template best_for<true>(bidders_.point(bidder));
+        objects_.prices[bid.object] += bid.second - bid.best + epsilon;
+        objects_.refresh(bid.object / kLeaf);
+        bidders_.mates[bidder] = bid.object;
+        const int outbid = std::exchange(objects_.mates[bid.object], bidder);
+        if (outbid >= 0) bidders_.mates[outbid] = -1, memory_.unmatched[outbid_count++] = outbid;
+      }
+    });
     return unmatched_ = outbid_count;
   }
 
@@ -128,7 +132,7 @@ class Market {
     std::copy_n(objects_.prices, count_, memory_.old_prices);
     for (int slot = 0; slot < unmatched_; ++slot) {
       const int root = memory_.unmatched[slot];
-      bidders_.prices[root] = objects_.template best_for<false>(bidders_.point(root), unit_).best;
+      bidders_.prices[root] = least_value(root);
       memory_.ends[root] = -1;
     }
     Queue<P> queue(memory_.queue, count_);
@@ -199,8 +203,12 @@ class Market {
     return {memory, memory_.unsorted, count_};
   }
 
+  P least_value(int bidder) const {
+    return objects_.template best_for<false>(bidders_.point(bidder)).best;
+  }
+
   P own_value(int bidder) const {
-    return objects_.value(bidders_.mates[bidder], bidders_.point(bidder), unit_);
+    return objects_.value(bidders_.mates[bidder], bidders_.point(bidder));
   }
 
   int list_unmatched() {
@@ -218,8 +226,7 @@ class Market {
       memory_.from[object] = bidder;
       queue.raise(object, objects_.prices[object] - memory_.old_prices[object]);
     };
-    objects_.find(bidders_.point(bidder), unit_, least, found,
-                  [&](int leaf) { objects_.refresh(leaf); });
+    objects_.find(bidders_.point(bidder), least, found, [&](int leaf) { objects_.refresh(leaf); });
   }
 
   // The unmatched bidder at the start of the path to an object.
@@ -245,8 +252,7 @@ class Market {
   Side<W, kBytes> bidders_, objects_;
   const bool along_curves_;
   bool swapped_ = false;  // whether the bidders are y
-  Unit<W> unit_;
-  P sum_of_pair_ = 0;  // a bidder's price plus its least value, when it was priced
+  P sum_of_pair_ = 0;     // a bidder's price plus its least value, when it was priced
   int unmatched_ = 0;
 };
 

@@ -10,6 +10,7 @@
 //
 // That is tight where p lies between q and A. So a tile has two ends A, a little way along the
 // curve on either side, and keeps that minimum for both. Other clouds gain nothing, and do without.
+// Only the GPU has ends. The CPU's planes (cpu_row.h) do the same for clouds of any shape.
 #pragma once
 
 #include "clouds/emd/costs.h"
