@@ -42,6 +42,7 @@ def test_the_layer_checks_its_arguments(arguments, message):
 
 
 @pytest.mark.tracing
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit")
 @pytest.mark.filterwarnings("ignore")
 def test_the_layer_can_be_scripted():
     layer = matchops.nn.DeformConv2d(4, 3, 3, padding=1)

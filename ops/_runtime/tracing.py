@@ -36,19 +36,20 @@ def is_traced_number(value: Any) -> bool:
     )
 
 
-def scripted(function: Callable[..., Any]) -> Any:
+def call_scripted(function: Callable[..., Any], *tensors: Tensor) -> Any:
+    """Under the tracer. torch 2.16 keeps that for ONNX, but has no ``torch.jit.script``."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that it is deprecated, which the tracer has said
-        return torch.jit.script(function)
+        return torch.jit.script_if_tracing(function)(*tensors)
 
 
 @cache
-def _from_source(name: str, source: str) -> Any:
+def _from_source(name: str, source: str) -> Callable[..., Any]:
     """TorchScript reads a function's source, and saves only one that has a module."""
     path, names = f"<matchops {hash(source)}>", {"__name__": "matchops", "torch": torch}
     linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
     exec(compile(source, path, "exec"), names)
-    return scripted(cast(Callable[..., Any], names[name]))
+    return cast(Callable[..., Any], names[name])
 
 
 def call_traced(name: str, tensors: Sequence[Tensor | None], options: Sequence[Any]) -> Any:
@@ -73,4 +74,5 @@ def call_traced(name: str, tensors: Sequence[Tensor | None], options: Sequence[A
     arguments = [*("None" if t is None else variable(t) for t in tensors), *map(option, options)]
     parameters = ", ".join(f"t{index}" for index in range(len(passed)))
     call = f"torch.ops.matchops.{name}({', '.join(arguments)})"
-    return _from_source(name, f"def {name}({parameters}):\n    return {call}\n")(*passed)
+    source = f"def {name}({parameters}):\n    return {call}\n"
+    return call_scripted(_from_source(name, source), *passed)

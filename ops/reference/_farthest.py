@@ -42,7 +42,7 @@ def farthest_points(
         return _all_steps(points, *state)
     # As a Loop, where tracing would repeat the step's operators `count` times.
     if tracing.jit_tracing():
-        return tracing.scripted(_all_steps)(points, *state)
+        return tracing.call_scripted(_all_steps, points, *state)
     if torch.__version__ < "2.11":
         raise NotImplementedError(
             "farthest_points cannot be exported to ONNX: it needs a loop, which this exporter "
