@@ -144,8 +144,8 @@ __device__ __forceinline__ void write_points(const BackwardParams& p, const Tili
           Record slopes = records[point];
           // Zeros times a gradient that is not finite must not reach a point outside the image.
           if (slopes.cell == t.empty_cell()) slopes = {};
-          // Only this block adds there, in the order of the chunks, so the atomic only spares the
-          // load.
+          // A block adds in the order of its chunks. Outside deterministic mode another may add
+          // there too: see may_cut.
           const auto put = [&](P* to, float value) {
             if constexpr (std::is_same_v<P, float>) {
               if (place.add) return void(atomicAdd(to, value));
