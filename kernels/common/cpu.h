@@ -74,13 +74,20 @@ uint32_t lanes_at_most(const Vector& a, const Limit& b) {
 // Combines a vector's lanes, by calling combine(a, b) on its two halves until one lane is left.
 template <class Vector, class Combine>
 auto fold(const Vector& vector, const Combine& combine) {
-  if constexpr (sizeof(vector) == 2 * sizeof(vector[0])) {
+  if constexpr (sizeof(vector) == sizeof(vector[0])) {
+    return vector[0];
+  } else if constexpr (sizeof(vector) == 2 * sizeof(vector[0])) {
     return combine(vector[0], vector[1]);
   } else {
     typename Simd<std::decay_t<decltype(vector[0])>, sizeof(vector) / 2>::Vector halves[2];
     memcpy(halves, &vector, sizeof(vector));
     return fold(combine(halves[0], halves[1]), combine);
   }
+}
+
+template <class Vector>
+auto sum(const Vector& vector) {
+  return fold(vector, [](auto a, auto b) { return a + b; });
 }
 
 // For a scope, lets this thread treat numbers too small to be normal as zero. Some x86 processors

@@ -16,6 +16,11 @@ struct DeviceInfo {
   int multiprocessors;
   int shared_memory;  // the most that one block can have, in bytes
   int driver;         // the newest CUDA that it supports: 12030 for 12.3
+
+  // How many blocks with so many bytes each fit the shared memory of a multiprocessor.
+  int blocks_with(int bytes) const {
+    return int((int64_t{shared_memory} + kReservedSharedMemory) / (bytes + kReservedSharedMemory));
+  }
 };
 
 // `device` must be current. Throws, with advice, if the driver or the compiled code cannot serve

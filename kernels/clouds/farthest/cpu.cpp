@@ -40,11 +40,9 @@ void lower(W* clearances, typename Simd::Vector& most, Squares&& squares) {
 // The first place whose clearance is the largest of the lanes of `most`.
 template <class Simd, class W>
 int first_largest(const W* clearances, const typename Simd::Vector& most) {
-  W largest = most[0];
-  for (int lane = 1; lane < Simd::kLanes; ++lane) largest = clouds::larger(largest, most[lane]);
+  const W largest = cpu::fold(most, [](auto a, auto b) { return clouds::larger(a, b); });
   for (int i = 0;; i += Simd::kLanes) {
-    const uint32_t found =
-        cpu::lanes_at_most(typename Simd::Vector{} + largest, Simd::load(clearances + i));
+    const uint32_t found = cpu::lanes_at_most(-Simd::load(clearances + i), -largest);
     if (found) return i + __builtin_ctz(found);
   }
 }

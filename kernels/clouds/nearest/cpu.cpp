@@ -63,13 +63,7 @@ class Packet {
   int index(int lane) const { return int(indices_[lane / Simd::kLanes][lane % Simd::kLanes]); }
 
  private:
-  static int total(const Integers& numbers) {
-    std::decay_t<decltype(numbers[0])> lanes[Simd::kLanes], sum = 0;
-    memcpy(lanes, &numbers, kBytes);
-#pragma omp simd reduction(+ : sum)
-    for (int lane = 0; lane < Simd::kLanes; ++lane) sum += lanes[lane];
-    return int(sum);
-  }
+  static int total(const Integers& numbers) { return int(cpu::sum(numbers)); }
 
   template <class Coordinate>
   Vector square_to(int v, const Point<Coordinate>& point) const {

@@ -113,9 +113,7 @@ double cost(const Tiling& t, const Request& r) {
                       t.warps * t.part_strips * (forward ? 5 : 27);
   const double waiting =
       1830 + 73 * t.warps + t.chunks * (3.7 * t.part_strips * strip + 51 * copies / t.warps);
-  const int resident = std::clamp((r.device.shared_memory + cuda::kReservedSharedMemory) /
-                                      (t.shared_memory + cuda::kReservedSharedMemory),
-                                  1, kMaxWarps / t.warps);
+  const int resident = std::clamp(r.device.blocks_with(t.shared_memory), 1, kMaxWarps / t.warps);
   const int64_t rounds = ceil_div(t.blocks, r.device.multiprocessors);
   return (rounds * busy + ceil_div(rounds, resident) * waiting) * (t.preset < 0 ? 1 : 0.8);
 }

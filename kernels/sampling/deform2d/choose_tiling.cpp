@@ -38,9 +38,8 @@ Tiling divide(const Problem& p, int point_floats, int cell_bytes, int rows, int 
 
 // An estimate of the time, in cycles of one multiprocessor.
 double cost(const Tiling& t, const Problem& p, const cuda::DeviceInfo& device) {
-  const int resident = std::min((device.shared_memory + cuda::kReservedSharedMemory) /
-                                    (t.shared_memory + cuda::kReservedSharedMemory),
-                                kResident * kMaxThreads / t.threads);
+  const int resident =
+      std::min(device.blocks_with(t.shared_memory), kResident * kMaxThreads / t.threads);
   const double busy = t.threads * (4 + p.points * std::min(t.cell_bytes, kThreadBytes) / 28.0) +
                       t.window_bytes / 48.0;
   const double waiting = 4000 + 400 * p.points;

@@ -47,16 +47,6 @@ struct ChannelRun {
   }
 
   static void add(W* to, const Vector& vector) { Simd::store(to, Simd::load(to) + vector); }
-
-  static W sum(const Vector& vector) {
-    if constexpr (kLanes == 1) {
-      return vector[0];
-    } else {
-      using Half = ChannelRun<W, kLanes / 2>;
-      const W* lanes = reinterpret_cast<const W*>(&vector);
-      return Half::sum(Half::load(lanes) + Half::load(lanes + kLanes / 2));
-    }
-  }
 };
 
 template <class T>
@@ -115,7 +105,7 @@ void point_gradients(const Context& context, const Params& p) {
       for_each_run<most>(p.channels, [&](auto lanes, int c) {
         using R = ChannelRun<T, lanes>;
         const auto g = R::load(grad + c);
-        for (int i = 0; i < 4; ++i) dots[i] += R::sum(g * R::load(image, point.at, i, c));
+        for (int i = 0; i < 4; ++i) dots[i] += cpu::sum(g * R::load(image, point.at, i, c));
       });
       return point.at.interpolate(dots);
     });
