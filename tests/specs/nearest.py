@@ -105,6 +105,6 @@ NEAREST = Spec(
 CHAMFER = replace(
     NEAREST,
     name="chamfer",
-    routes=NEAREST.routes | {"average": Route({"nearest.average"}, PLAIN)},
+    routes=NEAREST.routes | {"average": Route({"nearest.average"}, clouds(2, 300, 4200))},
     adapt=lambda public: public,
 )

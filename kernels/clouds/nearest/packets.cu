@@ -8,7 +8,7 @@
 //
 // Why a packet: points that lie together need mostly the same tiles, and one nearest point fits a
 // lane's registers. The search for k of them gives each query a warp (neighbours/indexed.cu).
-#include "clouds/nearest/strategies.h"
+#include "clouds/nearest/average.cuh"
 #include "clouds/shared/walk.cuh"
 #include "common/launch.cuh"
 
@@ -121,20 +121,17 @@ struct PacketArgs : SearchArgs<W> {
   Divisor blocks;  // of a sample
 };
 
+// For a warp. The sample's packets are numbered through both clouds.
 template <class W>
-__global__ void __launch_bounds__(32 * kWarps)
-    packets_kernel(const __grid_constant__ PacketArgs<W> args) {
+__device__ __forceinline__ void search_packet(const SearchArgs<W>& args, int sample, int number) {
   __shared__ IndexedPoint<W> stage[kWarps][kTile];
   __shared__ clouds::WalkStack<typename PacketSearch<W>::Bound> stacks[32 * kWarps];
   const ForwardParams& p = args.p;
   const int lane = threadIdx.x % 32, warp = ptx::warp_index();
-  int sample = blockIdx.x;
-  const int number = args.blocks.peel(sample) * kWarps + warp;
   const int way = number >= args.indices.side[0].tiles;
   const int tile = number - way * args.indices.side[0].tiles;
   const clouds::Tree<W> own = args.indices.side[way].tree(sample);
   ptx::await_previous_kernel();
-  if (p.cost && number == 0 && lane == 0) args.done[sample] = 0;
   if (way >= p.ways || tile >= own.tiles) return;
 
   const Node<W> packet = own.nodes[tile];
@@ -153,6 +150,20 @@ __global__ void __launch_bounds__(32 * kWarps)
     const W distance = scale.distance(bit_cast<W>(search.found.square), p.squared);
     p.write(sample, way, mine.index, distance, search.found.index);
   }
+}
+
+template <class W>
+__global__ void __launch_bounds__(32 * kWarps, sizeof(W) == 4 ? 7 : 5)
+    packets_kernel(const __grid_constant__ PacketArgs<W> args) {
+  int sample = blockIdx.x;
+  const int number = args.blocks.peel(sample) * kWarps + ptx::warp_index();
+  search_packet(args, sample, number);
+  if (!args.small) return;
+  __syncthreads();
+  if (!__syncthreads_or(threadIdx.x == 0 && finishes_last(args, sample, args.blocks.value))) return;
+  double sums[2];
+  sum_distances<32 * kWarps, W>(sums, args.p, sample, 0, 1);
+  if (threadIdx.x == 0) write_cost(args, sample, sums);
 }
 
 }  // namespace

@@ -22,6 +22,10 @@ struct ForwardParams : clouds::Clouds {
 
   MATCHOPS_INLINE int row() const { return side[0].size + (ways - 1) * side[1].size; }
 
+  MATCHOPS_INLINE int larger_size() const {
+    return side[0].size > side[1].size ? side[0].size : side[1].size;
+  }
+
   MATCHOPS_INLINE int64_t place(int64_t sample, int way, int point) const {
     return sample * row() + way * side[0].size + point;
   }

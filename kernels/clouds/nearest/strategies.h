@@ -6,15 +6,16 @@
 
 namespace matchops::nearest {
 
-constexpr int kMaxParts = 128;  // the blocks that sum a sample's distances
+constexpr int kAveragedTogether = 2048;  // the points of each cloud that a block sums at once
+constexpr int kMaxParts = 128;           // the blocks that sum a sample's distances
 
 template <class W>
 struct SearchArgs {
   ForwardParams p;
   clouds::Indices<W> indices;
   // For the Chamfer distance.
-  double* sums;  // [B, kMaxParts, 2]
-  int* done;     // [B]: how many of those blocks have finished
+  bool small;    // whether the search's last block for a sample averages it, which saves a launch
+  double* sums;  // otherwise [B, kMaxParts, 2]
 
   MATCHOPS_INLINE clouds::Scale<W> scale(int64_t sample) const {
     const auto x = indices.side[0].reach[sample], y = indices.side[1].reach[sample];
@@ -25,7 +26,7 @@ struct SearchArgs {
 template <class W>
 void search_in_packets(const Context& context, const SearchArgs<W>& args);
 
-// After that search, turns both clouds' distances into the Chamfer distance.
+// After that search, turns large clouds' distances into the Chamfer distance.
 template <class W>
 void average_distances(const Context& context, const SearchArgs<W>& args);
 

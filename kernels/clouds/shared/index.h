@@ -75,6 +75,7 @@ struct Indices {
   int64_t batch;
   int count;
   Index<W> side[2];
+  int* counters = nullptr;  // [batch], if the search that follows needs them set to zero
 };
 
 template <class W>

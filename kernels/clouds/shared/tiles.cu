@@ -29,6 +29,7 @@ __global__ void __launch_bounds__(BlockTree<W>::kMaxThreads, 2)
   const Tree<W> tree = index.tree(sample);
   char* shared_memory = ptx::shared_memory();
   ptx::await_previous_kernel();
+  if (args.counters && side == 0 && bucket == 0 && threadIdx.x == 0) args.counters[sample] = 0;
 
   const Range places = index.rounds ? index.parts[0][number] : Range{0, index.cloud.length(sample)};
   // A small bucket sheds the warps that would only repeat the others' steps.
