@@ -98,14 +98,42 @@ CASES = {
     "outliers": conv(2, 16, 7, 9, 8, move=outliers),
     "colliding": conv(1, 16, 30, 40, 8, offset_groups=2, move=colliding),
 }
-STEPS = "pack_input", "pack_fragments", "forward", "weight_gradient", "weight_total"
-FUSED = {f"deform_conv.{step}" for step in (*STEPS, "column_gradient", "unpack_input")}
+STEPS = "pack_input", "pack_fragments", "forward", "weight_total", "unpack_input"
+COMBINED, SEPARATE = (
+    {f"deform_conv.{step}" for step in (*STEPS, *own)}
+    for own in (("copy_tiles", "combined_gradient"), ("weight_gradient", "column_gradient"))
+)
+SLICED = {
+    "whole": (PLAIN, "contiguous", {}),
+    "wide": (CASES["groups_across_groups"], "channels_last", {}),
+    "some_samples": (conv(9, 16, 9, 11, 8), "contiguous", {"indices": 9000}),
+    "fewer_samples_last": (conv(5, 16, 9, 11, 8), "contiguous", {"indices": 60_000}),
+    "some_parts": (conv(1, 72, 9, 11, 8), "contiguous", {"indices": 9000, "multiprocessors": 1}),
+}
+ROOMY = {"needs_arch": 80, "needs_shared_memory": 200 * 1024}
 ROUTES = {
-    "fused": Route(FUSED, PLAIN, needs_arch=80),
-    "wide": Route(FUSED, CASES["groups_across_groups"], layout="channels_last", needs_arch=80),
-    "some_samples": Route(FUSED, conv(9, 16, 9, 11, 8), limits={"indices": 9000}, needs_arch=80),
-    "some_parts": Route(
-        FUSED, conv(1, 72, 9, 11, 8), limits={"indices": 9000, "multiprocessors": 1}, needs_arch=80
+    **{
+        f"combined_{name}": Route(COMBINED, case, layout=layout, limits=limits, **ROOMY)
+        for name, (case, layout, limits) in SLICED.items()
+    },
+    "combined_many_tiles": Route(
+        COMBINED, conv(3, 64, 20, 27, 100), limits={"multiprocessors": 10}, **ROOMY
+    ),
+    "combined_256_outputs": Route(
+        COMBINED, conv(2, 128, 17, 18, 200), limits={"multiprocessors": 40}, half=True, **ROOMY
+    ),
+    **{
+        f"separate_{name}": Route(
+            SEPARATE,
+            case,
+            layout=layout,
+            limits=limits | {"shared_memory": 64 * 1024},
+            needs_arch=80,
+        )
+        for name, (case, layout, limits) in SLICED.items()
+    },
+    "padded": Route(
+        {"deform_conv.forward"}, conv(2, 30, 7, 9, 10, groups=2, offset_groups=3), needs_arch=80
     ),
     "patches": Route(
         {"deform_conv.patches"},
@@ -118,6 +146,9 @@ ROUTES = {
         conv(1, 192, 22, 24, 40),
         limits={"multiprocessors": 2, "indices": 9000},
         needs_arch=80,
+    ),
+    "last_wave_over_half": Route(
+        {"deform_conv.join"}, conv(1, 96, 8, 40, 40), limits={"multiprocessors": 2}, needs_arch=80
     ),
     "backward_by_taps": Route(
         {"deform_conv.forward", "scatter.dense_bands"},

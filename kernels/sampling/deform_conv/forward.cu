@@ -4,7 +4,8 @@
 //   sample the chunk (sampler.cuh) | barrier | sums[outputs, pixels] += weight * columns | barrier
 //
 // While one block of a multiprocessor samples, others multiply. The bandwidth of L1, which the
-// corners and the operands share, is what limits it.
+// corners and the operands share, is what limits it. Reading the next chunk's corners during the
+// product is no faster: it takes registers, and a second matrix leaves less of L1 to the cache.
 //
 // The blocks of the last wave (Waves in tiling.h) leave their sums to a second kernel.
 #include "sampling/deform_conv/sampler.cuh"
@@ -29,25 +30,27 @@ struct ForwardArgs {
   Images images;
   const Fragments<T>* weight;
   Divisor output_blocks, groups;
+  int warps;  // of a job
   Waves waves;
-  Vector<float, 4>* parts;  // the sums of the pieces: [cut, pieces, a thread's vectors, threads]
+  Vector<float, 4>* parts;  // the sums of the pieces: [pieces, cut, a thread's vectors, threads]
   bool in_pairs;  // whether two pixels of the output from an even column on are an aligned vector
 };
 
 // What a warp computes.
-struct Job {
+struct WarpJob {
   int sample, tile, group, row_group;
 
   template <class T>
-  __device__ __forceinline__ Job(const ForwardArgs<T>& args, int index, int rows) : sample(index) {
-    row_group = (args.output_blocks.peel(sample) * (blockDim.x / 32) + ptx::warp_index()) * rows;
+  __device__ __forceinline__ WarpJob(const ForwardArgs<T>& args, int index, int warp, int rows)
+      : sample(index) {
+    row_group = (args.output_blocks.peel(sample) * args.warps + warp) * rows;
     group = args.groups.peel(sample), tile = args.t.tiles.peel(sample);
   }
 };
 
 template <class T, int kRows>
 __device__ __forceinline__ void write(const ForwardArgs<T>& args, const float (&sums)[kRows][8][4],
-                                      const Job& job) {
+                                      const WarpJob& job) {
   const int sample = job.sample, tile = job.tile, group = job.group, first = 16 * job.row_group;
   const ForwardParams& p = args.p;
   const Tiling& t = args.t;
@@ -87,7 +90,7 @@ __global__ void __launch_bounds__(128 * kRows, 4 / kRows)
   auto& columns = *reinterpret_cast<Columns<T>*>(ptx::shared_memory());
   const int row_groups = args.output_blocks.value * (blockDim.x / 32) * kRows;
   const Waves::Piece piece = args.waves.of(blockIdx.x, t.group_chunks.value);
-  const Job job(args, piece.job, kRows);
+  const WarpJob job(args, piece.job, ptx::warp_index(), kRows);
   const int sample = job.sample, tile = job.tile, first = job.group * t.group_chunks.value;
   const int begin = first + piece.begin, end = first + piece.end;
   const T* images = images_of<T>(t, args.images, sample);
@@ -116,24 +119,24 @@ __global__ void __launch_bounds__(128 * kRows, 4 / kRows)
   }
 }
 
-// Adds the pieces of a job in their order.
+// Adds the pieces of a job in their order. Jobs can be few, so each of their warps is a block.
 template <class T, int kRows>
-__global__ void __launch_bounds__(128 * kRows)
-    join_kernel(const __grid_constant__ ForwardArgs<T> args) {
-  const int pieces = args.waves.pieces.value;
-  const auto* from = args.parts + blockIdx.x * pieces * (8 * kRows * blockDim.x) + threadIdx.x;
+__global__ void __launch_bounds__(32) join_kernel(const __grid_constant__ ForwardArgs<T> args) {
+  const int job = blockIdx.x / args.warps, warp = blockIdx.x % args.warps;
+  const int threads = 32 * args.warps, vectors = 8 * kRows * threads;
+  const auto* from = args.parts + job * vectors + 32 * warp + threadIdx.x;
   ptx::await_previous_kernel();
   float sums[kRows][8][4] = {};
-#pragma unroll 1
-  for (int piece = 0; piece < pieces; ++piece, from += 8 * kRows * blockDim.x) {
+#pragma unroll 2
+  for (int piece = 0; piece < args.waves.pieces; ++piece, from += args.waves.cut * vectors) {
 #pragma unroll
     for (int i = 0; i < 8 * kRows; ++i) {
-      const Vector<float, 4> four = from[i * blockDim.x];
+      const Vector<float, 4> four = from[i * threads];
 #pragma unroll
       for (int c = 0; c < 4; ++c) sums[i / 8][i % 8][c] += four.value[c];
     }
   }
-  write(args, sums, Job(args, args.waves.whole + blockIdx.x, kRows));
+  write(args, sums, WarpJob(args, args.waves.whole + job, warp, kRows));
 }
 
 }  // namespace
@@ -148,20 +151,22 @@ void forward(const Context& context, const ForwardParams& p, const Tiling& t,
     const Waves waves(p.batch * t.tiles.value * p.weight_groups * t.output_blocks(),
                       cuda::device_info(context.device).multiprocessors * 16 / t.warps(),
                       std::min(t.group_chunks.value / kLeastChunks, 8));
-    const int vectors = waves.cut * waves.pieces.value * 8 * rows * threads;
+    const int vectors = waves.cut * waves.pieces * 8 * rows * threads;
     const ForwardArgs<T> args{p,
                               t,
                               images,
                               pack<T>(context, chunks, t.padded_outputs(), WeightSource<T>{p, t}),
                               Divisor(t.output_blocks()),
                               Divisor(p.weight_groups),
+                              t.warps(),
                               waves,
                               vectors ? context.scratch<Vector<float, 4>>(vectors) : nullptr,
                               t.width % 2 == 0 && p.out.pixel_vectors(2)};
     cuda::launch(context, "deform_conv.forward", forward_kernel<T, rows>,
                  {waves.blocks(), threads, Columns<T>::bytes(t), true}, args);
     if (!waves.cut) return;
-    cuda::launch(context, "deform_conv.join", join_kernel<T, rows>, {waves.cut, threads}, args);
+    cuda::launch(context, "deform_conv.join", join_kernel<T, rows>, {waves.cut * t.warps(), 32},
+                 args);
   });
 }
 

@@ -4,8 +4,8 @@
 // The position is tap (i, j) of (y, x) plus its offset, and c runs over the weight group of o.
 //
 // These kernels sample straight into the tensor cores' operands. They are for CUDA from sm_80 on,
-// for all types but float64, and for groups whose channels come in eights.
-// ops/functions/_deform_conv_taps.py runs every other problem on deform2d's kernels.
+// for all types but float64, and for groups whose channels come in eights, to which Python pads
+// them. ops/functions/_deform_conv_taps.py runs every other problem on deform2d's kernels.
 #pragma once
 
 #include "common/context.h"
@@ -48,7 +48,7 @@ struct ForwardParams : Problem {
 struct BackwardParams : Problem {
   Map grad_out;
   // Like the inputs; null where not wanted. Those of the offset and the mask have one dtype, which
-  // must be float32 unless an offset group is a single part (tiling.h).
+  // must be float32 unless an offset group is a single part (tiling.h). They must be dense.
   Map grad_input, grad_offset, grad_weight, grad_mask;
   bool deterministic;
 

@@ -1,4 +1,4 @@
-// The matrix product of all three kernels: rows that a warp has to itself, times a matrix of
+// The matrix product of all kernels: rows that a warp has to itself, times a matrix of
 // 64 x 64 that its block shares.
 //
 // The rows are packed beforehand as the tensor cores take them, so they go from L2 straight to
@@ -85,7 +85,7 @@ __device__ __forceinline__ float weight_at(const Problem& p, const Tiling& t, in
   return widen(value);
 }
 
-// In shared memory. The pitch keeps the rows on different banks.
+// For shared memory. The pitch keeps the rows on different banks.
 template <class T>
 struct alignas(16) Matrix {
   uint16_t terms[kTerms<T>][64][64 + 8];
@@ -103,47 +103,66 @@ struct alignas(16) Matrix {
       store(reinterpret_cast<uint32_t*>(&terms[i][row][column]), words[i]);
     }
   }
+
+  // Loads 16 rows from `first` on as a left operand, for one step of 16 through their length.
+  __device__ __forceinline__ void get(Words (&left)[kTerms<T>], int first, int step) const {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < kTerms<T>; ++i) {
+      ptx::load_matrices<false>(left[i].value,
+                                &terms[i][first + lane % 16][16 * step + lane / 16 * 8]);
+    }
+  }
 };
+
+// One step of 16 through the depth of a product: of kRows times 16 rows, with kColumns times 8
+// columns from `first` on. With kDeepRows the depth runs down the matrix, and otherwise along its
+// rows.
+template <bool kDeepRows, class T, int kRows, int kColumns>
+__device__ __forceinline__ void add_step(float (&sums)[kRows][kColumns][4],
+                                         const Words (&rows)[kRows][kTerms<T>],
+                                         const Matrix<T>& matrix, int step, int first) {
+  const int lane = threadIdx.x % 32, k = 16 * step + lane / 8 % 2 * 8;
+#pragma unroll
+  for (int n = 0; n < kColumns; n += 2) {
+    const int column = 8 * n + first + lane / 16 * 8;
+    uint32_t right[2][4] = {};
+#pragma unroll
+    for (int i = 0; i < kTerms<T>; ++i) {
+      ptx::load_matrices<kDeepRows>(right[i], kDeepRows ? &matrix.terms[i][k + lane % 8][column]
+                                                        : &matrix.terms[i][column + lane % 8][k]);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kRows; ++i) {
+      const auto& words = rows[i / 2];
+      SplitLeft<T> left;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) left.part[j] = {words[0].value[j], words[kTerms<T> - 1].value[j]};
+      const int b = i % 2 * 2;
+      float (&sum)[4] = sums[i / 2][n + i % 2];
+      left.multiply(sum, sum, {right[0][b], right[1][b]}, {right[0][b + 1], right[1][b + 1]});
+    }
+  }
+}
 
 // kRows times 16 rows, on their way to registers. Making it starts the loads.
 template <class T, int kRows>
 class Rows {
  public:
+  Rows() = default;
+
   __device__ __forceinline__ explicit Rows(const Fragments<T>* from) : from_(from) {
 #pragma unroll
     for (int step = 0; step < kAhead; ++step) fetch(step);
   }
 
-  // Adds their product with kColumns times 8 columns from `first` on. With kDeepRows each row of
-  // the matrix is a step of the depth, and otherwise it is a column of the product.
+  // All steps of add_step. A single 16 rows stay in their registers, and can be used again.
   template <bool kDeepRows, int kColumns>
   __device__ __forceinline__ void multiply(float (&sums)[kRows][kColumns][4],
                                            const Matrix<T>& matrix, int first = 0) {
-    const int lane = threadIdx.x % 32, deep = lane / 8 % 2 * 8, wide = first + lane / 16 * 8;
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-#pragma unroll
-      for (int n = 0; n < kColumns; n += 2) {
-        const int k = 16 * step + deep, column = 8 * n + wide;
-        uint32_t right[2][4] = {};
-#pragma unroll
-        for (int i = 0; i < kTerms<T>; ++i) {
-          ptx::load_matrices<kDeepRows>(right[i], kDeepRows
-                                                      ? &matrix.terms[i][k + lane % 8][column]
-                                                      : &matrix.terms[i][column + lane % 8][k]);
-        }
-#pragma unroll
-        for (int i = 0; i < 2 * kRows; ++i) {
-          const auto& words = words_[step % kAhead][i / 2];
-          SplitLeft<T> left;
-#pragma unroll
-          for (int j = 0; j < 4; ++j)
-            left.part[j] = {words[0].value[j], words[kTerms<T> - 1].value[j]};
-          const int b = i % 2 * 2;
-          float (&sum)[4] = sums[i / 2][n + i % 2];
-          left.multiply(sum, sum, {right[0][b], right[1][b]}, {right[0][b + 1], right[1][b + 1]});
-        }
-      }
+      add_step<kDeepRows>(sums, words_[step % kAhead], matrix, step, first);
       if (step + kAhead < 4) fetch(step + kAhead);
     }
   }

@@ -26,7 +26,12 @@ struct alignas(16) Record {
 template <class T, int kMost>
 class Points {
  public:
-  Pixel pixel;
+  Pixel pixel{};
+
+  // Whether this thread has any. That is the same for its whole warp.
+  static __device__ __forceinline__ bool any(const Tiling& t) {
+    return threadIdx.x < t.slots() * kTile;
+  }
 
   // Calls body(i, slot) for each.
   template <class Body>
@@ -42,6 +47,7 @@ class Points {
   // Starts the loads. `slabs` are those of the chunk.
   __device__ __forceinline__ void fetch(const Problem& p, const Tiling& t, int64_t sample, int tile,
                                         const SlabPoint* slabs) {
+    if (!any(t)) return;
     pixel = t.pixel(tile, threadIdx.x % kTile);
     int numbers[kMost];
 #pragma unroll
@@ -116,6 +122,15 @@ struct Item {
     }
     return corners;
   }
+
+  // Sets this item of the columns, which have a row for each pixel.
+  __device__ __forceinline__ void blend(const Tiling& t, const Record& record,
+                                        const Corners<T, kSize>& corners,
+                                        Matrix<T>& columns) const {
+    float sums[kSize] = {};
+    corners.add_to(sums, Blend<T>(record.position(), record.mask));
+    columns.set(pixel(), place(t), sums);
+  }
 };
 
 template <class T>
@@ -146,10 +161,7 @@ struct Columns {
       }
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) {
-        const Item<T> item(t, first + i * blockDim.x);
-        float sums[Item<T>::kSize] = {};
-        corners[i].add_to(sums, Blend<T>(its[i].position(), its[i].mask));
-        matrix.set(item.pixel(), item.place(t), sums);
+        Item<T>(t, first + i * blockDim.x).blend(t, its[i], corners[i], matrix);
       }
     }
   }

@@ -102,6 +102,12 @@ struct Tiling {
            (part % group_parts * taps.value + tap) / chunk_slabs;
   }
 
+  // Whether several parts add to each point's gradients from any blocks, starting from zeros.
+  // Otherwise the first part writes them, and any others add in their order.
+  MATCHOPS_INLINE bool adds_in_any_order(const BackwardParams& p) const {
+    return offset_parts.value > 1 && !p.deterministic;
+  }
+
   // The forward pass and the weight's gradient give a warp 16 or 32 outputs, and a block up to 256.
   int warp_outputs() const { return group_outputs > 64 ? 32 : 16; }
   int warps() const { return group_outputs > 128 ? 8 : 4; }
@@ -110,30 +116,41 @@ struct Tiling {
 };
 
 // Blocks that each go through the same number of chunks run in waves, and a last wave takes as long
-// however few it has. So its jobs are cut into pieces of their chunks, with a block for each.
+// however few it has. So its jobs are cut into pieces of their chunks, with a block for each: equal
+// pieces if the wave is at most half full, and otherwise a long one and a short one. The short ones
+// then follow each other in the room that the long ones leave.
 struct Waves {
   int whole, cut;  // the jobs that come first and are not cut, and the others
-  Divisor pieces;  // of each of those
+  int pieces = 1;  // of each of those
+  int longer = 1;  // how many times as long as another its first piece is
 
   struct Piece {
     int job, begin, end;  // the last two in chunks
   };
 
-  Waves(int64_t jobs, int resident, int max_pieces) : whole(int(jobs)), cut(whole % resident) {
-    pieces = Divisor(cut ? std::clamp(resident / cut, 1, std::max(max_pieces, 1)) : 1);
-    if (pieces.value == 1) cut = 0;
+  // No piece gets less than 1 / `finest` of the chunks.
+  Waves(int64_t jobs, int resident, int finest) : whole(int(jobs)), cut(whole % resident) {
+    if (2 * cut > resident) {
+      constexpr int kMostLonger = 3;  // beyond which it saves less than it costs
+      longer = ceil_div(cut, resident - cut);
+      if (longer <= kMostLonger && longer < finest) pieces = 2;
+    } else if (cut) {
+      pieces = std::min(resident / cut, std::max(finest, 1));
+    }
+    if (pieces == 1) cut = 0;
     whole -= cut;
   }
 
-  int blocks() const { return whole + cut * pieces.value; }
+  int blocks() const { return whole + cut * pieces; }
 
+  // The first pieces of all jobs come first.
   MATCHOPS_INLINE Piece of(int block, int chunks) const {
     if (block < whole) return {block, 0, chunks};
-    int job = block - whole;
-    const int piece = pieces.peel(job), each = pieces.divide(chunks),
-              longer = chunks - each * pieces.value;
-    const int begin = piece * each + (piece < longer ? piece : longer);
-    return {whole + job, begin, begin + each + (piece < longer)};
+    const int piece = (block - whole) / cut;
+    const auto end = [&](int of) {
+      return int(int64_t{chunks} * (longer + of) / (longer + pieces - 1));
+    };
+    return {block - piece * cut, piece ? end(piece - 1) : 0, end(piece)};
   }
 };
 
@@ -141,6 +158,12 @@ struct Waves {
 struct Slice {
   int first_part, parts;
   int64_t first_sample, samples;
+
+  // The first and the last chunk may have slabs of other parts too.
+  int first_chunk(const Tiling& t) const { return t.chunk_of(first_part, 0); }
+  int chunks(const Tiling& t) const {
+    return t.chunk_of(first_part + parts - 1, t.taps.value - 1) + 1 - first_chunk(t);
+  }
 };
 
 }  // namespace matchops::deform_conv

@@ -11,24 +11,22 @@
 namespace matchops::deform_conv {
 namespace {
 
-// Tensor cores truncate as they add, a bias that float32 would see in sums over many more tiles.
-template <class T>
-constexpr int kMostTiles = kSplit<T> ? 96 : 512;
-
-// A matrix for each sample, tile and weight group.
+// A matrix of grad_out, with a row for each output, for each sample, tile and weight group.
 template <class T>
 struct GradientSource {
-  BackwardParams p;
+  Map map;
   Tiling t;
   Divisor groups;
+
+  GradientSource(const BackwardParams& p, const Tiling& t)
+      : map(p.grad_out), t(t), groups(p.weight_groups) {}
 
   __device__ __forceinline__ auto matrix(int64_t index) const {
     int sample = int(index);
     const int group = groups.peel(sample), tile = t.tiles.peel(sample);
-    const T* first = p.grad_out.template at<T>(sample, group * t.group_outputs, 0, 0);
+    const T* first = map.template at<T>(sample, group * t.group_outputs, 0, 0);
     return [this, first, tile](int row, int slot) {
       const Pixel pixel = t.pixel(tile, slot);
-      const Map& map = p.grad_out;
       const T value =
           first[min(row, t.group_outputs - 1) * map.channel + pixel.y * map.y + pixel.x * map.x];
       return pixel.valid && row < t.group_outputs ? widen(value) : 0;
@@ -43,8 +41,7 @@ struct WeightArgs {
   Images images;
   const Fragments<T>* grad;
   Divisor output_blocks, chunks;
-  int shares, padded_outputs;
-  float* sums;  // [shares, chunks, padded_outputs, kChunk]
+  WeightShares shares;
 };
 
 template <class T, int kRows>
@@ -69,19 +66,18 @@ __global__ void __launch_bounds__(128 * kRows, 4 / kRows)
   fetch(share);
   float sums[kRows][8][4] = {};
 #pragma unroll 1
-  for (int index = share; index < tiles; index += args.shares) {
+  for (int index = share; index < tiles; index += args.shares.count) {
     points.publish(p, t, slabs, columns.records);
     __syncthreads();
     columns.template sample<4 / kRows>(t, images_of<T>(t, args.images, t.tiles.divide(index)));
     const int64_t matrix = int64_t{index} * p.weight_groups + group;
-    Rows<T, kRows> grad(args.grad + (matrix * (args.padded_outputs / 16) + row_group));
-    fetch(index + args.shares < tiles ? index + args.shares : index);
+    Rows<T, kRows> grad(args.grad + (matrix * (args.shares.outputs / 16) + row_group));
+    fetch(index + args.shares.count < tiles ? index + args.shares.count : index);
     __syncthreads();
     grad.template multiply<true>(sums, columns.matrix);
   }
 
-  const int64_t first = (int64_t{share} * args.chunks.value + chunk) * args.padded_outputs;
-  float* to = args.sums + (first + 16 * row_group + lane / 4) * kChunk + lane % 4 * 2;
+  float* to = args.shares.of(share, chunk) + (16 * row_group + lane / 4) * kChunk + lane % 4 * 2;
 #pragma unroll
   for (int i = 0; i < 16 * kRows; ++i) {
     const int row = i / 8, n = i % 8;
@@ -90,27 +86,56 @@ __global__ void __launch_bounds__(128 * kRows, 4 / kRows)
   }
 }
 
-// Four lanes share the sum for each element.
+struct TotalArgs {
+  Map grad_weight;
+  Tiling t;
+  WeightShares shares;
+};
+
+// Four lanes share the sums for four elements.
 template <class T>
-__global__ void total_kernel(const __grid_constant__ WeightArgs<T> args) {
-  const Tiling& t = args.t;
-  const int64_t count = int64_t{args.chunks.value} * args.padded_outputs * kChunk;
-  cuda::for_each_item(4 * count, [&](int64_t index) {
-    float sum = 0;
-#pragma unroll 8
-    for (int share = index % 4; share < args.shares; share += 4) {
-      sum += args.sums[share * count + index / 4];
+__global__ void total_kernel(const __grid_constant__ TotalArgs args) {
+  const WeightShares& shares = args.shares;
+  cuda::for_each_item(shares.size(), [&](int64_t index) {
+    const int lane = index % 4;
+    float sums[4] = {}, sum;
+#pragma unroll 4
+    for (int share = lane; share < shares.count; share += 4) {
+      const Vector<float, 4> four = load<4>(shares.of(share, 0) + (index - lane));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] += four.value[i];
     }
-    sum = lanes_sum<4>(sum);
-    const int place = index / 4 % kChunk;
-    int64_t chunk = index / 4 / kChunk;
-    const int output = int(peel(chunk, args.padded_outputs));
-    T* to = weight_element<T>(args.p.grad_weight, t, int(chunk), output, place);
-    if (to && index % 4 == 0) *to = narrow<T>(sum);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float total = lanes_sum<4>(sums[i]);
+      if (i == 0 || i == lane) sum = total;
+    }
+    int64_t chunk = index / kChunk;
+    const int output = int(peel(chunk, shares.outputs));
+    T* to = weight_element<T>(args.grad_weight, args.t, int(chunk), output, index % kChunk);
+    if (to) *to = narrow<T>(sum);
   });
 }
 
 }  // namespace
+
+WeightShares::WeightShares(const Context& context, const Problem& p, const Tiling& t, int64_t tiles,
+                           int filling)
+    : chunks(p.weight_groups * t.group_chunks.value), outputs(t.padded_outputs()) {
+  // Tensor cores truncate as they add, a bias that float32 would see in sums over many more tiles.
+  const int most_tiles = p.input.dtype == DType::float32 ? 96 : 512;
+  count = int(std::min(tiles, round_up(ceil_div(tiles, most_tiles), std::max(filling, 1))));
+  sums = context.scratch<float>(count * size());
+}
+
+void sum_weight_shares(const Context& context, const BackwardParams& p, const Tiling& t,
+                       const WeightShares& shares) {
+  dispatch_up_to_float32(p.input.dtype, [&](auto type) {
+    cuda::launch(context, "deform_conv.weight_total", total_kernel<decltype(type)>,
+                 cuda::grid_for(shares.size()), TotalArgs{p.grad_weight, t, shares});
+  });
+  context.release(shares.sums);
+}
 
 void weight_gradient(const Context& context, const BackwardParams& p, const Tiling& t,
                      const Images& images) {
@@ -118,27 +143,20 @@ void weight_gradient(const Context& context, const BackwardParams& p, const Tili
     using T = decltype(type);
     const int64_t tiles = p.batch * t.tiles.value;
     const int chunks = p.weight_groups * t.group_chunks.value, blocks = chunks * t.output_blocks();
-    // The shares that fill the GPU once, and then as many times that as keep each short enough.
     const int resident = cuda::device_info(context.device).multiprocessors * 16 / t.warps();
-    const int shares = int(
-        std::min(tiles, round_up(ceil_div(tiles, kMostTiles<T>), std::max(resident / blocks, 1))));
-    const int64_t count = int64_t{chunks} * t.padded_outputs() * kChunk;
-    const WeightArgs<T> args{p,
-                             t,
-                             images,
-                             pack<T>(context, tiles * p.weight_groups, t.padded_outputs(),
-                                     GradientSource<T>{p, t, Divisor(p.weight_groups)}),
-                             Divisor(t.output_blocks()),
-                             Divisor(chunks),
-                             shares,
-                             t.padded_outputs(),
-                             context.scratch<float>(shares * count)};
+    const WeightArgs<T> args{
+        p,
+        t,
+        images,
+        pack<T>(context, tiles * p.weight_groups, t.padded_outputs(), GradientSource<T>(p, t)),
+        Divisor(t.output_blocks()),
+        Divisor(chunks),
+        WeightShares(context, p, t, tiles, resident / blocks)};
     cuda::launch(context, "deform_conv.weight_gradient", weight_kernel<T, rows>,
-                 {int64_t{shares} * blocks, 32 * t.warps(), Columns<T>::bytes(t), true}, args);
-    cuda::launch(context, "deform_conv.weight_total", total_kernel<T>, cuda::grid_for(4 * count),
+                 {int64_t{args.shares.count} * blocks, 32 * t.warps(), Columns<T>::bytes(t), true},
                  args);
     context.release(args.grad);
-    context.release(args.sums);
+    sum_weight_shares(context, p, t, args.shares);
   });
 }
 
