@@ -3,6 +3,8 @@
 // Why not one kernel that sorts a tile's points on chip, as attention's regions.cu does: it is at
 // most a tenth faster, and slower on small maps and for far points. And its tensor-core products
 // are too coarse for the offsets' gradients on smooth float32 features.
+// Vector atomics take two to four times as long. Running beside the points' gradients on a second
+// stream gains nothing, as the bandwidth of L1 and shared memory limits both.
 #include "sampling/deform2d/strategies.h"
 #include "sampling/shared/scatter.cuh"
 
