@@ -53,6 +53,10 @@ def _arc(batch: int, size: int) -> Tensor:
     return torch.stack([angle.cos(), angle.sin(), angle / 4], 2)
 
 
+def _rod(batch: int, size: int, noise: float) -> Tensor:
+    return torch.cat([torch.rand(batch, size, 1), noise * torch.randn(batch, size, 2)], 2)
+
+
 def _moved_lattice(batch: int, size: int) -> tuple[Tensor, Tensor]:
     side, index = math.ceil(size ** (1 / 3)), torch.arange(size)
     points = torch.stack([index % side, index // side % side, index // side**2], 1) / side
@@ -86,6 +90,7 @@ KINDS: dict[str, Callable[[int, int, int], tuple[Tensor, Tensor]]] = {
     " line": lambda b, n, _: _moved_along(b, n, lambda t: [t, 0 * t, 0 * t]),
     " helix": lambda b, n, _: _moved_along(b, n, lambda t: [(12 * t).cos(), (12 * t).sin(), t]),
     " arc": lambda b, n, m: (_arc(b, n), _arc(b, m)),
+    " rod": lambda b, n, m: (_rod(b, n, 1e-3), _rod(b, m, 1e-3)),
     " plane": lambda b, n, m: (torch.rand(b, n, 2), torch.rand(b, m, 2)),
     " moved lattice": lambda b, n, _: _moved_lattice(b, n),
     " unequal clusters": lambda b, n, m: (_clusters(b, n), _unequal_clusters(b, m)),

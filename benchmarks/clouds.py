@@ -135,9 +135,11 @@ def emd() -> Iterator[Workload]:
         yield workload(32, 2048, kind)
     yield from (workload(32, 2048, squared=True), workload(32, 2048, tolerance=0.001))
     yield from (workload(512, 512), workload(8, 8192), workload(1, 16384), workload(1, 131072))
-    shapes = " cube", " outlier", " line", " helix", " arc", " plane", " moved lattice"
+    shapes = " cube", " outlier", " line", " helix", " arc", " rod", " plane", " moved lattice"
     for kind in *shapes, " unequal clusters", " magnitudes", " decoder", " apart":
         yield from (workload(1, 2048, kind), workload(1, 16384, kind))
+    for kind in " cube", " line", " arc", " rod":
+        yield workload(1, 16384, kind, squared=True)
 
 
 def _cdist(x: Tensor, y: Tensor) -> Tensor:

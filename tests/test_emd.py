@@ -51,12 +51,22 @@ def test_a_long_line_that_has_moved_one_step(squared, device):
 )
 @pytest.mark.parametrize("offset", [0, 100])
 def test_random_samples_of_a_line_cost_what_they_do_in_order(dtype, tolerance, offset, device):
-    """Their tiles have a second bound, which must never rule out the best object."""
+    """The GPU solves coarser copies of them first."""
     along = (offset + torch.rand(2, 2, 5000, dtype=dtype, device=device)).double()
     x, y = (along[..., None] * along.new_tensor([1, -2, 2])).to(dtype)
     best = 3 * along.sort(2).values.diff(dim=0)[0].abs().sum(1)
     ratio = matchops.emd(x, y, tolerance=tolerance) / best
     assert ((ratio >= 1 - 1e-6) & (ratio <= 1 + tolerance + 8 * torch.finfo(dtype).eps)).all()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("count", [1024, 4099, 70_000])
+def test_random_samples_of_a_line_with_squared_costs(count):
+    along = torch.rand(2, 2, count, device="cuda")
+    x, y = torch.stack([0 * along, along], 3)
+    best = along.double().sort(2).values.diff(dim=0)[0].square().sum(1)
+    ratio = matchops.emd(x, y, squared=True) / best
+    assert ((ratio >= 1 - 1e-6) & (ratio <= 1.01)).all()
 
 
 def test_random_samples_of_an_arc_against_scipy(device):
@@ -81,11 +91,23 @@ def test_the_cpus_planes_never_hide_the_best_object(kind, squared, dtype, tolera
         assert cost == pytest.approx(best, tolerance + 8 * torch.finfo(dtype).eps)
 
 
-def test_a_line_with_noise_around_it_costs_no_more_than_in_order():
-    """Only the CPU's larger boxes look like pieces of a curve here."""
+@pytest.mark.cuda
+@pytest.mark.parametrize("squared", [False, True])
+@pytest.mark.parametrize("kind", [" apart", " decoder", " rod", " arc", " magnitudes"])
+def test_the_gpus_planes_never_hide_the_best_object(kind, squared):
+    """It has them from 2,049 points on."""
+    x, y = (cloud.cuda() for cloud in KINDS[kind](1, 2070, 2070))
+    best = optimum(x[0], y[0], squared)
+    for dtype, tolerance in (torch.float32, 7e-5), (torch.float64, 2e-9):
+        cost = matchops.emd(x.to(dtype), y.to(dtype), squared=squared, tolerance=tolerance).item()
+        assert cost == pytest.approx(best, tolerance + 8 * torch.finfo(dtype).eps)
+
+
+def test_a_line_with_noise_around_it_costs_no_more_than_in_order(device):
+    """Only its larger boxes look like pieces of a curve."""
     along = torch.rand(2, 1, 16384, 1).sort(2).values
     x, y = torch.cat([along, 2e-3 * torch.randn(2, 1, 16384, 2)], 3)
-    match = matchops.emd_match(x, y)[0]
+    match = matchops.emd_match(x.to(device), y.to(device))[0].cpu()
     assert torch.equal(match.sort().values, torch.arange(16384))
     assert (x[0] - y[0, match]).norm(dim=1).sum() <= (x - y).norm(dim=2).sum()
 
@@ -111,7 +133,7 @@ def test_one_far_point_in_both_clouds_changes_nothing(dtype, far, size, squared,
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("kind", ["", " duplicates", " line", " arc"])
+@pytest.mark.parametrize("kind", ["", " duplicates", " line", " arc", " magnitudes"])
 def test_the_matching_does_not_depend_on_the_strategy(kind):
     x, y = (cloud.cuda() for cloud in KINDS[kind](1, 1100, 1100))
     expected = matchops.emd_match(x, y)

@@ -53,8 +53,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     char* memory = kShared ? reinterpret_cast<char*>(&block + 1)
                            : args.memory + sample * Memory<W>::bytes_for(size);
     const Copies<W> copies{kShared ? together : alone, args.offers + 2 * sample * size};
-    Market<W> market(kShared ? alone : together, copies, {memory, count}, p.squared);
-    market.read(p, sample, scale.factor());
+    Market<W> market(kShared ? alone : together, copies, {memory, count}, p, sample,
+                     scale.factor());
     const double longest = longest_in(bounds, scale.factor(), p.squared);
     const double total = solve<W>(market, count, longest, p.squared, p.tolerance);
     cost = scale.undo(total, p.squared);

@@ -17,7 +17,12 @@
 //   other side give a tighter bound, and lead bidders along the paths that a search has found.
 //
 // Along curves (curves.h) a bidder that is left over costs a later phase a whole search, as its
-// path changes the prices everywhere. So there the first epsilon is larger, and no bidder is left.
+// path changes the prices everywhere. So with plain costs the first epsilon is larger there, and no
+// bidder is left.
+//
+// A search also moves only one point past any place on a curve, where about sqrt(N) must pass if
+// the points are random. So coarse stages may come first, with one in 4^k of each cloud's points.
+// Each takes its prices from the one before, and then has only a few points left to move.
 //
 // If the total falls so far that the unit (costs.h) is too coarse, as between distant clusters, all
 // starts again with a finer one. A sample is given up only after a phase with an epsilon of one
@@ -25,9 +30,10 @@
 // 2^18 points.
 //
 // A Market holds a sample's points, prices and matching, and has these members:
-//   open(unit)                 unmatches all points and sets all prices to 0
-//   double price_bidders()     prices each bidder so that the objects could bid for it; returns the
-//                              lower bound in units
+//   open(unit, stride)         takes one in `stride` of each cloud's points, unmatched and at 0
+//   double price_bidders(stride)    prices each bidder so that the objects could bid for it, and
+//                              returns the lower bound in units. Unless the stride is 0, it first
+//                              takes new, unmatched bidders as `open` does.
 //   swap_roles()
 //   int release(epsilon)       after price_bidders, unmatches the bidders whose object is over
 //                              epsilon from their least value; returns how many are now unmatched
@@ -37,9 +43,11 @@
 //   float effort(unmatched)    what a round costs, as a share of what a search does
 //   bool interrupted()
 //   bool along_curves()
+//   kCoarseStages              if false, it is never asked to leave points out
 #pragma once
 
-#include "clouds/emd/curves.h"
+#include "clouds/emd/costs.h"
+#include "common/integer.h"
 
 namespace matchops::emd {
 
@@ -58,6 +66,15 @@ struct Searched {
 // Whether a search from so many bidders has reached enough free objects to stop.
 MATCHOPS_INLINE bool reached_enough(int reached, int unmatched) {
   return 4 * reached >= 3 * unmatched;
+}
+
+constexpr int kRefinement = 4;  // from one coarse stage to the next
+
+// The stride that leaves a few dozen points. It is over 1 for any cloud that lies along curves.
+MATCHOPS_INLINE int coarsest_stride(int count) {
+  int stride = 1;
+  while (count >= 16 * kRefinement * stride) stride *= kRefinement;
+  return stride;
 }
 
 // Bids, and searches whenever a search's worth of rounds has not halved the unmatched bidders.
@@ -84,6 +101,17 @@ MATCHOPS_LOCAL void run_phase(Market& market, Price<W> epsilon, int may_remain) 
   }
 }
 
+// Prices each cloud from the other, and returns the lower bound in units. A loop, so that the GPU's
+// kernel has one copy of the step.
+template <class Market>
+MATCHOPS_LOCAL double price_both(Market& market, int stride) {
+  for (bool first = true;; first = false) {
+    const double bound = market.price_bidders(stride);
+    if (!first) return bound;
+    market.swap_roles();
+  }
+}
+
 // Returns the total of a matching within the tolerance, or NaN. `longest` is at least any cost.
 template <class W, class Market>
 MATCHOPS_LOCAL double solve(Market& market, int count, double longest, bool squared,
@@ -98,35 +126,57 @@ MATCHOPS_LOCAL double solve(Market& market, int count, double longest, bool squa
     const double cap = next_cap();
     const Unit<W> unit(cap, squared);
     // The first matching is of nearest neighbours, which settles clouds that nearly coincide.
-    market.open(unit);
-    market.price_bidders();
+    market.open(unit, 1);
+    market.price_bidders(0);
     market.swap_roles();
     market.release(0);
-    if (count > 1) market.bid(1);
+    const int contested = count > 1 ? market.bid(1) : 0;
+    const bool in_stages = Market::kCoarseStages && market.along_curves() && 8 * contested > count;
+    const bool leaves_none = in_stages || (market.along_curves() && !squared);
+    int stride = 1;
+    bool refines = false;  // whether a phase follows a coarse stage
     for (double epsilon = kCap<W>;;) {
       const double total = market.complete();
       if (market.interrupted()) return NAN;
-      if (total == 0 || count == 1) return total;
-      upper = smaller(upper, total);
+      const bool has_refined = refines;
+      refines = stride > 1;
+      if (!refines && (total == 0 || count == 1)) return total;
+      if (!refines) upper = smaller(upper, total);
       // A bidder ends up about 0.35 epsilon from its least value, so this epsilon uses 70% of the
       // tolerance. The bidders that remain unmatched get most of the rest.
-      const double per_point = 1 / (count * unit.size()), share = 2 * tolerance * per_point;
-      if (smaller(share * upper, epsilon) < 64 && 2 * next_cap() < cap) break;
+      const double per_point = 1 / (ceil_div(count, stride) * unit.size());
+      const double share = 2 * tolerance * per_point;
+      // Starting again would repeat the coarse stages, so after them a coarser unit will do.
+      const double least_epsilon = in_stages && epsilon < kCap<W> ? 8 : 64;
+      const bool needs_finer_unit =
+          !refines && smaller(share * upper, epsilon) < least_epsilon && 2 * next_cap() < cap;
+      if (needs_finer_unit && !has_refined) break;
 
-      market.price_bidders();
-      market.swap_roles();
-      lower = larger(lower, market.price_bidders() * unit.size());
-      if (total <= (1 + tolerance + kRounding) * lower) return total;
-      if (epsilon == 1) return NAN;
-
-      const double gap = (upper - lower) * per_point, last = share * lower;
-      const double first = market.along_curves() ? 3 * gap : gap / 10;
-      const double wanted = epsilon == kCap<W> ? first : smaller(epsilon / 8, 0.4 * gap);
-      const double most = smaller<double>(epsilon / 1.5, kCap<W> / 8);
-      epsilon = larger(std::floor(smaller(wanted < 1.5 * last ? last : wanted, most)), 1.0);
-      const bool may_be_last = epsilon <= larger(share * upper, 8.0);
-      const double remaining = larger(0.15 * epsilon / kCap<W>, may_be_last ? 0 : 0.005);
-      run_phase<W>(market, Price<W>(epsilon), market.along_curves() ? 0 : int(remaining * count));
+      stride = ceil_div(stride, kRefinement);
+      const double bound = price_both(market, refines ? stride : 0);
+      double remaining = 0;
+      if (refines) {
+        const double least = bound / ceil_div(count, stride), gap = total * per_point - least;
+        epsilon = larger(smaller(epsilon, gap / 4), 2 * larger(tolerance, 0.01) * least);
+        epsilon = larger(std::floor(smaller<double>(epsilon, kCap<W> / 8)), 1.0);
+      } else {
+        lower = larger(lower, bound * unit.size());
+        if (total <= (1 + tolerance + kRounding) * lower) return total;
+        if (needs_finer_unit) break;
+        if (epsilon == 1) return NAN;
+        if (epsilon == kCap<W> && in_stages) {
+          market.open(unit, stride = coarsest_stride(count));
+          continue;
+        }
+        const double gap = (upper - lower) * per_point, last = share * lower;
+        const double first = leaves_none ? 3 * gap : gap / 10;
+        const double wanted = epsilon == kCap<W> ? first : smaller(epsilon / 8, 0.4 * gap);
+        const double most = smaller<double>(epsilon / 1.5, kCap<W> / 8);
+        epsilon = larger(std::floor(smaller(wanted < 1.5 * last ? last : wanted, most)), 1.0);
+        const bool may_be_last = epsilon <= larger(share * upper, 8.0);
+        remaining = larger(0.15 * epsilon / kCap<W>, may_be_last ? 0 : 0.005);
+      }
+      run_phase<W>(market, Price<W>(epsilon), leaves_none ? 0 : int(remaining * count));
     }
   }
 }

@@ -36,19 +36,16 @@ class Candidates {
   // The bits of a rank that hold 32 times its lane, which is where that box's children begin.
   static constexpr int kLaneBits = 31 * 32;
 
-  // `ends` is null, or has two for each box.
-  __device__ __forceinline__ Candidates(const PricedBox<W>* boxes, const PricedPoint<W>* ends,
+  // `planes` may be null.
+  __device__ __forceinline__ Candidates(const PricedBox<W>* boxes, const PricePlane<W>* planes,
                                         int first, int end, const Point<W>& from,
                                         const Unit<W>& unit, const TieBreak<W>& ties) {
     const int lane = threadIdx.x % 32;
     const unsigned box = min(first + lane, end - 1);
     const PricedBox<W> mine = boxes[box];
-    bound_ = Price<W>(unit.least_cost(from, mine.box.low, mine.box.high)) + mine.price;
-    if (ends) {
-      for (const PricedPoint<W> its : {ends[2 * box], ends[2 * box + 1]}) {
-        bound_ = max(bound_, Price<W>(cost_from_bidder(unit, its.at - from)) + its.price);
-      }
-    }
+    W cost = unit.least_cost(from, mine.box.low, mine.box.high);
+    if (planes) cost = planes[box].least_cost(cost, from, centred(mine.box, unit), unit);
+    bound_ = Price<W>(cost) + mine.price;
     // A box that could only win by the tie break is not worth a look.
     bound_ += ties.range;
     const int order = int((bound_ + ties.of(first + lane)) >> (sizeof(W) == 4 ? 0 : 16));
@@ -75,7 +72,7 @@ class Candidates {
 template <bool kBoth, class W>
 __device__ __forceinline__ Bid<W> best_for(int bidder, const Point<W> from, const Memory<W>& memory,
                                            const Side<W>& objects, const Unit<W>& unit,
-                                           bool along_curves, Price<W> tie_range) {
+                                           bool has_planes, Price<W> tie_range) {
   using P = Price<W>;
   static_assert(kTile == 32 && kGroup == 32);
   constexpr int kAtOnce = 4, kNone = Candidates<W>::kNone, kLaneBits = Candidates<W>::kLaneBits;
@@ -84,7 +81,7 @@ __device__ __forceinline__ Bid<W> best_for(int bidder, const Point<W> from, cons
   Bid<W> mine, all;
   unsigned holders = 0;  // the lanes that have the least value
   // The row of groups at the bidder's own place in the other cloud is likely to be near.
-  int row = unsigned(bidder) / (32 * kGroup * kTile);
+  int row = min(int(unsigned(bidder) / (32 * kGroup * kTile)), rows - 1);
 #pragma unroll 1
   for (int left = rows; left--; row = row + 1 < rows ? row + 1 : 0) {
     Candidates<W> groups(objects.groups, nullptr, 32 * row, memory.groups(), from, unit, ties);
@@ -95,7 +92,7 @@ __device__ __forceinline__ Bid<W> best_for(int bidder, const Point<W> from, cons
       if (group == kNone) break;
       const int first_tile = 32 * row * kGroup | (group & kLaneBits);
       const int first_place = ptx::pinned(first_tile * kTile + lane);
-      Candidates<W> tiles(objects.tiles, along_curves ? objects.ends : nullptr, first_tile,
+      Candidates<W> tiles(objects.tiles, has_planes ? objects.planes : nullptr, first_tile,
                           memory.tiles(), from, unit, ties);
 #pragma unroll 1
       for (bool more = true; more;) {

@@ -61,6 +61,9 @@ class Market {
   using P = Price<W>;
 
  public:
+  // They shorten the chain of steps that depend on each other, which only a GPU waits for.
+  static constexpr bool kCoarseStages = false;
+
   Market(const ForwardParams& p, int64_t sample, W factor, const Memory<W>& memory,
          cpu::Interruption& interruption)
       : memory_(memory),
@@ -69,16 +72,16 @@ class Market {
         count_(p.side[0].length(sample)),
         bidders_(read(p.side[0], sample, factor, memory.sides[0])),
         objects_(read(p.side[1], sample, factor, memory.sides[1])),
-        along_curves_(!squared_ && bidders_.lies_along_curves() && objects_.lies_along_curves()) {}
+        along_curves_(bidders_.lies_along_curves() && objects_.lies_along_curves()) {}
 
-  void open(const Unit<W>& unit) {
+  void open(const Unit<W>& unit, int /*stride*/) {
     for (auto* side : {&bidders_, &objects_}) side->set_unit(unit);
     for (int* mates : {bidders_.mates, objects_.mates}) std::fill_n(mates, count_, -1);
     std::fill_n(objects_.prices, count_, 0);
     objects_.refresh();
   }
 
-  double price_bidders() {
+  double price_bidders(int /*stride*/) {
     sum_of_pair_ = objects_.least_price() + kCap<W>;
     int64_t bound = 0;
     cpu::out_of_line<kBytes>([&] {

@@ -13,6 +13,7 @@
 
 #include "clouds/emd/auction.h"
 #include "clouds/emd/cpu_row.h"
+#include "clouds/emd/curves.h"
 #include "common/arena.h"
 
 namespace matchops::emd {
@@ -78,16 +79,14 @@ class Side : public SideMemory<W> {
     }
   }
 
-  // Larger boxes count too, as a line with noise around it looks like a curve only from afar.
   bool lies_along_curves() const {
-    for (int level = 0, span = kLeaf; level < levels_; ++level, span *= kFan) {
-      const auto box_at = [&](int box) { return rows[level][box / kFan].box(box % kFan); };
-      const int stretches = count_ / (kStretch * span);
-      int on_curves = 0;
-      for (int i = 0; i < stretches; ++i) on_curves += tiles_on_a_curve<W>(i, box_at);
-      if (are_curves(on_curves, stretches)) return true;
-    }
-    return false;
+    const auto sum = [](int count, auto term) {
+      int total = 0;
+      for (int i = 0; i < count; ++i) total += term(i);
+      return total;
+    };
+    const auto box_of = [&](int leaf) { return rows[0][leaf / kFan].box(leaf % kFan); };
+    return emd::lies_along_curves<W>(count_ / kLeaf, box_of, sum);
   }
 
   // A refresh must follow before the next search.
@@ -98,8 +97,12 @@ class Side : public SideMemory<W> {
         Row<W>& row = rows[level][box / kFan];
         row.start_plane(box % kFan, box < count_ / span, unit);
         if (level || !row.has_plane(box % kFan)) continue;
-        this->regressions[box] = Regression<W>::of([&](int i) {
-          return (point(box * kLeaf + i) - row.middle(box % kFan)) * unit.factor();
+        this->regressions[box] = Regression<W>::of(kLeaf, [&](auto term) {
+          double total = 0;
+          for (int i = box * kLeaf; i < (box + 1) * kLeaf; ++i) {
+            total += term((point(i) - row.middle(box % kFan)) * unit.factor());
+          }
+          return total;
         });
       }
     }

@@ -12,7 +12,7 @@ void run_on_cuda(const Context& context, const ForwardParams& p) {
   const cuda::DeviceInfo device = cuda::device_info(context.device);
   const int size = p.side[0].size;
   // Small samples share a multiprocessor if there are enough of them.
-  const int most = p.batch > 2 * device.multiprocessors && size <= 1024 ? 256 : kMaxThreads;
+  const int most = p.batch > 2 * device.multiprocessors && size <= 1024 ? 128 : kMaxThreads;
   const int threads = std::clamp(1 << ceil_log2(size), 32, most);
   // More blocks than one for so many points would gain nothing, and lengthen the barriers.
   const auto blocks = [&](int points) {

@@ -40,30 +40,43 @@ class Market {
   using P = Price<W>;
 
  public:
-  __device__ __forceinline__ Market(const Team<W>& team, const Copies<W>& copies,
-                                    const Memory<W>& memory, bool squared)
-      : team_(team), copies_(copies), memory_(memory), squared_(squared) {}
+  static constexpr bool kCoarseStages = true;
 
-  __device__ __forceinline__ void read(const ForwardParams& p, int64_t sample, W factor) {
-    build_trees(team_, memory_, p, sample, factor);
-    along_curves_ =
-        !squared_ && lies_along_curves(memory_, bidders()) && lies_along_curves(memory_, objects());
+  __device__ __forceinline__ Market(const Team<W>& team, const Copies<W>& copies,
+                                    const Memory<W>& memory, const ForwardParams& p, int64_t sample,
+                                    W factor)
+      : team_(team), copies_(copies), memory_(memory), p_(p), sample_(sample), factor_(factor) {
+    order_points(team_, memory_, p, sample, factor);
   }
 
-  __device__ __forceinline__ void open(const Unit<W>& unit) {
+  __device__ __forceinline__ void open(const Unit<W>& unit, int stride) {
     unit_ = unit;
-    change_prices(objects(), [&](int j) {
-      bidders().mates[j] = objects().mates[j] = -1;
-      memory_.claims()[j] = 0;
-      if (j < count()) objects().points[j].price = 0;
-      return true;
-    });
+    memory_.thin_out(stride);
+    unmatched_ = count();
+#pragma unroll 1
+    for (int which = 0; which < 2; ++which) read(which, stride);
+    team_.sync();
+    if (stride == 1) {
+      along_curves_ =
+          lies_along_curves(memory_, bidders()) && lies_along_curves(memory_, objects());
+    }
+#pragma unroll 1
+    for (int which = 0; which < 2 && has_planes(); ++which) {
+      start_planes(team_, memory_, memory_.side(which), unit_);
+    }
     team_.sync();
   }
 
-  __device__ __forceinline__ double price_bidders() {
-    sum_of_pair_ = least_price(memory_, objects()) + kCap<W>;
-    for_each_offer<false>(nullptr, count(), 0, [&](int, int i, const Offer<W>& offer) {
+  __device__ __forceinline__ double price_bidders(int stride) {
+    const Memory<W> of_objects = memory_;
+    if (stride) {
+      memory_.thin_out(stride);
+      read(bidding_, stride);
+      start_planes(team_, memory_, bidders(), unit_);
+      team_.sync();
+    }
+    sum_of_pair_ = least_price(of_objects, objects()) + kCap<W>;
+    for_each_offer<false>(nullptr, count(), of_objects, 0, [&](int, int i, const Offer<W>& offer) {
       bidders().points[i].price = sum_of_pair_ - offer.amount;
     });
     team_.sync();
@@ -84,7 +97,7 @@ class Market {
     constexpr unsigned kBidderMask = (1u << kIndexBits) - 1;
     Listed<W>*list = memory_.list(current_), *next = memory_.list(current_ ^ 1);
     for_each_offer<true>(
-        list, unmatched_, tie_range(epsilon), [&](int, int i, const Offer<W>& offer) {
+        list, unmatched_, memory_, tie_range(epsilon), [&](int, int i, const Offer<W>& offer) {
           const P raise = bidders().points[i].price = offer.amount + epsilon;
           // Any bidder may win. The one with about the largest raise ends the contest soonest.
           const unsigned claim = (__float_as_uint(float(raise)) & ~kBidderMask) | i;
@@ -114,12 +127,13 @@ class Market {
 
   __device__ __forceinline__ Searched<W> search(P epsilon, P horizon) {
     Listed<W>* roots = memory_.list(current_);
-    for_each_offer<false>(roots, unmatched_, 0, [&](int slot, int i, const Offer<W>& offer) {
-      bidders().points[i].price = offer.amount, roots[slot].offset = -offer.amount;
-    });
-    const Paths<W> paths{team_,     memory_,      bidders(),
-                         objects(), unit_,        epsilon + tie_range(epsilon),
-                         horizon,   along_curves_};
+    for_each_offer<false>(
+        roots, unmatched_, memory_, 0, [&](int slot, int i, const Offer<W>& offer) {
+          bidders().points[i].price = offer.amount, roots[slot].offset = -offer.amount;
+        });
+    const Paths<W> paths{
+        team_,  memory_, bidders(), objects(), unit_, has_planes(), epsilon + tie_range(epsilon),
+        horizon};
     int reached;
     const P depth = paths.label(current_, unmatched_, reached);
     change_prices(objects(), [&](int j) {
@@ -172,7 +186,7 @@ class Market {
     }
     return sum([&](int i) {
       const Side<W> x = memory_.side(0), y = memory_.side(1);
-      return true_cost(x.points[i].at, y.points[x.mates[i]].at, squared_);
+      return true_cost(x.points[i].at, y.points[x.mates[i]].at, p_.squared);
     });
   }
 
@@ -192,19 +206,32 @@ class Market {
   // An owner's object can be this much further from its least value than epsilon.
   static __device__ __forceinline__ P tie_range(P epsilon) { return epsilon / 4; }
 
+  // Planes pay where a bid would visit many tiles. Along a curve, plain costs make it visit most.
+  __device__ __forceinline__ bool has_planes() const {
+    return memory_.size() > 2048 || (along_curves_ && !p_.squared);
+  }
+
+  __device__ __forceinline__ void read(int which, int stride) const {
+    const Side<W> side = memory_.side(which);
+    set_points(team_, memory_, side, [&](int i) {
+      return p_.side[which].template point<W>(sample_, side.indices[i * stride]) * factor_;
+    });
+  }
+
   __device__ __forceinline__ int count() const { return memory_.count(); }
   __device__ __forceinline__ Side<W> bidders() const { return memory_.side(bidding_); }
   __device__ __forceinline__ Side<W> objects() const { return memory_.side(bidding_ ^ 1); }
 
   template <class Visit>
   __device__ __forceinline__ void change_prices(const Side<W>& side, Visit&& visit) const {
-    emd::change_prices(team_, memory_, side, unit_, along_curves_, visit);
+    emd::change_prices(team_, memory_, side, unit_, has_planes(), visit);
   }
 
   // Calls use(slot, bidder, offer) with one thread for each entry of the current list, or without a
   // list for each bidder. With `kLead` the amount is the lead, and otherwise the least value.
   template <bool kLead, class Use>
-  __device__ __forceinline__ void for_each_offer(const Listed<W>* list, int entries, P tie_range,
+  __device__ __forceinline__ void for_each_offer(const Listed<W>* list, int entries,
+                                                 const Memory<W>& of_objects, P tie_range,
                                                  Use&& use) {
     // A barrier between the copies takes as long as about this many bids.
     constexpr int kWorthSharing = 48;
@@ -212,7 +239,7 @@ class Market {
       return list ? list[slot].bidder : slot;
     };
     const bool shares = copies_.team.blocks() > 1 && entries > kWorthSharing;
-    Offer<W>* offers = copies_.offers + copies_.turn * count();
+    Offer<W>* offers = copies_.offers + copies_.turn * memory_.size();
     const Listed<W>* ours = list;
     int our_entries = entries;
     if (shares) {
@@ -226,8 +253,8 @@ class Market {
     }
     team_.for_each_warp(our_entries, [&](int slot) {
       const int i = bidder_in(ours, slot);
-      const Bid<W> bid = best_for<kLead>(i, bidders().points[i].at, memory_, objects(), unit_,
-                                         along_curves_, tie_range);
+      const Bid<W> bid = best_for<kLead>(i, bidders().points[i].at, of_objects, objects(), unit_,
+                                         has_planes(), tie_range);
       const Offer<W> offer{bid.object, kLead ? bid.second - bid.best : bid.best};
       __syncwarp();
       if (team_.lane() == 0) shares ? void(offers[i] = offer) : use(slot, i, offer);
@@ -275,8 +302,10 @@ class Market {
 
   Team<W> team_;
   Copies<W> copies_;
-  const Memory<W> memory_;
-  const bool squared_;
+  Memory<W> memory_;
+  const ForwardParams& p_;
+  const int64_t sample_;
+  const W factor_;  // of the coordinates
   bool along_curves_;
   Unit<W> unit_;
   int bidding_ = 0;    // the side

@@ -1,7 +1,7 @@
 // What the GPU keeps of a sample, in shared or global memory.
 #pragma once
 
-#include "clouds/emd/costs.h"
+#include "clouds/emd/planes.h"
 #include "common/integer.h"
 
 namespace matchops::emd {
@@ -43,9 +43,10 @@ template <class W>
 struct Side {
   PricedPoint<W>* points;
   PricedBox<W>*tiles, *groups;
-  PricedPoint<W>* ends;  // two for each tile, with what curves.h keeps for them
-  int* mates;            // places in the other cloud, or -1
-  int* indices;          // in the cloud as it was given
+  PricePlane<W>* planes;  // of the tiles
+  Regression<W>* regressions;
+  int* mates;    // places in the other cloud, or -1
+  int* indices;  // in the cloud as it was given, for all its points
 };
 
 // Every array has a fixed size for each tile, so a kernel finds it with one multiplication.
@@ -54,7 +55,8 @@ class Memory {
   struct SideOfTile {
     PricedPoint<W> points[kTile];
     PricedBox<W> tile, group;
-    PricedPoint<W> ends[2];
+    PricePlane<W> plane;
+    Regression<W> regression;
     int mates[kTile], indices[kTile];
   };
 
@@ -71,8 +73,12 @@ class Memory {
     return round_up(ceil_div(points, kTile) * int(sizeof(OfTile)), 128);
   }
 
-  MATCHOPS_INLINE Memory(char* base, int count) : base_(base), count_(count) {}
+  MATCHOPS_INLINE Memory(char* base, int size) : base_(base), size_(size), count_(size) {}
 
+  // From now on each side holds one in so many of its cloud's points.
+  MATCHOPS_INLINE void thin_out(int stride) { count_ = ceil_div(size_, stride); }
+
+  MATCHOPS_INLINE int size() const { return size_; }  // of a whole cloud
   MATCHOPS_INLINE int count() const { return count_; }
   MATCHOPS_INLINE int tiles() const { return ceil_div(unsigned(count_), kTile); }
   MATCHOPS_INLINE int groups() const { return ceil_div(unsigned(count_), kTile * kGroup); }
@@ -82,7 +88,8 @@ class Memory {
     return {at<PricedPoint<W>>(first),
             at<PricedBox<W>>(first + offsetof(SideOfTile, tile)),
             at<PricedBox<W>>(first + offsetof(SideOfTile, group)),
-            at<PricedPoint<W>>(first + offsetof(SideOfTile, ends)),
+            at<PricePlane<W>>(first + offsetof(SideOfTile, plane)),
+            at<Regression<W>>(first + offsetof(SideOfTile, regression)),
             at<int>(first + offsetof(SideOfTile, mates)),
             at<int>(first + offsetof(SideOfTile, indices))};
   }
@@ -98,11 +105,11 @@ class Memory {
  private:
   template <class T>
   MATCHOPS_INLINE T* at(unsigned offset) const {
-    return reinterpret_cast<T*>(base_ + offset * tiles());
+    return reinterpret_cast<T*>(base_ + offset * ceil_div(unsigned(size_), kTile));
   }
 
   char* base_;
-  int count_;
+  int size_, count_;
 };
 
 }  // namespace matchops::emd

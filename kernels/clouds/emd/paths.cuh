@@ -11,28 +11,32 @@
 //               final            |    window     |   pending, or not reached
 //   distance  0 ---------------- level --------- top ----------------------- horizon
 //
-// Distances are rounded down to multiples of about the slack. That costs no accuracy, and saves the
-// steps that would improve them by less.
+// A step waits for a barrier, so there should be few. A warp therefore follows the paths within its
+// own tile at once, and the window widens while the lists are short, as they are along a curve.
+//
+// Distances are rounded down to a grid of about the slack. That costs no accuracy, and saves the
+// steps that would improve them by less. An object chooses at random among the bidders that tie on
+// that grid. Otherwise one root would take a whole dense cluster, and match only one point of it.
 #pragma once
 
-#include "clouds/emd/auction.h"
-#include "clouds/emd/memory.h"
-#include "clouds/emd/team.cuh"
-#include "common/reduce.cuh"
+#include "clouds/emd/bid.cuh"
+#include "clouds/emd/boxes.cuh"
 
 namespace matchops::emd {
 
 template <class W>
 struct Paths {
   using P = Price<W>;
-  static constexpr int kWindow = 3;  // slacks
+  static constexpr int kWindow = 3;                       // slacks, at the least
+  static constexpr int kShortList = 64, kLongList = 256;  // bidders
 
   Team<W>& team;
   const Memory<W>& memory;
   const Side<W> bidders, objects;
   const Unit<W> unit;
-  const P slack, horizon;
-  const bool along_curves;
+  const bool has_planes;
+  const P slack, at_least;  // the latter for the horizon
+  const P grid = P(1) << (63 - __clzll(slack)), horizon = (at_least + grid - 1) & -grid;
 
   // Starts from the first `roots` entries of list `current`, and uses up both lists. Returns the
   // distance below which labels are final, and counts the free objects there.
@@ -41,11 +45,11 @@ struct Paths {
       memory.labels()[j] = {j < memory.count() ? horizon : -1, 0, false};
     });
     team.sync();
-    P level = 0;
+    P level = 0, window = kWindow * slack;
     reached = 0;
 #pragma unroll 1
-    for (int listed = roots;; current ^= 1) {
-      const P top = min(level + kWindow * slack, horizon);
+    for (int listed = roots, longest = roots;; current ^= 1) {
+      const P top = min(level + window, horizon);
       P nearest = horizon;  // of this lane's pending labels
       team.for_each_warp(memory.tiles(), [&](int tile) {
         nearest = min(nearest, step(tile, current, listed, level, top));
@@ -54,10 +58,14 @@ struct Paths {
       if (nearest < horizon && team.lane() == 0) atomicMax(&team.tally().most, horizon - nearest);
       const Tally<W> tally = team.sync_and_tally();
       reached += tally.reached;
-      if ((listed = tally.listed)) continue;
+      longest = max(longest, listed = tally.listed);
+      if (listed) continue;
       if (reached_enough(reached, roots)) return top;
       if (!tally.most) return horizon;
       level = horizon - tally.most;
+      if (longest < kShortList && window < kCap<W> / 16) window *= 2;
+      if (longest > kLongList) window = max(window / 2, kWindow * slack);
+      longest = 0;
     }
   }
 
@@ -85,67 +93,105 @@ struct Paths {
   }
 
  private:
+  template <class V>
+  static __device__ __forceinline__ V of_lane(V value, int lane) {
+    return __shfl_sync(~0u, value, lane);
+  }
+
+  static __device__ __forceinline__ Point<W> of_lane(const Point<W>& point, int lane) {
+    return {of_lane(point.x, lane), of_lane(point.y, lane), of_lane(point.z, lane)};
+  }
+
   // One step for one tile. Returns this lane's distance if it is still pending, or the horizon.
   __device__ __forceinline__ P step(int tile, int current, int listed, P level, P top) const {
     const int j = tile * kTile + team.lane();
     const Label<W> old = memory.labels()[j];
     if (!__any_sync(~0u, old.distance >= level)) return horizon;
     const PricedPoint<W> object = objects.points[j];
-    Label<W> label = old;
-    const Listed<W> best = shortest_way(tile, object.at, old.distance - object.price,
-                                        old.distance > level, memory.list(current), listed);
-    if (best.bidder >= 0) {
-      const P grid = P(1) << (63 - __clzll(slack));
-      label = {(best.offset + object.price) & -grid, unsigned(best.bidder), true};
-    }
-    const bool due = label.pending && label.distance < top;
+    Label<W> label = from_list(tile, object, old, level, memory.list(current), listed);
+    const auto is_due = [&] { return label.pending && label.distance < top; };
     Listed<W> owner{-1};
-    if (due) {
-      label.pending = false;
+    bool due = false;
+    if (__any_sync(~0u, is_due())) {
       owner.bidder = objects.mates[j];
-      if (owner.bidder >= 0) {
-        const P own = P(unit.cost(object.at - bidders.points[owner.bidder].at)) + object.price;
-        owner.offset = label.distance - own + slack;
-      } else if (old.pending || old.distance >= top) {
+      const Point<W> from = bidders.points[max(owner.bidder, 0)].at;
+      const P lead = slack - P(unit.cost(object.at - from)) - object.price;
+      // Dijkstra's algorithm within the tile.
+#pragma unroll 1
+      for (bool waits = owner.bidder >= 0;;) {
+        const P mine = waits && is_due() ? label.distance : horizon, least = warp_min(mine);
+        if (least == horizon) break;
+        const int lane = __ffs(__ballot_sync(~0u, mine == least)) - 1;
+        waits &= lane != team.lane();
+        const P cost = P(unit.cost(object.at - of_lane(from, lane)));
+        const P distance = least + of_lane(lead, lane) + cost + object.price;
+        const unsigned bidder = of_lane(owner.bidder, lane);
+        if (distance < label.distance && label.distance > level) {
+          label = {distance & -grid, bidder, true};
+        }
+      }
+      owner.offset = label.distance + lead;
+      if ((due = is_due())) label.pending = false;
+      if (due && owner.bidder < 0 && (old.pending || old.distance >= top)) {
         atomicAdd(&team.tally().reached, 1);
       }
     }
-    if (due || best.bidder >= 0) memory.labels()[j] = label;
-    team.append(memory.list(current ^ 1), owner.bidder >= 0, owner);
+    if (due || label.distance < old.distance) memory.labels()[j] = label;
+    team.append(memory.list(current ^ 1), due && owner.bidder >= 0, owner);
     return label.pending ? label.distance : horizon;
   }
 
-  // The listed bidder with the least cost plus offset below `limit`, and that sum; or -1. Ties go
-  // to the lowest bidder, as the list has no fixed order.
-  __device__ __forceinline__ Listed<W> shortest_way(int tile, const Point<W>& at, P limit,
-                                                    bool can_improve, const Listed<W>* list,
-                                                    int listed) const {
-    Listed<W> best{-1, can_improve ? limit : -kTooDear<W>};
+  // This lane's label after all listed bidders have been tried. It does not depend on their order.
+  __device__ __forceinline__ Label<W> from_list(int tile, const PricedPoint<W>& object,
+                                                const Label<W>& old, P level, const Listed<W>* list,
+                                                int listed) const {
+    constexpr int kAtOnce = 4, kWorthAFit = 12;  // bidders
+    const bool can_improve = old.distance > level;
+    if (!listed || !__any_sync(~0u, can_improve)) return old;
     const Box<W> box = objects.tiles[tile].box;
+    Listed<W> best{-1,
+                   old.distance};  // the distance, with the tie break in its bits below the grid
+    // A lane reads its entries two turns ahead, and their points one.
+    const auto entry = [&](int first) { return list[min(first + team.lane(), listed - 1)]; };
+    Listed<W> next = entry(0), after_next = entry(32);
+    Point<W> next_from = bidders.points[next.bidder].at;
 #pragma unroll 1
     for (int first = 0; first < listed; first += 32) {
-      const Listed<W> mine = list[min(first + team.lane(), listed - 1)];
-      const Point<W> from = bidders.points[mine.bidder].at;
-      const P bound = P(unit.least_cost(from, box.low, box.high)) + mine.offset;
-      bool may_improve = (first + team.lane() < listed) & (bound <= warp_max(best.offset));
-      if (along_curves && __any_sync(~0u, may_improve)) {
-#pragma unroll 1
-        for (int end = 2 * tile; end < 2 * tile + 2; ++end) {
-          const Point<W> its = objects.ends[end].at;
-          const P loosest = warp_max(best.offset + P(cost_from_object(unit, at - its))) + kEndSlack;
-          may_improve &= P(cost_from_bidder(unit, its - from)) + mine.offset <= loosest;
-        }
+      const Listed<W> mine = next;
+      const Point<W> from = next_from;
+      next = after_next, after_next = entry(first + 64);
+      next_from = bidders.points[next.bidder].at;
+      // The most that a bidder's cost plus its offset may be.
+      const P limit = min(old.distance - 1, best.offset | (grid - 1)) - object.price;
+      const P most = warp_max(can_improve ? limit : -kTooDear<W>);
+      const W plain = unit.least_cost(from, box.low, box.high);
+      bool may_improve = (first + team.lane() < listed) & (P(plain) + mine.offset <= most);
+      // How far an object's limit is below the highest acts as its price would in a bid.
+      if (has_planes && __popc(__ballot_sync(~0u, may_improve)) >= kWorthAFit &&
+          objects.planes[tile].exists()) {
+        const CentredBox<W> around = centred(box, unit);
+        const PricePlane<W> plane = fit_plane(objects.regressions[tile], around, unit, object.at,
+                                              W(most - limit), can_improve);
+        may_improve &= P(plane.least_cost(plain, from, around, unit)) + mine.offset <= most;
       }
+      // Several at a time, as each is a long chain of instructions. Trying one twice does no harm.
 #pragma unroll 1
-      for (unsigned near = __ballot_sync(~0u, may_improve); near; near &= near - 1) {
-        const Listed<W> one = list[first + __ffs(near) - 1];
-        const P sum = P(unit.cost(at - bidders.points[one.bidder].at)) + one.offset;
-        if (sum < best.offset || (sum == best.offset && one.bidder < best.bidder)) {
-          best = {one.bidder, sum};
+      for (unsigned near = __ballot_sync(~0u, may_improve); near;) {
+        int lane = 0;
+#pragma unroll
+        for (int k = 0; k < kAtOnce; ++k, near &= near - 1) {
+          if (near) lane = __ffs(near) - 1;
+          const int bidder = of_lane(mine.bidder, lane);
+          const P cost = P(unit.cost(object.at - of_lane(from, lane)));
+          const P key = ((of_lane(mine.offset, lane) + cost + object.price) & -grid) |
+                        TieBreak<W>(grid, bidder).of(tile * kTile + team.lane());
+          const bool better = (key < best.offset) | ((key == best.offset) & (bidder < best.bidder));
+          best = {better ? bidder : best.bidder, better ? key : best.offset};
         }
       }
     }
-    return best;
+    if (!can_improve || best.bidder < 0) return old;
+    return {best.offset & -grid, unsigned(best.bidder), true};
   }
 };
 

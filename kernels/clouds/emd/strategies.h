@@ -5,7 +5,8 @@
 
 namespace matchops::emd {
 
-constexpr int kMaxThreads = 1024;
+// With twice as many and half the registers, the kernel spills and takes up to a quarter longer.
+constexpr int kMaxThreads = 512;
 
 // The bytes of shared memory that a block needs for the first.
 int shared_auction_bytes(const ForwardParams& params);
