@@ -51,7 +51,7 @@ def test_a_long_line_that_has_moved_one_step(squared, device):
 )
 @pytest.mark.parametrize("offset", [0, 100])
 def test_random_samples_of_a_line_cost_what_they_do_in_order(dtype, tolerance, offset, device):
-    """The GPU solves coarser copies of them first."""
+    """Coarser copies of them are solved first."""
     along = (offset + torch.rand(2, 2, 5000, dtype=dtype, device=device)).double()
     x, y = (along[..., None] * along.new_tensor([1, -2, 2])).to(dtype)
     best = 3 * along.sort(2).values.diff(dim=0)[0].abs().sum(1)
@@ -59,10 +59,9 @@ def test_random_samples_of_a_line_cost_what_they_do_in_order(dtype, tolerance, o
     assert ((ratio >= 1 - 1e-6) & (ratio <= 1 + tolerance + 8 * torch.finfo(dtype).eps)).all()
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("count", [1024, 4099, 70_000])
-def test_random_samples_of_a_line_with_squared_costs(count):
-    along = torch.rand(2, 2, count, device="cuda")
+@pytest.mark.parametrize("count", [1024, 4099, 40_000])
+def test_random_samples_of_a_line_with_squared_costs(count, device):
+    along = torch.rand(2, 2, count, device=device)
     x, y = torch.stack([0 * along, along], 3)
     best = along.double().sort(2).values.diff(dim=0)[0].square().sum(1)
     ratio = matchops.emd(x, y, squared=True) / best

@@ -21,7 +21,7 @@
 // bidder is left.
 //
 // A search also moves only one point past any place on a curve, where about sqrt(N) must pass if
-// the points are random. So coarse stages may come first, with one in 4^k of each cloud's points.
+// the points are random. So coarse stages come first, with one in 4^k of each cloud's points.
 // Each takes its prices from the one before, and then has only a few points left to move.
 //
 // If the total falls so far that the unit (costs.h) is too coarse, as between distant clusters, all
@@ -43,7 +43,6 @@
 //   float effort(unmatched)    what a round costs, as a share of what a search does
 //   bool interrupted()
 //   bool along_curves()
-//   kCoarseStages              if false, it is never asked to leave points out
 #pragma once
 
 #include "clouds/emd/costs.h"
@@ -131,7 +130,7 @@ MATCHOPS_LOCAL double solve(Market& market, int count, double longest, bool squa
     market.swap_roles();
     market.release(0);
     const int contested = count > 1 ? market.bid(1) : 0;
-    const bool in_stages = Market::kCoarseStages && market.along_curves() && 8 * contested > count;
+    const bool in_stages = market.along_curves() && 8 * contested > count;
     const bool leaves_none = in_stages || (market.along_curves() && !squared);
     int stride = 1;
     bool refines = false;  // whether a phase follows a coarse stage

@@ -12,6 +12,7 @@ template <class W>
 struct Memory {
   SideMemory<W> sides[2];
   clouds::IndexedPoint<W>* unsorted;
+  clouds::IndexedPoint<W>* in_order[2];  // as the trees have the whole clouds, for coarse stages
   int* unmatched;
   // For a search:
   Price<W>*old_prices, *queue;
@@ -20,6 +21,7 @@ struct Memory {
   void take(Arena& arena, int size) {
     for (SideMemory<W>& side : sides) side.take(arena, size);
     arena.take(unsorted, size);
+    for (auto*& cloud : in_order) arena.take(cloud, size);
     arena.take(unmatched, size);
     arena.take(old_prices, size);
     arena.take(queue, int64_t{2} << ceil_log2(size));
@@ -61,27 +63,37 @@ class Market {
   using P = Price<W>;
 
  public:
-  // They shorten the chain of steps that depend on each other, which only a GPU waits for.
-  static constexpr bool kCoarseStages = false;
-
   Market(const ForwardParams& p, int64_t sample, W factor, const Memory<W>& memory,
          cpu::Interruption& interruption)
       : memory_(memory),
         interruption_(interruption),
         squared_(p.squared),
-        count_(p.side[0].length(sample)),
+        size_(p.side[0].length(sample)),
+        count_(size_),
         bidders_(read(p.side[0], sample, factor, memory.sides[0])),
         objects_(read(p.side[1], sample, factor, memory.sides[1])),
-        along_curves_(bidders_.lies_along_curves() && objects_.lies_along_curves()) {}
+        along_curves_(bidders_.lies_along_curves() && objects_.lies_along_curves()) {
+    for (int i = 0; i < size_ && along_curves_; ++i) {
+      memory.in_order[0][i] = {bidders_.point(i), bidders_.indices[i]};
+      memory.in_order[1][i] = {objects_.point(i), objects_.indices[i]};
+    }
+  }
 
-  void open(const Unit<W>& unit, int /*stride*/) {
+  void open(const Unit<W>& unit, int stride) {
+    unit_ = unit;
+    if (stride > 1) bidders_ = thinned(swapped_, stride), objects_ = thinned(!swapped_, stride);
     for (auto* side : {&bidders_, &objects_}) side->set_unit(unit);
     for (int* mates : {bidders_.mates, objects_.mates}) std::fill_n(mates, count_, -1);
     std::fill_n(objects_.prices, count_, 0);
     objects_.refresh();
   }
 
-  double price_bidders(int /*stride*/) {
+  double price_bidders(int stride) {
+    if (stride) {
+      bidders_ = thinned(swapped_, stride);
+      bidders_.set_unit(unit_);
+      std::fill_n(bidders_.mates, count_, -1);
+    }
     sum_of_pair_ = objects_.least_price() + kCap<W>;
     int64_t bound = 0;
     cpu::out_of_line<kBytes>([&] {
@@ -206,6 +218,13 @@ class Market {
     return {memory, memory_.unsorted, count_};
   }
 
+  // One in so many points of x or of y.
+  Side<W, kBytes> thinned(bool of_y, int stride) {
+    count_ = ceil_div(size_, stride);
+    for (int i = 0; i < count_; ++i) memory_.unsorted[i] = memory_.in_order[of_y][i * stride];
+    return {memory_.sides[of_y], memory_.unsorted, count_};
+  }
+
   P least_value(int bidder) const {
     return objects_.template best_for<false>(bidders_.point(bidder)).best;
   }
@@ -251,9 +270,11 @@ class Market {
   const Memory<W>& memory_;
   cpu::Interruption& interruption_;
   const bool squared_;
-  const int count_;
+  const int size_;  // of a whole cloud
+  int count_;       // of the points that a side has now
   Side<W, kBytes> bidders_, objects_;
   const bool along_curves_;
+  Unit<W> unit_{};
   bool swapped_ = false;  // whether the bidders are y
   P sum_of_pair_ = 0;     // a bidder's price plus its least value, when it was priced
   int unmatched_ = 0;

@@ -40,8 +40,6 @@ class Market {
   using P = Price<W>;
 
  public:
-  static constexpr bool kCoarseStages = true;
-
   __device__ __forceinline__ Market(const Team<W>& team, const Copies<W>& copies,
                                     const Memory<W>& memory, const ForwardParams& p, int64_t sample,
                                     W factor)

@@ -149,8 +149,8 @@ struct Paths {
     const bool can_improve = old.distance > level;
     if (!listed || !__any_sync(~0u, can_improve)) return old;
     const Box<W> box = objects.tiles[tile].box;
-    Listed<W> best{-1,
-                   old.distance};  // the distance, with the tie break in its bits below the grid
+    // Its offset is a distance, with the tie break in the bits below the grid.
+    Listed<W> best{-1, old.distance};
     // A lane reads its entries two turns ahead, and their points one.
     const auto entry = [&](int first) { return list[min(first + team.lane(), listed - 1)]; };
     Listed<W> next = entry(0), after_next = entry(32);
