@@ -126,8 +126,7 @@ def emd() -> Iterator[Workload]:
             torch.float32,
             partial(matchops.emd, **options),
             peers,
-            _in_words("Earth Mover's", batch, size) if usual else "",
-            on_cpu=batch == 1 and size <= 16384,
+            on_cpu=usual or (batch == 1 and size <= 16384),
         )
 
     yield from (workload(32, 2048), workload(1, 2048))
