@@ -47,7 +47,7 @@ clean:
 
 .venv/dependencies: requirements-dev.txt requirements-test.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)' -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' -r requirements-dev.txt
 	touch $@
 
 .venv/installed: .venv/dependencies pyproject.toml

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -22,6 +23,12 @@ pytest.register_assert_rewrite("tests.helpers")
 def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="run the tests that need 20 GB of RAM")
     parser.addoption("--shared-memory", type=int, metavar="KB", help="as if a block had no more")
+
+
+def pytest_collection_finish():
+    # The collector would otherwise keep going through torch's modules and thousands of test items.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):
