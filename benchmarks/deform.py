@@ -113,6 +113,7 @@ _HEADLINE = {
 _AROUND = [
     *(replace(case, offsets=offsets) for offsets in (0, 8) for case in _HEADLINE),
     replace(_FIRST_STAGE, offsets="random"),
+    _Case((2, 200, 320, 128), 8, "random"),
     replace(_FIRST_STAGE, offsets="colliding"),
     _Case((1, 101, 167, 256), 16),
     _Case((32, 28, 28, 256), 4),

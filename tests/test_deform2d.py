@@ -23,7 +23,8 @@ from .helpers import (
     name_of,
     value_and_grads,
 )
-from .specs.deform2d import CASES, DEFORM2D, PLAIN, WIDE, case
+from .specs.deform2d import CASES, DEFORM2D, PLAIN, WHOLE, WIDE, case, spread
+from .specs.spec import outliers
 
 
 @pytest.mark.parametrize("function", [matchops.deform2d, matchops.reference.deform2d])
@@ -74,6 +75,34 @@ def test_non_finite_numbers_reach_only_what_they_touch(where, bad, dtype, device
     tensors = {"value": value, "weight": weight, "grad": torch.randn_like(value)}
     tensors[where][0, 17, 20].view(-1)[3] = bad
     check_non_finite(DEFORM2D, [value, offset, weight], {}, tensors["grad"])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=name_of)
+def test_whole_images_keep_non_finite_numbers_in_their_place(dtype):
+    """The first and the last cell lie beside the zeros that stand for the cells outside."""
+    value, offset, weight = DEFORM2D.inputs(spread(WHOLE, 15), "cpu")
+    offset = outliers(offset.round() + 0.25)
+    value[:, 0, 0], value[:, -1, -1], weight[0, 17, 20] = torch.inf, torch.nan, torch.inf
+    inputs = [tensor.to("cuda", dtype) for tensor in (value, offset, weight)]
+    with native.limits(multiprocessors=1):
+        check_non_finite(DEFORM2D, inputs, {}, torch.randn_like(inputs[0]))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", DTYPES[1:3], ids=name_of)
+def test_a_captured_graph_follows_offsets_that_scatter_and_gather_again(dtype):
+    value, offset, weight = DEFORM2D.inputs(WHOLE, "cuda", dtype)
+    packed, graph = pack(offset, weight, 5), torch.cuda.CUDAGraph()
+    with native.limits(multiprocessors=1):
+        packed_function(WHOLE)(value, packed)
+        with torch.cuda.graph(graph):
+            out = packed_function(WHOLE)(value, packed)
+    for pixels in 16, 1, 32:
+        packed.copy_(pack(pixels * offset, weight, 5))
+        graph.replay()
+        exact = value.double(), pixels * offset.double(), weight.double()
+        assert_close(out, matchops.reference.deform2d(*exact))
 
 
 @pytest.mark.tracing

@@ -56,6 +56,7 @@ def colliding(offset):
 
 PLAIN = case(3, 4, 16, 13, 20)
 WIDE = case(1, 2, 32, 37, 43)
+WHOLE = case(3, 3, 8, 39, 45)  # has whole images in shared memory, with one multiprocessor
 
 CASES = {
     **{f"channels{n}": case(2, 3, n, 9, 11) for n in (1, 3, 4, 8, 10, 16, 24, 32, 40, 64, 72)},
@@ -112,6 +113,12 @@ def windowed(case, *more, **limits):
     return Route(names, case, limits=limits, needs_arch=80)
 
 
+def whole(case, *ways, pixels=15, multiprocessors=1, **more):
+    names = {f"deform2d.whole_{way}" for way in ways}
+    limits = {"multiprocessors": multiprocessors}
+    return Route(names, spread(case, pixels), limits=limits, needs_arch=80, **more)
+
+
 def general(case, loads, *more, **limits):
     names = {f"deform2d.general_{way}.{loads}" for way in ("forward", "backward")}
     return Route(names | set(more), case, limits=limits)
@@ -126,10 +133,35 @@ ROUTES = {
     "softmax": windowed(CASES["softmax"], "sampling.softmax"),
     "colliding": windowed(CASES["colliding"], "scatter.dense_bands"),
     "following": windowed(CASES["following_a_flow"]),
+    "whole32": whole(WHOLE, "forward", "backward"),
+    "whole_passed_over": whole(WHOLE, "forward", "backward", pixels=2),
+    "whole64": whole(
+        case(3, 2, 24, 37, 43, softmax=True, offset_scale=0.7, remove_center=True),
+        "forward",
+        "backward",
+        half=True,
+        needs_shared_memory=163 * 1024,
+    ),
+    "whole_in_pieces": whole(
+        case(7, 1, 16, 51, 53),
+        "forward",
+        "backward",
+        multiprocessors=3,
+        needs_shared_memory=163 * 1024,
+    ),
+    "whole_in_parts": whole(case(3, 1, 40, 41, 45, padding=(3, 0)), "forward"),
+    "whole_in_small_parts": whole(
+        case(3, 1, 24, 63, 70, kernel_size=2), "forward", needs_shared_memory=163 * 1024
+    ),
     "small_planes": Route({"scatter.sort_planes"}, case(3, 2, 16, 14, 14)),
     "vectors": general(CASES["kernel7"], "vectors"),
     "deep_groups": Route(
         {"deform2d.windowed_forward"}, spread(case(1, 2, 72, 20, 25), 3), needs_arch=80
+    ),
+    "bunches": Route(
+        {"deform2d.windowed_forward"},
+        spread(case(2, 4, 64, 128, 130, kernel_size=2), 3),
+        needs_arch=80,
     ),
     "channels64": Route(
         {"scatter.sum.64"}, spread(case(1, 2, 64, 20, 25), 3), needs_arch=80, half=True

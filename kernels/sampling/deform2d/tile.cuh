@@ -1,7 +1,6 @@
 // What a thread of the windowed kernels knows of its block's tile (see tiling.h).
 #pragma once
 
-#include "common/launch.cuh"
 #include "sampling/deform2d/tiling.h"
 #include "sampling/shared/corners.cuh"
 
@@ -11,6 +10,7 @@ template <class Params>
 struct WindowedArgs {
   Params p;
   Tiling tiling;
+  bool* scattered;  // whether the kernel for whole images has done the work; null if there is none
 };
 
 // A coordinate of under 2^22. Adding 1.5 * 2^23 leaves a float's integer part in its low bits,
@@ -50,23 +50,28 @@ struct Tile {
   bool valid;     // whether the pixel exists
   float* warp_points;
 
-  __device__ __forceinline__ Tile(const Problem& p, const Tiling& t)
+  __device__ __forceinline__ Tile(const Problem& p, const Tiling& t, int number)
       : p(p), t(t), memory(ptx::shared_memory()), lane(threadIdx.x % 32) {
-    int block = blockIdx.x;
-    channel = t.parts.peel(block) * (kCellBytes / sizeof(T));
-    group = t.groups.peel(block);
-    first_x = t.tiles_x.peel(block) * t.runs.value * kRun;
-    first_y = t.tiles_y.peel(block) * t.rows;
-    sample = block;
+    channel = t.parts.peel(number) * (kCellBytes / sizeof(T));
+    group = t.bunch.peel(number);
+    first_x = t.tiles_x.peel(number) * t.runs.value * kRun;
+    first_y = t.tiles_y.peel(number) * t.rows;
+    group += t.bunches.peel(number) * t.bunch.value;
+    sample = number;
     place_window(0, 0);
-    int row = threadIdx.x / (kLanes * kRun);
+    take_pixel(threadIdx.x);
+    warp_points =
+        reinterpret_cast<float*>(memory + t.points) + threadIdx.x / 32 * kPixels * t.pixel_floats;
+  }
+
+  // `thread` counts as if the block had threads for all of the tile.
+  __device__ __forceinline__ void take_pixel(int thread) {
+    int row = thread / (kLanes * kRun);
     x = first_x + t.runs.peel(row) * kRun + lane / kLanes % kRun;
     y = first_y + row;
     valid = row < t.rows && y < p.y.cells && x < p.x.cells;
     y = min(y, p.y.cells - 1);
     x = min(x, p.x.cells - 1);
-    warp_points =
-        reinterpret_cast<float*>(memory + t.points) + threadIdx.x / 32 * kPixels * t.pixel_floats;
   }
 
   // A window that would reach beyond the image's border of zeros is moved inwards.
@@ -203,21 +208,5 @@ struct Tile {
             current.x.locate(t.taps[k].x, current.points[2 * k])};
   }
 };
-
-// Launches kernel_of(T{}, the cell's bytes as an integral_constant), if there is a tiling.
-template <class Params, class KernelOf>
-bool launch_windowed(const Context& context, const Params& p, const char* name,
-                     KernelOf&& kernel_of) {
-  const std::optional<Tiling> t = choose_tiling(cuda::device_info(context.device), p);
-  if (!t) return false;
-  dispatch_up_to_float32(p.dtype, [&](auto type) {
-    const auto kernel = t->cell_bytes == 32   ? kernel_of(type, std::integral_constant<int, 32>{})
-                        : t->cell_bytes == 64 ? kernel_of(type, std::integral_constant<int, 64>{})
-                                              : kernel_of(type, std::integral_constant<int, 128>{});
-    cuda::launch(context, name, kernel, {t->blocks, t->threads, t->shared_memory},
-                 WindowedArgs<Params>{p, *t});
-  });
-  return true;
-}
 
 }  // namespace matchops::deform2d

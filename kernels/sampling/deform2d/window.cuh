@@ -109,7 +109,8 @@ struct WindowAxis {
 };
 
 // Calls body(NearPoint) for each point of this thread's pixel. Returns a bit for each far one.
-template <class T, int kCellBytes, class Body>
+// With `kWhole` the window is the image, which has no border.
+template <bool kWhole, class T, int kCellBytes, class Body>
 __device__ __forceinline__ unsigned for_each_near_point(const Tile<T, kCellBytes>& tile,
                                                         Body&& body) {
   const Problem& p = tile.p;
@@ -126,6 +127,7 @@ __device__ __forceinline__ unsigned for_each_near_point(const Tile<T, kCellBytes
                   odd_y * if_odd_y + odd_x * if_odd_x);
   const int other_y = ptx::pinned((1 - 2 * odd_y) * if_odd_y),
             other_x = ptx::pinned((1 - 2 * odd_x) * if_odd_x);
+  const uint32_t zeros = ptx::shared_address(tile.memory) + t.window_bytes;
 
   NearPoint<T, kCellBytes> point;
   point.offset = tile.points();
@@ -136,9 +138,10 @@ __device__ __forceinline__ unsigned for_each_near_point(const Tile<T, kCellBytes
     auto& [y, x] = point.at;
     y = rows.anchor.locate(t.taps[k].y, point.offset[1]);
     x = columns.anchor.locate(t.taps[k].x, point.offset[0]);
-    point.in_window = inside(y.cell, rows.limit) & inside(x.cell, columns.limit);
-    point.far = !point.in_window & inside<unsigned>(y.cell + unsigned(tile.top + 1), p.y.size + 1) &
-                inside<unsigned>(x.cell + unsigned(tile.left + 1), p.x.size + 1);
+    const bool touches = inside<unsigned>(y.cell + unsigned(tile.top + 1), p.y.size + 1) &
+                         inside<unsigned>(x.cell + unsigned(tile.left + 1), p.x.size + 1);
+    point.in_window = kWhole ? touches : inside(y.cell, rows.limit) & inside(x.cell, columns.limit);
+    point.far = !point.in_window & touches;
     if (point.far) far |= 1u << k;
     if (!point.in_window) y.cell = x.cell = 0;
     point.flip_y = (y.cell ^ odd_y) & 1;
@@ -149,7 +152,13 @@ __device__ __forceinline__ unsigned for_each_near_point(const Tile<T, kCellBytes
     const int down = other_y + (point.flip_y ? -pitch_y : pitch_y);
     const int along = other_x + (point.flip_x ? -pitch_x : pitch_x);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) point.corners[i] = first + i / 2 * down + i % 2 * along;
+    for (int i = 0; i < 4; ++i) {
+      point.corners[i] = first + i / 2 * down + i % 2 * along;
+      const bool in_image = inside(y.cell + (point.flip_y ^ i / 2), p.y.size) &
+                            inside(x.cell + (point.flip_x ^ i % 2), p.x.size);
+      // The zeros are read in the banks that the corner would have had.
+      if (kWhole && !in_image) point.corners[i] = zeros | point.corners[i] % kZeroBytes;
+    }
     body(point);
   }
   return far;

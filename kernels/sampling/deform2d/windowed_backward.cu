@@ -3,8 +3,9 @@
 // Tiling: see tiling.h. A thread keeps its pixel's gradient in registers, and for each point takes
 // its dot products with the four corners. The point's gradients are their interpolation and its
 // slopes, and replace the point in shared memory, from where the warp writes them out.
+#include "sampling/deform2d/launch.cuh"
 #include "sampling/deform2d/strategies.h"
-#include "sampling/deform2d/window.cuh"
+#include "sampling/deform2d/whole_image.cuh"
 
 namespace matchops::deform2d {
 namespace {
@@ -37,12 +38,12 @@ struct Gradient {
 };
 
 // Returns a bit for each point that is left to far_points.
-template <class T, int kCellBytes>
+template <bool kWhole, class T, int kCellBytes>
 __device__ __forceinline__ unsigned near_points(const BackwardParams& p,
                                                 const Tile<T, kCellBytes>& tile,
                                                 const Gradient<T, kCellBytes>& grad) {
   using ThreadTile = Tile<T, kCellBytes>;
-  return for_each_near_point(tile, [&](const NearPoint<T, kCellBytes>& point) {
+  return for_each_near_point<kWhole>(tile, [&](const NearPoint<T, kCellBytes>& point) {
     float dots[4] = {};
     if (point.in_window) {
 #pragma unroll
@@ -131,13 +132,14 @@ __global__ void __launch_bounds__(kMaxThreads, kResident)
     backward_kernel(const __grid_constant__ WindowedArgs<BackwardParams> args) {
   using ThreadTile = Tile<T, kCellBytes>;
   const BackwardParams& p = args.p;
-  ThreadTile tile(p, args.tiling);
+  ThreadTile tile(p, args.tiling, blockIdx.x);
   ptx::await_previous_kernel();
+  if (args.scattered && *args.scattered) return;
   start_window(tile);
   const Gradient<T, kCellBytes> grad(p, tile);
   finish_loading(tile);
 
-  const unsigned far = near_points(p, tile, grad);
+  const unsigned far = near_points<false>(p, tile, grad);
   __syncwarp();
   if (__any_sync(~0u, far)) far_points(p, tile, far);
   __syncwarp();
@@ -148,12 +150,27 @@ __global__ void __launch_bounds__(kMaxThreads, kResident)
   write_gradients(p, tile);
 }
 
+template <class T, int kCellBytes>
+__global__ void __launch_bounds__(kMaxWholeThreads, 1)
+    whole_backward_kernel(const __grid_constant__ WindowedArgs<BackwardParams> args) {
+  const BackwardParams& p = args.p;
+  ptx::await_previous_kernel();
+  for_each_turn_if_scattered<T, kCellBytes>(args, [&](const Tile<T, kCellBytes>& tile) {
+    near_points<true>(p, tile, Gradient<T, kCellBytes>(p, tile));
+    if (p.softmax && p.grad.weight) finish_softmax(tile.points() + 2 * p.points, p.points);
+    __syncwarp();
+    write_gradients(p, tile);
+  });
+}
+
 }  // namespace
 
 bool windowed_point_gradients(const Context& context, const BackwardParams& p) {
-  return launch_windowed(context, p, "deform2d.windowed_backward", [](auto type, auto bytes) {
-    return backward_kernel<decltype(type), bytes>;
-  });
+  return launch_windowed(
+      context, p, "deform2d.windowed_backward",
+      [](auto type, auto bytes) { return backward_kernel<decltype(type), bytes>; },
+      "deform2d.whole_backward",
+      [](auto type, auto bytes) { return whole_backward_kernel<decltype(type), bytes>; });
 }
 
 }  // namespace matchops::deform2d

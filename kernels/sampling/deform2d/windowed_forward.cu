@@ -5,105 +5,168 @@
 // points from global memory and writes the output.
 // Why: a pixel reads 4 K corners, which only shared memory serves fast enough, and a thread that
 // has a whole pixel computes each position once.
+#include "sampling/deform2d/launch.cuh"
 #include "sampling/deform2d/strategies.h"
-#include "sampling/deform2d/window.cuh"
+#include "sampling/deform2d/whole_image.cuh"
 
 namespace matchops::deform2d {
 namespace {
 
-// A warp's sums in shared memory, in groups of four floats.
-template <class ThreadTile>
-struct StagedSums {
-  float* memory;
+// A thread's part of its pixel's output. The whole warp must call each member. `room` is the warp's
+// own shared memory.
+template <class T, int kCellBytes>
+class Sums {
+  using ThreadTile = Tile<T, kCellBytes>;
+  static constexpr int kSize = ThreadTile::kSize, kVectors = ThreadTile::kVectors;
+  static constexpr int kLanes = ThreadTile::kLanes, kCellVectors = ThreadTile::kCellVectors;
 
-  __device__ __forceinline__ explicit StagedSums(const ThreadTile& tile)
-      : memory(reinterpret_cast<float*>(tile.memory) +
-               threadIdx.x / 32 * (32 * ThreadTile::kVectors * ThreadTile::kSize)) {}
+ public:
+  static constexpr int kWarpFloats = 32 * kVectors * kSize;
 
-  // `vector` counts through all the warp's pixels. The XOR swizzle avoids bank conflicts.
-  __device__ __forceinline__ float* at(int vector, int channel) const {
-    const int four = channel / 4;
-    return memory +
-           4 * (four * 32 * ThreadTile::kVectors + (vector ^ four * ThreadTile::kVectors / 2)) +
-           channel % 4;
+  __device__ __forceinline__ Sums(const ForwardParams& p, const ThreadTile& tile)
+      : p_(p), tile_(tile) {}
+
+  // Returns a bit for each far point.
+  template <bool kWhole>
+  __device__ __forceinline__ unsigned add_near_points() {
+    return for_each_near_point<kWhole>(tile_, [&](const NearPoint<T, kCellBytes>& point) {
+      if (!point.in_window) return;
+      const Blend<T> blend(point.at, *point.weight);
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) point.read(i).add_to(sums_[i], blend);
+    });
   }
 
-  // The i-th vector of a lane.
-  __device__ __forceinline__ float* of(int lane, int i, int channel) const {
-    return at(lane / ThreadTile::kLanes * ThreadTile::kCellVectors + ThreadTile::vector(lane, i),
-              channel);
+  // For a warp that has no far points. The sums are narrowed first, and need kCellBytes a pixel.
+  __device__ __forceinline__ void write(float* room) const {
+    using Words = Vector<uint32_t, 4>;
+    Words* staged = reinterpret_cast<Words*>(room);
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      ptx::store_shared_words(staged + place(i), bit_cast<Words>(narrow<T>(sums_[i])).value);
+    }
+    __syncwarp();
+    const int mine = tile_.valid ? tile_.y * p_.x.cells + tile_.x : -1;
+    T* out = output();
+#pragma unroll
+    for (int round = 0; round < kVectors; ++round) {
+      const int index = 32 * round + tile_.lane;
+      const int pixel = __shfl_sync(~0u, mine, index / kCellVectors * kLanes);
+      const Words words = staged[index];
+      if (pixel < 0 || !tile_.has_vector(output_vector())) continue;
+      ptx::store_words(stepped(out, pixel, p_.pitch()), words.value);
+    }
   }
+
+  // Needs kWarpFloats.
+  __device__ __forceinline__ void add_far_points_and_write(float* room, unsigned far) const {
+    // The floats are staged in fours. The XOR swizzle avoids bank conflicts.
+    const auto staged = [&](int place, int channel) {
+      const int four = channel / 4;
+      return room + 4 * (four * 32 * kVectors + (place ^ four * kVectors / 2));
+    };
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+#pragma unroll
+      for (int c = 0; c < kSize; c += 4) {
+        const float* four = sums_[i] + c;
+        store(staged(place(i), c), Vector<float, 4>{four[0], four[1], four[2], four[3]});
+      }
+    }
+    __syncwarp();
+    const Image<const T> image = tile_.image(output_vector());
+    T* out = ptx::pinned(output());
+#pragma unroll 1
+    for (int round = 0; round < kVectors; ++round) {
+      auto current = tile_.round_pixel(round, far);
+      if (!current.valid || !tile_.has_vector(output_vector())) continue;
+      float sum[kSize];
+#pragma unroll
+      for (int c = 0; c < kSize; c += 4) {
+        const Vector<float, 4> four = load<4>(staged(32 * round + tile_.lane, c));
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sum[c + j] = four.value[j];
+      }
+      while (current.far) add_two_far_points(sum, current, image);
+      store_global(stepped(out, current.pixel, p_.pitch()), narrow<T>(sum));
+    }
+  }
+
+ private:
+  // Of this thread's i-th vector, among those of all the warp's pixels.
+  __device__ __forceinline__ int place(int i) const {
+    return tile_.lane / kLanes * kCellVectors + ThreadTile::vector(tile_.lane, i);
+  }
+
+  // The vector of each pixel that this lane writes, and where that is for the sample's first pixel.
+  __device__ __forceinline__ int output_vector() const { return tile_.lane % kCellVectors; }
+  __device__ __forceinline__ T* output() const {
+    return p_.out_at<T>(tile_.pixel(0, 0), tile_.group) + tile_.channel + output_vector() * kSize;
+  }
+
+  // Their loads overlap; three are slower. A branch would cost that overlap, so a missing second
+  // point is a copy of the first that lies outside the image.
+  __device__ __forceinline__ void add_two_far_points(float (&sum)[kSize],
+                                                     typename ThreadTile::RoundPixel& current,
+                                                     const Image<const T>& image) const {
+    const int k = current.take();
+    const bool has_second = current.far;
+    const int second_k = has_second ? current.take() : k;
+    const Position<float> first = tile_.far_position(current, k);
+    Position<float> second = tile_.far_position(current, second_k);
+    if (!has_second) second.y.cell = -2;
+    const auto of_first = Corners<T, kSize>::load(image, first);
+    const auto of_second = Corners<T, kSize>::load(image, second);
+    const float* weights = current.points + 2 * p_.points;
+    of_first.add_to(sum, Blend<T>(first, weights[k]));
+    of_second.add_to(sum, Blend<T>(second, has_second ? weights[second_k] : 0));
+  }
+
+  const ForwardParams& p_;
+  const ThreadTile& tile_;
+  float sums_[kVectors][kSize] = {};
 };
 
 template <class T, int kCellBytes>
 __global__ void __launch_bounds__(kMaxThreads, kResident)
     forward_kernel(const __grid_constant__ WindowedArgs<ForwardParams> args) {
-  using ThreadTile = Tile<T, kCellBytes>;
-  const ForwardParams& p = args.p;
-  ThreadTile tile(p, args.tiling);
+  Tile<T, kCellBytes> tile(args.p, args.tiling, blockIdx.x);
   ptx::await_previous_kernel();
+  if (args.scattered && *args.scattered) return;
   start_window(tile);
   finish_loading(tile);
 
-  float sums[ThreadTile::kVectors][ThreadTile::kSize] = {};
-  const unsigned far = for_each_near_point(tile, [&](const NearPoint<T, kCellBytes>& point) {
-    if (!point.in_window) return;
-    const Blend<T> blend(point.at, *point.weight);
-#pragma unroll
-    for (int i = 0; i < ThreadTile::kVectors; ++i) point.read(i).add_to(sums[i], blend);
-  });
+  Sums<T, kCellBytes> sums(args.p, tile);
+  const unsigned far = sums.template add_near_points<false>();
   __syncthreads();
-  const StagedSums<ThreadTile> staged(tile);
-#pragma unroll
-  for (int i = 0; i < ThreadTile::kVectors; ++i) {
-#pragma unroll
-    for (int c = 0; c < ThreadTile::kSize; c += 4) {
-      const float* four = sums[i] + c;
-      store(staged.of(tile.lane, i, c), Vector<float, 4>{four[0], four[1], four[2], four[3]});
-    }
+  float* room = reinterpret_cast<float*>(tile.memory) + threadIdx.x / 32 * sums.kWarpFloats;
+  if (__any_sync(~0u, far)) {
+    sums.add_far_points_and_write(room, far);
+  } else {
+    sums.write(room);
   }
-  __syncwarp();
+}
 
-  const int vector = tile.lane % ThreadTile::kCellVectors;
-  const Image<const T> image = tile.image(vector);
-  T* out = ptx::pinned(p.out_at<T>(tile.pixel(0, 0), tile.group) + tile.channel +
-                       vector * ThreadTile::kSize);
-#pragma unroll 1
-  for (int round = 0; round < ThreadTile::kVectors; ++round) {
-    auto current = tile.round_pixel(round, far);
-    if (!current.valid || !tile.has_vector(vector)) continue;
-    float sum[ThreadTile::kSize];
-#pragma unroll
-    for (int c = 0; c < ThreadTile::kSize; c += 4) {
-      const Vector<float, 4> four = load<4>(staged.at(32 * round + tile.lane, c));
-#pragma unroll
-      for (int j = 0; j < 4; ++j) sum[c + j] = four.value[j];
-    }
-    constexpr int kFarTogether = 2;  // points whose loads overlap; three are slower
-    while (current.far) {
-      Corners<T, ThreadTile::kSize> corners[kFarTogether] = {};
-      Blend<T> blends[kFarTogether] = {};
-#pragma unroll
-      for (int i = 0; i < kFarTogether; ++i) {
-        if (!current.far) break;
-        const int k = current.take();
-        const Position<float> at = tile.far_position(current, k);
-        corners[i] = corners[i].load(image, at);
-        blends[i] = Blend<T>(at, current.points[2 * p.points + k]);
-      }
-#pragma unroll
-      for (int i = 0; i < kFarTogether; ++i) corners[i].add_to(sum, blends[i]);
-    }
-    store_global(stepped(out, current.pixel, p.pitch()), narrow<T>(sum));
-  }
+template <class T, int kCellBytes>
+__global__ void __launch_bounds__(kMaxWholeThreads, 1)
+    whole_forward_kernel(const __grid_constant__ WindowedArgs<ForwardParams> args) {
+  ptx::await_previous_kernel();
+  for_each_turn_if_scattered<T, kCellBytes>(args, [&](const Tile<T, kCellBytes>& tile) {
+    Sums<T, kCellBytes> sums(args.p, tile);
+    sums.template add_near_points<true>();
+    __syncwarp();
+    sums.write(tile.warp_points);
+  });
 }
 
 }  // namespace
 
 bool windowed_forward(const Context& context, const ForwardParams& p) {
-  return launch_windowed(context, p, "deform2d.windowed_forward", [](auto type, auto bytes) {
-    return forward_kernel<decltype(type), bytes>;
-  });
+  return launch_windowed(
+      context, p, "deform2d.windowed_forward",
+      [](auto type, auto bytes) { return forward_kernel<decltype(type), bytes>; },
+      "deform2d.whole_forward",
+      [](auto type, auto bytes) { return whole_forward_kernel<decltype(type), bytes>; });
 }
 
 }  // namespace matchops::deform2d
