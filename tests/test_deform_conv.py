@@ -78,11 +78,17 @@ def test_a_real_image_along_its_real_motion(dtype, device):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["fused", "by_taps"])
-def test_a_step_holds_no_full_columns(dtype):
-    case = conv(8, 64, 96, 96, 8, kernel=5, padding=2)
+@pytest.mark.parametrize(
+    ("channels", "dtype", "copies"),
+    [(64, torch.float32, 0), (60, torch.float32, 2), (64, torch.float64, 0)],
+    ids=["fused", "padded", "by_taps"],
+)
+def test_a_step_holds_no_full_columns(channels, dtype, copies):
+    """Padding to 64 channels adds copies of the input and its gradient."""
+    case = conv(8, channels, 96, 96, 8, kernel=5, padding=2)
     inputs = DEFORM_CONV.inputs(case, "cuda", dtype)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     value_and_grads(DEFORM_CONV.bound(case), inputs)
-    assert torch.cuda.max_memory_allocated() - before < 25 * inputs[0].nbytes / 2
+    input_bytes = inputs[0].nbytes * 64 / channels
+    assert torch.cuda.max_memory_allocated() - before < (25 / 2 + copies) * input_bytes
