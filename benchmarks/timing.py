@@ -1,5 +1,6 @@
 """Clocks. All times are in microseconds."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -85,6 +86,7 @@ def host_time(step: Step, calls: int = 1) -> float:
 
 def peak_mib(step: Step) -> float:
     """The most GPU memory that a step holds, beyond what was there before it."""
+    gc.collect()  # or tensors that are freed during the step would hide its own
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     step()
